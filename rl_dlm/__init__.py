@@ -1,0 +1,1 @@
+"""RL post-training for masked diffusion language models."""

@@ -1,0 +1,1 @@
+"""Evaluation, variance comparison, benchmark and plots."""

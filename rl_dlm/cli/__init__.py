@@ -1,0 +1,1 @@
+"""Argument parsing. Commands import torch only once they need it."""

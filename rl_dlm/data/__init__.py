@@ -1,0 +1,1 @@
+"""Files, hub sets and generated tasks to prompts."""

@@ -1,0 +1,1 @@
+"""Rollouts to plans, and the scorer that runs them."""

@@ -1,0 +1,1 @@
+"""Checkpoints to `DiffusionLM`. No other folder knows a family's name."""

@@ -1,0 +1,35 @@
+"""What makes a backbone a diffusion model."""
+
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from rl_dlm.section import Section
+
+Attention = Literal["bidirectional", "block_causal"]
+BlockOrigin = Literal["sequence_start", "prompt_end"]
+
+
+class DiffusionSpec(Section):
+    attention: Attention
+    block_size: PositiveInt | None
+    """Part of a block-causal model's attention; for a bidirectional model, only the sampler's default."""
+    block_origin: BlockOrigin
+    """Where a block border lies. Always `prompt_end` for a bidirectional model."""
+    logit_shift: bool
+    """Whether the output at position i - 1 predicts token i."""
+    mask_id: int
+    stop_ids: tuple[int, ...]
+    """The first is the one that ends a reply."""
+
+    @property
+    def block_causal(self) -> bool:
+        return self.attention == "block_causal"
+
+    def origin(self, prompt_length: int) -> int:
+        """A position at which a block starts."""
+        return prompt_length if self.block_origin == "prompt_end" else 0
+
+    def first_block_start(self, prompt_length: int, block_size: int) -> int:
+        """Where the block of the first response token starts; it may hold the prompt's tail."""
+        return prompt_length - (prompt_length - self.origin(prompt_length)) % block_size

@@ -1,0 +1,1 @@
+"""Prompts to rollouts: tokens, and the step that revealed each."""

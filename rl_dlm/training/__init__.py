@@ -1,0 +1,1 @@
+"""The RL and supervised trainers, and their run folders."""
