@@ -1,0 +1,180 @@
+"""The recipe's `data` section."""
+
+import difflib
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from rl_dlm.data.files import column_name
+from rl_dlm.data.options import CountdownOptions, GeneratorOptions, RunningSumOptions, SudokuOptions
+from rl_dlm.section import Section
+
+_OPTIONS: dict[str | None, type[GeneratorOptions]] = {
+    "countdown": CountdownOptions,
+    "sudoku": SudokuOptions,
+    "running_sum": RunningSumOptions,
+}
+
+
+def is_hub_id(name: str, folder: Path) -> bool:
+    """Whether `name` reads `owner/name`, has no file suffix, and is nothing inside `folder`."""
+    shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not re.search(r"\.[A-Za-z]+$", name)
+    return bool(shaped) and not (folder / name).exists()
+
+
+class HubSource(Section):
+    """One split of a data set that `datasets` loads."""
+
+    name: str = Field(min_length=1)
+    """A hub id, or a local folder laid out like one."""
+    config: str | None = None
+    """The data set's configuration, where it has several."""
+    split: str | None = None
+    """By default `train` for training and `test` for evaluation. Slices such as `train[:1000]` work."""
+
+
+class SourceConfig(Section):
+    """Where rows come from, and how they become prompts."""
+
+    task: Literal["gsm8k", "math", "countdown", "sudoku", "code", "running_sum"] | None = None
+    """A built-in task: its data, columns and prompt."""
+    train: str | HubSource | None = None
+    """A file, a data set folder or a hub id. It replaces the task's training rows."""
+    eval: str | HubSource | None = None
+    """The same for the test rows."""
+    columns: dict[str, str] = {}
+    """Our name for a column, then its name in the data: `{prompt: question}`."""
+    template: str | None = Field(None, min_length=1)
+    """The prompt, with `{column}` filled from each row. Other braces stay. It replaces the task's instruction."""
+    system: str | None = Field(None, min_length=1)
+    """A system message. It makes every prompt a chat."""
+    options: dict[str, Any] = {}
+    """Settings of a generated task."""
+    holdout: int | None = Field(None, ge=1)
+    """Rows to take out of the training rows, as the validation split."""
+    eval_split: Literal["test", "validation"] | None = None
+    """The split to evaluate on. By default `test`, or `validation` where `holdout` gives the only one."""
+    max_train_rows: int | None = Field(None, ge=1)
+    """Train on a random subset of this size."""
+    max_eval_rows: int | None = Field(None, ge=0)
+    """Evaluate on a random subset of this size. With 0 the split is not loaded."""
+    seed: int = Field(0, ge=0)
+    """Picks the rows of `holdout`, `max_train_rows` and `max_eval_rows`."""
+
+    @property
+    def generator_options(self) -> GeneratorOptions | None:
+        return _OPTIONS[self.task](**self.options) if self.task in _OPTIONS else None
+
+    @property
+    def evaluates_on(self) -> Literal["test", "validation"]:
+        return self.eval_split or ("validation" if self.holdout and not (self.task or self.eval) else "test")
+
+    def relative_to(self, folder: Path) -> Self:
+        """A copy whose local paths are absolute, counted from `folder`."""
+        return self.model_copy(update={"train": _anchored(self.train, folder), "eval": _anchored(self.eval, folder)})
+
+    @field_validator("train", "eval", mode="plain")
+    @classmethod
+    def _read_source(cls, value: Any) -> str | HubSource | None:
+        # Not left to the union, which would report a mistake once for each of its members.
+        if isinstance(value, dict | HubSource):
+            return HubSource.model_validate(value)
+        if value is None or (isinstance(value, str | Path) and str(value).strip()):
+            return value and str(value)
+        raise ValueError(
+            "give one file, folder or hub id, or {name: ..., config: ..., split: ...}; `mix` takes several"
+        )
+
+    @field_validator("columns")
+    @classmethod
+    def _fold_columns(cls, columns: dict[str, str]) -> dict[str, str]:
+        return {column_name(ours): column_name(theirs) for ours, theirs in columns.items()}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._check_keys()
+        return self
+
+    def _check_keys(self) -> None:
+        if not (self.task or self.train or self.eval):
+            raise ValueError("name a `task`, or data as `train` or `eval`")
+        self._check_options()
+        generated = self.task in _OPTIONS
+        if self.columns and generated and not (self.train or self.eval):
+            raise ValueError("`columns` needs a `train` or `eval` source to rename")
+        if not (self.task or self.train) and (self.holdout or self.max_train_rows):
+            raise ValueError("`holdout` and `max_train_rows` need `train`")
+        if self.holdout and generated and not self.train:
+            raise ValueError(f"{self.task} generates its validation rows: drop `holdout`, set eval_split: validation")
+        if self.eval_split == "validation" and not (self.holdout or (generated and not self.train)):
+            raise ValueError("eval_split: validation needs `holdout`, the number of training rows to set aside")
+        has_eval = self.task or self.eval or self.evaluates_on == "validation"
+        if not has_eval and (self.eval_split or self.max_eval_rows):
+            raise ValueError("`eval_split` and `max_eval_rows` need rows to evaluate on: set `eval` or `holdout`")
+        if self.seed and not (self.holdout or self.max_train_rows or self.max_eval_rows):
+            raise ValueError(
+                "`seed` only picks the rows of `holdout`, `max_train_rows` and `max_eval_rows`, and none is set"
+                + ("; generated rows take options.seed" if generated else "")
+            )
+
+    def _check_options(self) -> None:
+        if not self.options:
+            return
+        if self.task not in _OPTIONS:
+            raise ValueError(f"only the generated tasks take `options`: {', '.join(map(str, _OPTIONS))}")
+        known = list(_OPTIONS[self.task].model_fields)
+        for key in self.options:
+            if key not in known:
+                guess = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(key, known, 1))
+                raise ValueError(f"{self.task} has no option {key!r}.{guess} Its options: {', '.join(known)}")
+        try:
+            _OPTIONS[self.task](**self.options)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join(["options", *map(str, first["loc"][:1])])
+            raise ValueError(f"{key}: {first['msg'].removeprefix('Value error, ')}") from None
+        replaced = {"train_rows", "validation_rows"} if self.train else set()
+        if self.eval:
+            replaced |= set(known) - {"bare"} if self.train else {"test_rows"}
+        if unused := sorted(replaced & set(self.options)):
+            raise ValueError(f"options.{unused[0]} shapes generated rows, which `train` or `eval` replaces: remove it")
+
+
+class DataConfig(SourceConfig):
+    """One source, or a `mix` of them, and how prompts are encoded."""
+
+    mix: list[SourceConfig] = []
+    """Several sources in one run. Each takes the keys above, and counts by its number of rows."""
+    chat: bool | None = None
+    """Whether a plain prompt is wrapped as a user message. By default, if the tokenizer has a chat template."""
+    max_prompt_tokens: int = Field(1024, ge=1)
+    """The longest prompt, in tokens, with its chat template."""
+    overlong: Literal["drop", "refuse"] = "drop"
+    """What happens to longer prompts. They are counted, and never cut."""
+
+    @property
+    def sources(self) -> list[SourceConfig]:
+        return self.mix or [self]
+
+    def relative_to(self, folder: Path) -> Self:
+        """A copy whose local paths are absolute, counted from `folder`."""
+        return super().relative_to(folder).model_copy(update={"mix": [item.relative_to(folder) for item in self.mix]})
+
+    def _check_keys(self) -> None:
+        if not self.mix:
+            super()._check_keys()
+        for key, field in SourceConfig.model_fields.items():
+            if self.mix and getattr(self, key) != field.default:
+                raise ValueError(f"`{key}` does nothing beside `mix`: set it in the sources that need it")
+        if self.chat is False and any(source.system for source in self.sources):
+            raise ValueError("`system` makes every prompt a chat, so it cannot go with chat: false")
+
+
+def _anchored(source: str | HubSource | None, folder: Path) -> str | HubSource | None:
+    if isinstance(source, HubSource):
+        return source.model_copy(update={"name": _anchored(source.name, folder)})
+    if source is None or is_hub_id(source, folder):
+        return source
+    return str((folder / Path(source).expanduser()).absolute())

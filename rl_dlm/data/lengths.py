@@ -1,0 +1,27 @@
+"""Prompts over the length limit are dropped or refused, never cut."""
+
+import logging
+from collections.abc import Sequence
+from typing import Literal
+
+from rl_dlm.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def fitting(lengths: Sequence[int], limit: int, overlong: Literal["drop", "refuse"]) -> list[int]:
+    """The indices of the prompts of at most `limit` tokens."""
+    kept = [index for index, length in enumerate(lengths) if length <= limit]
+    if len(kept) == len(lengths):
+        return kept
+    longest = max(lengths)
+    count = f"{len(lengths) - len(kept):,} of {len(lengths):,} prompts are over {limit:,} tokens"
+    if not kept:
+        raise UserError(f"{count}; the shortest has {min(lengths):,}. Raise data.max_prompt_tokens.")
+    if overlong == "refuse":
+        raise UserError(
+            f"{count}; the longest, prompt {lengths.index(longest) + 1}, has {longest:,}. "
+            "Raise data.max_prompt_tokens, or set data.overlong=drop."
+        )
+    logger.warning("%s and are dropped. data.max_prompt_tokens=%d would keep them all.", count, longest)
+    return kept

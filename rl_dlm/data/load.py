@@ -1,0 +1,105 @@
+"""The recipe's `data` section to rows that hold a prompt."""
+
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from rl_dlm.data.config import DataConfig, HubSource, SourceConfig
+from rl_dlm.data.files import Located, Row
+from rl_dlm.data.options import Part
+from rl_dlm.data.prompts import template_fields, with_prompt
+from rl_dlm.data.sources import is_local, read_source
+from rl_dlm.data.splits import digest
+from rl_dlm.data.tasks import Task, task_of
+from rl_dlm.errors import UserError
+
+
+def load_rows(config: DataConfig, split: Literal["train", "eval"]) -> list[Row]:
+    """Rows with `prompt` (text or a chat), `completion` where there is a reference, and all other columns.
+
+    An absent eval split gives no rows. In a mix, the column `task` tells the sources apart.
+    """
+    rows = []
+    for source in config.sources:
+        found = _source_rows(source, split)
+        rows += [{"task": _label(source)} | row for row in found] if config.mix else found
+    if split == "train" and not rows:
+        raise UserError("There is nothing to train on. Set data.train or data.task.")
+    return rows
+
+
+def _label(source: SourceConfig) -> str:
+    named = source.train or source.eval
+    return source.task or Path(named.name if isinstance(named, HubSource) else str(named)).name.partition(".")[0]
+
+
+def _source_rows(source: SourceConfig, split: Literal["train", "eval"]) -> list[Row]:
+    limit = source.max_train_rows if split == "train" else source.max_eval_rows
+    if limit == 0:
+        return []
+    part: Part = "train" if split == "train" else source.evaluates_on
+    task = task_of(source)
+    if source.holdout and part != "test":
+        kept, held = _hold_out(_prompted_rows(source, task, "train"), source.holdout, source.seed)
+        rows = kept if part == "train" else held
+    else:
+        rows = _prompted_rows(source, task, part)
+    if limit is None:
+        return rows
+    # Cutting one shuffle makes a smaller subset part of every larger one.
+    order = list(range(len(rows)))
+    random.Random(source.seed).shuffle(order)
+    return [rows[index] for index in sorted(order[:limit])]
+
+
+def _hold_out(rows: list[Row], count: int, seed: int) -> tuple[list[Row], list[Row]]:
+    """Sets aside `count` distinct prompts. Copies of them leave the training rows too."""
+    prompts = [str(row["prompt"]) for row in rows]
+    first = {prompt: index for index, prompt in reversed(list(enumerate(prompts)))}
+    if count >= len(first):
+        raise UserError(f"data.holdout={count} leaves nothing of the {len(first):,} distinct prompts. Lower it.")
+    # Ranked by position, so that rewording the template keeps the same rows.
+    chosen = sorted(sorted(first.values(), key=lambda index: digest(f"{seed} {index}"))[:count])
+    held = {prompts[index] for index in chosen}
+    return [row for row, prompt in zip(rows, prompts, strict=True) if prompt not in held], [rows[i] for i in chosen]
+
+
+def _prompted_rows(source: SourceConfig, task: Task, part: Part) -> list[Row]:
+    rows = _task_rows(source, task, part)
+    template = source.template or task.template
+    columns = {"prompt"}.union(*(row for _, row in rows))
+    fields = template_fields(template, columns) if template and rows else set()
+    return [row for _, row in _each(rows, lambda row: with_prompt(row, template, fields, source.system))]
+
+
+def _task_rows(source: SourceConfig, task: Task, part: Part) -> list[Located]:
+    if origin := (source.eval if part == "test" else source.train) or task.hub.get(part):
+        return _each(_renamed(read_source(origin, part), source.columns), task.read)
+    if not task.generate:
+        return []
+    # The one time that a split reads the other's source: generated rows must avoid the problems of an eval file.
+    avoid = [row for _, row in _task_rows(source, task, "test")] if source.eval and is_local(source.eval) else []
+    return _each([(f"{source.task}, {part} split", row) for row in task.generate(part, avoid)], task.read)
+
+
+def _renamed(rows: list[Located], columns: dict[str, str]) -> list[Located]:
+    """Copies each column to our name for it."""
+    present = set().union(*(row for _, row in rows))
+    for ours, theirs in columns.items():
+        if theirs not in present:
+            raise UserError(
+                f"{rows[0][0]}: no column {theirs!r}, which data.columns gives for {ours!r}. "
+                f"The data has {sorted(present)!r:.300}."
+            )
+    return [(place, row | {ours: row.get(theirs) for ours, theirs in columns.items()}) for place, row in rows]
+
+
+def _each(rows: list[Located], convert: Callable[[Row], Row]) -> list[Located]:
+    converted = []
+    for place, row in rows:
+        try:
+            converted.append((place, convert(row)))
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from None
+    return converted

@@ -1,0 +1,92 @@
+"""A row's columns to its prompt: text, or a chat."""
+
+import difflib
+import re
+from collections.abc import Collection
+from typing import Any
+
+from rl_dlm.data.cells import as_list, cell
+from rl_dlm.data.files import Row, column_name
+from rl_dlm.errors import UserError
+
+Chat = list[dict[str, Any]]
+
+# The first branch skips LaTeX arguments: filling in \boxed{answer} would put the gold in the prompt.
+_FIELD = re.compile(r"\\[A-Za-z]+(?:\{[^{}]*\})+|\{(?P<name>\w[\w .-]*)\}")
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
+
+
+def template_fields(template: str, columns: Collection[str]) -> set[str]:
+    """The columns that a template fills in. Refuses one that names none, or misspells one."""
+    names = {column_name(match["name"]) for match in _FIELD.finditer(template) if match["name"]}
+    for name in sorted(names.difference(columns)):
+        if close := difflib.get_close_matches(name, columns, 1, cutoff=0.8):
+            raise UserError(f"data.template names {{{name}}}, which is no column. Did you mean {{{close[0]}}}?")
+    if names.isdisjoint(columns):
+        raise UserError(
+            "data.template names no column, so every prompt would be the same. "
+            f"Use one of {', '.join(f'{{{name}}}' for name in sorted(columns))}, not directly after a \\command."
+        )
+    return names.intersection(columns)
+
+
+def with_prompt(row: Row, template: str | None, fields: Collection[str], system: str | None) -> Row:
+    """The row with its final `prompt`. A chat's closing assistant message becomes its `completion`."""
+    row = dict(row)
+    prompt: str | Chat
+    if template and "prompt" not in fields and not (_is_chat(row.get("prompt")) or _is_chat(row.get("messages"))):
+        prompt = ""
+    else:
+        value = cell(row, "prompt", "messages")
+        prompt = _chat(value) if _is_chat(value) else str(value)
+    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+        row["completion"] = row.get("completion") or prompt[-1]["content"]
+        prompt = prompt[:-1]
+    if _is_chat(row.get("completion"), as_text_only=True) or isinstance(row.get("completion"), list):
+        row["completion"] = "".join(message["content"] for message in _chat(row["completion"]))
+    elif row.get("completion") is not None:
+        row["completion"] = str(row["completion"])
+
+    if isinstance(prompt, str):
+        prompt = _fill(template, fields, row | {"prompt": prompt}) if template else prompt
+    else:
+        asked = [message for message in prompt if message["role"] == "user"]
+        if not asked:
+            raise UserError("the chat has no message with the role 'user'.")
+        if template:
+            asked[-1]["content"] = _fill(template, fields, row | {"prompt": asked[-1]["content"]})
+    if system:
+        chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if chat[0]["role"] == "system":
+            raise UserError("the chat has its own system message. Remove that one, or data.system.")
+        prompt = [{"role": "system", "content": system}, *chat]
+    return row | {"prompt": prompt}
+
+
+def _fill(template: str, fields: Collection[str], row: Row) -> str:
+    def value(match: re.Match[str]) -> str:
+        name = column_name(match["name"] or "")
+        if name not in fields:
+            return match[0]
+        if name not in row:
+            raise UserError(f"no column {name!r}, which data.template uses.")
+        return "" if row[name] is None else str(row[name])
+
+    return _FIELD.sub(value, template)
+
+
+def _is_chat(value: Any, as_text_only: bool = False) -> bool:
+    if isinstance(value, str):
+        return bool(_CHAT_AS_TEXT.match(value))
+    return not as_text_only and isinstance(value, list | dict)
+
+
+def _chat(value: Any) -> Chat:
+    messages = as_list(value)
+    if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
+        raise UserError(f'a chat is a list of {{"role": "user", "content": "text"}} messages, not {value!r:.80}.')
+    return [dict(message) for message in messages]
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))

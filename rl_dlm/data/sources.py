@@ -1,0 +1,50 @@
+"""Files, data set folders and hub ids to rows."""
+
+from pathlib import Path
+
+from rl_dlm.data.config import HubSource, is_hub_id
+from rl_dlm.data.files import Located, read_located, tidy_rows
+from rl_dlm.errors import UserError
+
+MAX_HUB_ROWS = 2_000_000
+
+
+def is_local(source: str | HubSource) -> bool:
+    return not is_hub_id(source if isinstance(source, str) else source.name, Path.cwd())
+
+
+def read_source(source: str | HubSource, default_split: str) -> list[Located]:
+    name = source if isinstance(source, str) else source.name
+    hub = HubSource(name=name) if isinstance(source, str) else source
+    path = Path(name).expanduser()
+    if not is_local(source):
+        rows = _read_dataset(name, hub.config, hub.split or default_split)
+    elif path.is_dir():
+        rows = _read_dataset(str(path), hub.config, hub.split or default_split)
+    elif not path.exists():
+        raise UserError(f"{name}: no such file or folder. A hub id reads owner/name.")
+    elif hub.config or hub.split:
+        raise UserError(f"{name} is a single file, so it has no `config` or `split`. Give its path alone.")
+    else:
+        rows = read_located(path)
+    if not rows:
+        raise UserError(f"{name} has no rows.")
+    return rows
+
+
+def _read_dataset(name: str, config: str | None, split: str) -> list[Located]:
+    import datasets
+
+    try:
+        dataset = datasets.load_dataset(name, config, split=split)
+    except Exception as error:  # the hub client, its HTTP library and the builders share no base class
+        raise UserError(
+            f"Cannot load split {split!r} of the data set {name}: {error}\n"
+            "Check its name, `config` and `split`, or give local files as data.train and data.eval."
+        ) from error
+    if len(dataset) > MAX_HUB_ROWS:
+        raise UserError(
+            f"{name} has {len(dataset):,} rows, over the limit of {MAX_HUB_ROWS:,}. "
+            f"Take a slice, such as split: '{split}[:100000]'."
+        )
+    return tidy_rows((f"{name}, split {split}, row {number}", row) for number, row in enumerate(dataset, 1))
