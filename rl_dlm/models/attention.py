@@ -1,0 +1,113 @@
+"""Attention patterns for stock decoder classes, through transformers' attention registry.
+
+A forward pass is handed an `Attend`, which every layer calls. The stock causal mask and cache are never built.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "rl_dlm"
+
+# Tiles whose sides round up to the same multiple of this share one padded attention call.
+TILE_ROUNDING = 64
+
+
+class Attend(Protocol):
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Takes [batch, heads, length, head_width] tensors, and returns [batch, length, heads, head_width]."""
+
+
+def _dispatch(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    return attend(module.layer_idx, query, key, value, scaling).contiguous(), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _dispatch)
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """Converted once a pass: given a boolean mask, every layer would keep a float copy for the backward pass."""
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+
+
+class Dense:
+    """Attention within each row, where `visible` [batch or 1, length or 1, length] allows; None allows all."""
+
+    def __init__(self, visible: Tensor | None) -> None:
+        self.visible = visible
+        self.mask: Tensor | None = None
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        if self.mask is None and self.visible is not None:
+            self.mask = additive(self.visible[:, None], value.dtype)
+        # Not every fused kernel takes grouped heads together with a mask.
+        if (repeats := query.shape[1] // key.shape[1]) > 1:
+            key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+        return scaled_dot_product_attention(query, key, value, attn_mask=self.mask, scale=scale).transpose(1, 2)
+
+
+def _padded(rows: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The rows as one [rows, longest] array filled up with zeros, and where it is real."""
+    lengths = np.array([len(row) for row in rows])
+    real = np.arange(lengths.max()) < lengths[:, None]
+    padded = np.zeros(real.shape, dtype=np.int64)
+    padded[real] = np.concatenate(rows)
+    return padded, real
+
+
+class Tiled:
+    """Attention over one packed row, at the cost of its tiles and not of its squared length.
+
+    A tile is a pair of index arrays, queries and the keys that they may see. Every position is a query of exactly
+    one tile. `sees(queries, keys)` takes broadcastable index arrays and says which pairs attend.
+    """
+
+    def __init__(
+        self,
+        tiles: Sequence[tuple[np.ndarray, np.ndarray]],
+        sees: Callable[[np.ndarray, np.ndarray], np.ndarray],
+        device: torch.device,
+    ) -> None:
+        buckets = defaultdict(list)
+        for queries, keys in tiles:
+            buckets[(len(queries) - 1) // TILE_ROUNDING, (len(keys) - 1) // TILE_ROUNDING].append((queries, keys))
+        self.buckets: list[tuple[int, Dense]] = []
+        all_queries, all_keys, all_real = [], [], []
+        for bucket in buckets.values():
+            queries, real_queries = _padded([tile[0] for tile in bucket])
+            keys, real_keys = _padded([tile[1] for tile in bucket])
+            visible = sees(queries[:, :, None], keys[:, None, :]) & real_keys[:, None, :]
+            visible[~real_queries] = True
+            self.buckets.append((len(bucket), Dense(torch.from_numpy(visible).to(device))))
+            all_queries.append(queries.ravel())
+            all_keys.append(keys.ravel())
+            all_real.append(real_queries.ravel())
+        self.query_counts, self.key_counts = [len(q) for q in all_queries], [len(k) for k in all_keys]
+        queries, real = np.concatenate(all_queries), np.flatnonzero(np.concatenate(all_real))
+        self.queries = torch.from_numpy(queries).to(device)
+        self.keys = torch.from_numpy(np.concatenate(all_keys)).to(device)
+        self.unpack = torch.from_numpy(real[np.argsort(queries[real])]).to(device)
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        def gather(states: Tensor, index: Tensor, counts: list[int]) -> tuple[Tensor, ...]:
+            return states.squeeze(0).transpose(0, 1).index_select(0, index).split(counts)
+
+        parts = zip(
+            gather(query, self.queries, self.query_counts),
+            gather(key, self.keys, self.key_counts),
+            gather(value, self.keys, self.key_counts),
+            strict=True,
+        )
+        outputs = []
+        for (tiles, dense), part in zip(self.buckets, parts, strict=True):
+            q, k, v = (states.unflatten(0, (tiles, -1)).transpose(1, 2) for states in part)
+            outputs.append(dense(layer, q, k, v, scale).flatten(0, 1))
+        return torch.cat(outputs).index_select(0, self.unpack)[None]
