@@ -44,23 +44,23 @@ class SourceConfig(Section):
     """A file, a data set folder or a hub id. It replaces the task's training rows."""
     eval: str | HubSource | None = None
     """The same for the test rows."""
-    columns: dict[str, str] = {}
+    columns: dict[str, str] = Field(default={})
     """Our name for a column, then its name in the data: `{prompt: question}`."""
-    template: str | None = Field(None, min_length=1)
+    template: str | None = Field(default=None, min_length=1)
     """The prompt, with `{column}` filled from each row. Other braces stay. It replaces the task's instruction."""
-    system: str | None = Field(None, min_length=1)
+    system: str | None = Field(default=None, min_length=1)
     """A system message. It makes every prompt a chat."""
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = Field(default={})
     """Settings of a generated task."""
-    holdout: int | None = Field(None, ge=1)
+    holdout: int | None = Field(default=None, ge=1)
     """Rows to take out of the training rows, as the validation split."""
     eval_split: Literal["test", "validation"] | None = None
     """The split to evaluate on. By default `test`, or `validation` where `holdout` gives the only one."""
-    max_train_rows: int | None = Field(None, ge=1)
+    max_train_rows: int | None = Field(default=None, ge=1)
     """Train on a random subset of this size."""
-    max_eval_rows: int | None = Field(None, ge=0)
+    max_eval_rows: int | None = Field(default=None, ge=0)
     """Evaluate on a random subset of this size. With 0 the split is not loaded."""
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     """Picks the rows of `holdout`, `max_train_rows` and `max_eval_rows`."""
 
     @property
@@ -75,7 +75,7 @@ class SourceConfig(Section):
         """A copy whose local paths are absolute, counted from `folder`."""
         return self.model_copy(update={"train": _anchored(self.train, folder), "eval": _anchored(self.eval, folder)})
 
-    @field_validator("train", "eval", mode="plain")
+    @field_validator("train", "eval", mode="before")
     @classmethod
     def _read_source(cls, value: Any) -> str | HubSource | None:
         # Not left to the union, which would report a mistake once for each of its members.
@@ -145,11 +145,11 @@ class SourceConfig(Section):
 class DataConfig(SourceConfig):
     """One source, or a `mix` of them, and how prompts are encoded."""
 
-    mix: list[SourceConfig] = []
+    mix: list[SourceConfig] = Field(default=[])
     """Several sources in one run. Each takes the keys above, and counts by its number of rows."""
     chat: bool | None = None
     """Whether a plain prompt is wrapped as a user message. By default, if the tokenizer has a chat template."""
-    max_prompt_tokens: int = Field(1024, ge=1)
+    max_prompt_tokens: int = Field(default=1024, ge=1)
     """The longest prompt, in tokens, with its chat template."""
     overlong: Literal["drop", "refuse"] = "drop"
     """What happens to longer prompts. They are counted, and never cut."""

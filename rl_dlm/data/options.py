@@ -16,13 +16,13 @@ _MAX_BLANKS = {4: 12, 9: 55}
 class GeneratorOptions(Section):
     """What every generated task takes."""
 
-    train_rows: int = Field(20_000, ge=1, le=MAX_GENERATED_ROWS)
+    train_rows: int = Field(default=20_000, ge=1, le=MAX_GENERATED_ROWS)
     """Training rows to generate."""
-    validation_rows: int = Field(500, ge=1, le=MAX_GENERATED_ROWS)
+    validation_rows: int = Field(default=500, ge=1, le=MAX_GENERATED_ROWS)
     """Validation rows to generate."""
-    test_rows: int = Field(500, ge=1, le=MAX_GENERATED_ROWS)
+    test_rows: int = Field(default=500, ge=1, le=MAX_GENERATED_ROWS)
     """Test rows to generate."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Which problems are drawn. No seed moves a problem from one split to another."""
 
     def rows(self, part: Part) -> int:
@@ -32,11 +32,11 @@ class GeneratorOptions(Section):
 class CountdownOptions(GeneratorOptions):
     """Reach a target with + - * /, using each number once."""
 
-    numbers: int = Field(3, ge=2, le=6)
+    numbers: int = Field(default=3, ge=2, le=6)
     """Numbers in a problem."""
-    max_number: int = Field(100, ge=2, le=1000)
+    max_number: int = Field(default=100, ge=2, le=1000)
     """The largest number given."""
-    max_target: int = Field(100, ge=2, le=1_000_000)
+    max_target: int = Field(default=100, ge=2, le=1_000_000)
     """The largest target."""
 
 
@@ -67,5 +67,5 @@ class SudokuOptions(GeneratorOptions):
 class RunningSumOptions(GeneratorOptions):
     """Copy each digit, then write the sum so far modulo 5."""
 
-    length: int = Field(16, ge=2, le=1024)
+    length: int = Field(default=16, ge=2, le=1024)
     """Digits in a prompt. The completion has twice as many."""

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 # The 288 grids, in the order of their digests.
 _SMALL_PARTS = {"train": slice(0, 200), "validation": slice(200, 232), "test": slice(232, 288)}
-# A 9x9 puzzle of an eval file may have countless solutions. Drawing one of those past this many is as good as impossible.
+# A 9x9 puzzle may have countless solutions, but drawing any given one again is as good as impossible.
 _MAX_SOLUTIONS = 288
 
 
