@@ -1,0 +1,131 @@
+"""What every reward has in common: a batch goes in, and an outcome for each sample comes out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from .errors import RewardError
+
+Row = Mapping[str, Any]
+Problem = TypeVar("Problem")
+
+# A `task` column that holds one of these names says which grader the row is for.
+_GRADER_OF_TASK = {
+    **dict.fromkeys(["math", "gsm8k", "math500"], "math"),
+    **dict.fromkeys(["code", "humaneval", "mbpp"], "code"),
+    "countdown": "countdown",
+    "sudoku": "sudoku",
+}
+
+
+class Score(NamedTuple):
+    """A reward, with the verdict of a task grader and its reason for a failure."""
+
+    reward: float
+    correct: bool | None = None
+    detail: str | None = None
+
+
+class Fault(NamedTuple):
+    """No reward could be given. The fault is in the row's reference if `bad_row`, else in the reward itself."""
+
+    reason: str
+    bad_row: bool = False
+
+
+Outcome = Score | Fault | None  # None: the reward does not apply
+PASS, FAIL = Score(1.0, True), Score(0.0, False)
+
+
+@dataclass
+class Batch:
+    """The samples to grade, and what rewards log about them."""
+
+    rows: Sequence[Row]
+    texts: Sequence[str]
+    ids: Sequence[Sequence[int]] | None = None
+    trainer_state: Any = None
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+
+
+class Reward:
+    """A built-in reward or a user's function."""
+
+    name: str
+
+    def check(self, rows: Sequence[Row]) -> list[bool]:
+        """Which rows this may apply to. Raises if it cannot work on them."""
+        return [True] * len(rows)
+
+    def start(self, batch: Batch) -> Callable[[], list[Outcome]]:
+        """Begins any work that can overlap with other rewards, and returns the call that finishes it."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Ends any workers."""
+
+
+class TaskGrader(Reward, Generic[Problem]):
+    """Says whether a completion solves the problem in its row."""
+
+    columns: ClassVar[str]
+    """The columns that it reads, in words."""
+
+    def read(self, row: Row) -> Problem | None:
+        """The row's problem, or None if it lacks the columns. Raises RewardError if they are malformed."""
+        raise NotImplementedError
+
+    def judge(self, problems: list[Problem], texts: list[str]) -> Sequence[Outcome]:
+        raise NotImplementedError
+
+    def check(self, rows: Sequence[Row]) -> list[bool]:
+        applies = []
+        for number, row in enumerate(rows, 1):
+            try:
+                applies.append(self._problem(row) is not None)
+            except RewardError as error:
+                raise RewardError(f"The {self.name} reward cannot use row {number}: {error}") from None
+        if rows and not any(applies):
+            raise self.missing_columns(rows)
+        return applies
+
+    def missing_columns(self, rows: Sequence[Row]) -> RewardError:
+        found = ", ".join(map(repr, dict.fromkeys(key for row in rows for key in row)))
+        return RewardError(
+            f"The {self.name} reward needs {self.columns}, which no row of its task holds. The columns are {found}. "
+            "Rename or map the right one, or choose another reward."
+        )
+
+    def start(self, batch: Batch) -> Callable[[], list[Outcome]]:
+        return lambda: self._grade(batch)
+
+    def _grade(self, batch: Batch) -> list[Outcome]:
+        outcomes: list[Outcome] = [None] * len(batch.rows)
+        problems: dict[int, Problem] = {}
+        for index, row in enumerate(batch.rows):
+            try:
+                if (problem := self._problem(row)) is not None:
+                    problems[index] = problem
+            except RewardError as error:
+                outcomes[index] = Fault(str(error), bad_row=True)
+        judged = self.judge(list(problems.values()), [batch.texts[index] for index in problems])
+        for index, outcome in zip(problems, judged, strict=True):
+            outcomes[index] = outcome
+        return outcomes
+
+    def _problem(self, row: Row) -> Problem | None:
+        if _GRADER_OF_TASK.get(str(row.get("task")), self.name) != self.name:
+            return None
+        return self.read(row)
+
+
+def cell(row: Row, *names: str) -> Any:
+    """The first of these columns that holds something. Tables spell an empty cell as None, NaN or blank text."""
+    for name in names:
+        value = row.get(name)
+        if hasattr(value, "tolist"):
+            value = value.tolist()  # type: ignore[union-attr]
+        if value is not None and value == value and (not isinstance(value, str) or value.strip()):
+            return value
+    return None

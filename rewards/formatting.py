@@ -1,0 +1,29 @@
+"""The `format` reward: 1 for a completion that ends with a marked answer, right or wrong."""
+
+import re
+from collections.abc import Callable
+
+from .answers import last_box, last_tag, marked_answer, without_special_tokens
+from .base import Batch, Outcome, Reward, Score
+from .config import FormatOptions
+
+_FINDERS = {"any": marked_answer, "boxed": last_box, "answer_tag": last_tag}
+_MAX_TAIL = 80  # room to finish the sentence that holds the answer
+
+
+class FormatReward(Reward):
+    name = "format"
+
+    def __init__(self, options: FormatOptions) -> None:
+        self._options = options
+
+    def start(self, batch: Batch) -> Callable[[], list[Outcome]]:
+        return lambda: [Score(float(self._follows(without_special_tokens(text).strip()))) for text in batch.texts]
+
+    def _follows(self, text: str) -> bool:
+        if self._options.pattern is not None:
+            return re.fullmatch(self._options.pattern, text, re.DOTALL) is not None
+        if self._options.style == "hashes":
+            return re.search(r"#### ?[^\s#]", text.rpartition("\n")[2]) is not None
+        answer = _FINDERS[self._options.style](text)
+        return answer is not None and bool(answer.text) and len(text) - answer.end <= _MAX_TAIL

@@ -1,0 +1,230 @@
+"""A user's reward function, called as TRL calls it. Whatever goes wrong becomes a fault of the samples at fault."""
+
+import dis
+import inspect
+import math
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from difflib import get_close_matches
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .base import Batch, Fault, Outcome, Reward, Row, Score
+from .deadline import Overdue, begin, call_within
+from .errors import RewardError, did_you_mean, excerpt
+
+MAX_REWARD = 1e12  # its square, summed over a group, must fit a float32
+
+_SAMPLES = ("prompts", "completions", "completion_ids")
+_SUPPLIED = (*_SAMPLES, "trainer_state", "log_metric", "log_extra")
+_NOT_COLUMNS = ("prompt", "completion", *_SUPPLIED)
+_MAX_HANGS = 3  # in a row, while looking for the samples at fault
+
+
+class _CallFailed(Exception):
+    """A call gave no list of rewards."""
+
+    def __init__(self, reason: str, hung: bool = False) -> None:
+        self.reason, self.hung = reason, hung
+
+
+class FunctionReward(Reward):
+    def __init__(
+        self, function: Callable[..., Any], name: str, options: Mapping[str, Any], timeout: float | None, stop: bool
+    ) -> None:
+        self.name, self._timeout, self._stop = name, timeout or 60.0, stop
+        self._check_options(function, options)
+        parameters, takes_all = _parameters(function)
+        if inspect.isclass(function) or not (takes_all or parameters.keys() & _SAMPLES):
+            function, options = self._build(function, options), {}
+            parameters, takes_all = _parameters(function)
+        self._function, self._options, self._parameters, self._takes_all = function, options, parameters, takes_all
+        self._columns: dict[str, None] = {}
+
+    def _check_options(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        parameters, takes_all = _parameters(function)
+        known = [name for name in parameters if name not in _SUPPLIED]
+        for key in options:
+            if key in _SUPPLIED:
+                raise RewardError(f"The reward {self.name} gets {key!r} from the trainer, so it cannot be an option.")
+            misspelt = get_close_matches(key, set(known) - set(options), cutoff=0.8)
+            if key not in known and (misspelt or not takes_all or _ignores_kwargs(function)):
+                raise RewardError(f"The reward {self.name} has no option {key!r}. {did_you_mean(key, known)}")
+
+    def _build(self, factory: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+        """Calls a class, or a factory such as TRL's `get_repetition_penalty_reward`, with the options."""
+        advice = f"The reward {self.name} must take `completions` and `**kwargs`, or build such a function from options"
+        try:
+            function = factory(**options)
+        except Exception as error:
+            raise RewardError(f"{advice}. Called with its options, it {_describe(error)}.") from error
+        if not callable(function):
+            raise RewardError(f"{advice}. Called with its options, it returned {excerpt(function)}.")
+        return function
+
+    def check(self, rows: Sequence[Row]) -> list[bool]:
+        self._note_columns(rows)
+        if clashes := self._columns.keys() & self._options:
+            raise RewardError(f"{min(clashes)!r} is both a column and an option of the reward {self.name}: rename one.")
+        given = [*_SUPPLIED, *self._columns, *self._options]
+        for name, parameter in self._parameters.items():
+            if rows and parameter.default is parameter.empty and name not in given:
+                raise RewardError(
+                    f"The reward {self.name} needs {name!r}, which is neither a column nor one of its options. "
+                    + did_you_mean(name, given)
+                )
+        return [True] * len(rows)
+
+    def _note_columns(self, rows: Sequence[Row]) -> None:
+        """Columns once seen are always passed, since a batch of mixed tasks may lack some."""
+        self._columns |= {key: None for row in rows for key in row if key not in _NOT_COLUMNS}
+
+    def start(self, batch: Batch) -> Callable[[], list[Outcome]]:
+        self._note_columns(batch.rows)
+        everyone = range(len(batch.rows))
+        finish = self._call(batch, everyone)
+
+        def outcomes() -> list[Outcome]:
+            try:
+                return finish()
+            except _CallFailed as failure:
+                return self._isolate(batch, failure)
+
+        return outcomes
+
+    def _isolate(self, batch: Batch, failure: _CallFailed) -> list[Outcome]:
+        """Tries each sample alone to find those at fault, then grades the others together."""
+        count = len(batch.rows)
+        if count == 1:
+            return [Fault(failure.reason)]
+        faults: dict[int, Outcome] = {}
+        hangs = 0
+        for index in range(count):
+            try:
+                self._call(batch, [index], log=False)()
+                hangs = 0
+            except _CallFailed as alone:
+                same = alone.reason == failure.reason
+                faults[index] = Fault(alone.reason if same else f"{alone.reason} On the whole batch, {failure.reason}")
+                hangs += alone.hung
+                if self._stop:
+                    return [faults.get(at) for at in range(count)]
+                if hangs == _MAX_HANGS:
+                    return [faults[index]] * count
+        if not self._stop and (rest := [index for index in range(count) if index not in faults]):
+            try:
+                faults.update(zip(rest, self._call(batch, rest)(), strict=True))
+            except _CallFailed as again:
+                failure = again
+        whole = Fault(f"{failure.reason} No sample fails alone, so the fault lies with the whole batch of {count}.")
+        return [faults.get(index, whole) for index in range(count)]
+
+    def _call(self, batch: Batch, indices: Sequence[int], log: bool = True) -> Callable[[], list[Outcome]]:
+        metrics: list[tuple[str, float]] = []
+        extras: dict[str, list[Any]] = {}
+        arguments = self._arguments(batch, indices) | {
+            "log_metric": lambda name, value: metrics.append((str(name), float(value))),
+            "log_extra": lambda column, values: extras.setdefault(str(column), []).extend(values),
+        }
+        if not self._takes_all:
+            arguments = {key: value for key, value in arguments.items() if key in self._parameters}
+
+        def run() -> Any:
+            result = self._function(**arguments)
+            return list(result) if inspect.isgenerator(result) else result
+
+        result = self._guard(partial(call_within, run, self._timeout))
+        pending = begin(result, self._timeout) if inspect.isawaitable(result) else None
+
+        def finish() -> list[Outcome]:
+            outcomes = _read_rewards(self._guard(pending) if pending else result, len(indices))
+            if log:
+                for name, value in metrics:
+                    batch.metrics.setdefault(name, []).append(value)
+                for column, values in extras.items():
+                    merged = batch.extras.setdefault(column, [None] * len(batch.rows))
+                    for index, value in zip(indices, values, strict=False):
+                        merged[index] = value
+            return outcomes
+
+        return finish
+
+    def _guard(self, call: Callable[[], Any]) -> Any:
+        """The call's result, or how it failed."""
+        try:
+            return call()
+        except Overdue:
+            return _CallFailed(f"it did not return in {self._timeout:g} s (its `timeout`).", hung=True)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            return _CallFailed(f"it {_describe(error)}.")
+
+    def _arguments(self, batch: Batch, indices: Sequence[int]) -> dict[str, Any]:
+        rows = [batch.rows[index] for index in indices]
+        prompts = [row.get("prompt", "") for row in rows]
+        return {
+            **{key: [row.get(key) for row in rows] for key in self._columns},
+            **self._options,
+            "prompts": prompts,
+            "completions": [
+                [{"role": "assistant", "content": batch.texts[index]}]
+                if isinstance(prompt, list)
+                else batch.texts[index]
+                for index, prompt in zip(indices, prompts, strict=True)
+            ],
+            "completion_ids": None if batch.ids is None else [list(batch.ids[index]) for index in indices],
+            "trainer_state": batch.trainer_state,
+        }
+
+
+def _parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The function's named parameters, and whether it has `**kwargs`."""
+    try:
+        found = inspect.signature(function).parameters.values()
+    except ValueError:  # compiled code may have no signature
+        return {}, True
+    named = {each.name: each for each in found if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+    return named, any(each.kind is each.VAR_KEYWORD for each in found)
+
+
+def _ignores_kwargs(function: Callable[..., Any]) -> bool:
+    """Whether `**kwargs` only swallows what the function does not use, as it does in most rewards."""
+    if not inspect.isfunction(function) or not (name := inspect.getfullargspec(function).varkw):
+        return False
+    used = (
+        each.argval if isinstance(each.argval, tuple) else (each.argval,) for each in dis.get_instructions(function)
+    )
+    return not any(name in names for names in used)
+
+
+def _describe(error: BaseException) -> str:
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if Path(frame.filename).parent != Path(__file__).parent
+    ]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"raised {excerpt(error, 400)}{place}"
+
+
+def _read_rewards(result: Any, count: int) -> list[Outcome]:
+    if isinstance(result, _CallFailed):
+        raise result
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple):
+        raise _CallFailed(f"it returned {excerpt(result)}, not a list with one reward per completion.")
+    if len(values) != count:
+        raise _CallFailed(f"it returned {len(values)} rewards for {count} completion{'s' * (count != 1)}.")
+    return [None if value is None else _read_reward(value) for value in values]
+
+
+def _read_reward(value: Any) -> Score | Fault:
+    try:
+        number = float(value) if hasattr(value, "__float__") else math.nan
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        number = math.nan
+    if abs(number) <= MAX_REWARD:
+        return Score(number)
+    return Fault(f"it returned {excerpt(value)}. A reward is None or a finite number of size up to {MAX_REWARD:g}.")

@@ -1,0 +1,167 @@
+"""Grades batches of completions with a weighted list of rewards."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Literal, Self
+
+from pydantic import ValidationError
+
+from .base import Batch, Fault, Reward, Row, Score, TaskGrader
+from .config import CodeOptions, FormatOptions, RewardConfig, SudokuOptions, explain
+from .countdown import CountdownGrader
+from .errors import RewardError, excerpt
+from .formatting import FormatReward
+from .functions import FunctionReward
+from .math_grader import MathGrader
+from .plugins import load_function
+from .sudoku import SudokuGrader
+
+logger = logging.getLogger(__name__)
+
+_MAX_WARNINGS = 10
+
+
+@dataclass(frozen=True)
+class Grades:
+    """The result for one batch. Every list has an entry per completion."""
+
+    total: list[float | None]
+    """The weighted sum of the rewards that apply. None if none does, or the sample is left out."""
+    by_function: dict[str, list[float | None]]
+    """Each reward before weighting."""
+    correct: list[bool | None]
+    """The verdict of the task grader, never partial credit. None if there is none."""
+    left_out: int
+    """Samples on which a reward failed, or whose reference is malformed."""
+    metrics: dict[str, float]
+    """The mean of what functions gave to `log_metric`."""
+    extras: dict[str, list[Any]]
+    """What functions gave to `log_extra`."""
+    notes: list[str | None]
+    """Why a sample was left out, or why the task grader failed it, where there is more to say than "wrong"."""
+
+
+class Grader:
+    """Runs the rewards, and keeps their failures away from the weights.
+
+    When a reward fails on a sample, `on_error="stop"` raises RewardError, and "skip" leaves the sample out. A row
+    whose reference is malformed, such as a gold that cannot be parsed, is always left out, with a warning.
+    """
+
+    def __init__(
+        self, rewards: Sequence[RewardConfig | str | Callable[..., Any]], on_error: Literal["stop", "skip"] = "stop"
+    ) -> None:
+        if not rewards:
+            raise RewardError("There is no reward: name at least one.")
+        if on_error not in ("stop", "skip"):
+            raise RewardError(f"on_error is {on_error!r}: choose 'stop' or 'skip'.")
+        self._stop = on_error == "stop"
+        self._rewards: dict[str, tuple[Reward, float]] = {}
+        self._warned: set[str] = set()
+        for entry in rewards:
+            reward, weight = self._build(entry)
+            name, copies = reward.name, 1
+            while name in self._rewards:
+                copies += 1
+                name = f"{reward.name}_{copies}"
+            self._rewards[name] = reward, weight
+
+    def _build(self, entry: RewardConfig | str | Callable[..., Any]) -> tuple[Reward, float]:
+        if callable(entry):
+            name = getattr(getattr(entry, "func", entry), "__name__", type(entry).__name__)
+            return FunctionReward(entry, name, {}, None, self._stop), 1.0
+        try:
+            config = RewardConfig.model_validate(entry)
+        except ValidationError as error:
+            raise RewardError(explain(error)) from None
+        reward: Reward
+        match config.name:
+            case "math":
+                reward = MathGrader(config.timeout)
+            case "countdown":
+                reward = CountdownGrader()
+            case "sudoku":
+                reward = SudokuGrader(SudokuOptions(**config.options))
+            case "format":
+                reward = FormatReward(FormatOptions(**config.options))
+            case reference:
+                name = reference.rpartition(":")[2]
+                reward = FunctionReward(load_function(reference), name, config.options, config.timeout, self._stop)
+        return reward, config.weight
+
+    def check(self, rows: Sequence[Row]) -> None:
+        """Raises RewardError for whatever would keep these rows from being graded. Call it before a model loads."""
+        rewards = [reward for reward, _ in self._rewards.values()]
+        applies = {reward: reward.check(rows) for reward in rewards}
+        # A format reward applies to every row, which must not hide a row that lacks its answer.
+        graders = [reward for reward in rewards if not isinstance(reward, FormatReward)] or rewards
+        for number, found in enumerate(zip(*(applies[reward] for reward in graders), strict=True), 1):
+            if not any(found):
+                needs = "; ".join(
+                    f"{each.name} needs {each.columns}" for each in graders if isinstance(each, TaskGrader)
+                )
+                raise RewardError(
+                    f"No reward applies to row {number} ({needs}): {excerpt(dict(rows[number - 1]))}. "
+                    "Fill in the row, remove it, or add the reward of its task."
+                )
+
+    def grade(
+        self,
+        rows: Sequence[Row],
+        completions: Sequence[str],
+        completion_ids: Sequence[Sequence[int]] | None = None,
+        trainer_state: Any = None,
+    ) -> Grades:
+        """Grades each completion against its row, which holds `prompt` and every data column."""
+        count = len(completions)
+        if len(rows) != count:
+            raise ValueError(f"Give one row per completion, not {len(rows)} for {count}.")
+        batch = Batch(rows, completions, completion_ids, trainer_state)
+        started = [reward.start(batch) for reward, _ in self._rewards.values()]
+        total: list[float | None] = [None] * count
+        correct: list[bool | None] = [None] * count
+        notes: list[str | None] = [None] * count
+        by_function: dict[str, list[float | None]] = {}
+        faults: dict[int, str] = {}
+        for (name, (_, weight)), finish in zip(self._rewards.items(), started, strict=True):
+            values = by_function[name] = [None] * count
+            for index, outcome in enumerate(finish()):
+                if isinstance(outcome, Score):
+                    values[index] = outcome.reward
+                    total[index] = (total[index] or 0.0) + weight * outcome.reward
+                    if outcome.correct is not None:
+                        correct[index] = outcome.correct and correct[index] is not False
+                        notes[index] = outcome.detail
+                elif outcome is not None:
+                    self._report(name, outcome, batch, index)
+                    faults[index] = f"{name}: {outcome.reason}"
+        for index, reason in faults.items():
+            total[index], notes[index] = None, reason
+        finite = {name: list(filter(math.isfinite, values)) for name, values in batch.metrics.items()}
+        metrics = {name: fmean(values) for name, values in finite.items() if values}
+        return Grades(total, by_function, correct, len(faults), metrics, batch.extras, notes)
+
+    def _report(self, name: str, fault: Fault, batch: Batch, index: int) -> None:
+        message = f"The reward {name} failed on sample {index + 1} of {len(batch.rows)}: {fault.reason}"
+        if self._stop and not fault.bad_row:
+            raise RewardError(
+                f"{message}\n  prompt: {excerpt(batch.rows[index].get('prompt', ''))}\n"
+                f"  completion: {excerpt(batch.texts[index])}"
+            )
+        if fault.reason not in self._warned and len(self._warned) < _MAX_WARNINGS:
+            self._warned.add(fault.reason)
+            logger.warning("%s Such samples are left out and counted.", message)
+
+    def close(self) -> None:
+        """Ends the worker processes. They start again if there is more to grade."""
+        for reward, _ in self._rewards.values():
+            reward.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,60 @@
+"""The `math` reward: the final answer equals the gold. Plain numbers are settled here, and the rest by sympy."""
+
+import sys
+from pathlib import Path
+
+from .answers import final_answer
+from .base import FAIL, PASS, Fault, Outcome, Row, Score, TaskGrader, cell
+from .errors import excerpt
+from .math_text import expression, gold_expression, plain_number
+from .workers import Pool, Worker, cores
+
+_MAX_WORKERS = 4
+_KILL_AFTER = 4  # times the limit on CPU time, which the worker enforces
+
+
+class MathGrader(TaskGrader[object]):
+    name = "math"
+    columns = "the column `answer`"
+
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout = timeout or 5.0
+        # -P keeps this folder, and the user's, off the worker's import path.
+        command = [sys.executable, "-P", str(Path(__file__).with_name("math_worker.py"))]
+        self._pool = Pool(lambda: Worker(command), min(cores(), _MAX_WORKERS))
+
+    def read(self, row: Row) -> object | None:
+        return cell(row, "answer")
+
+    def judge(self, problems: list[object], texts: list[str]) -> list[Outcome]:
+        answers = [expression(answer) if (answer := final_answer(text)) else "" for text in texts]
+        pairs = list(zip(map(gold_expression, problems), answers, strict=True))
+        outcomes: dict[tuple[str, str], Outcome] = {pair: _settle(*pair) for pair in pairs}
+        hard = [pair for pair, outcome in outcomes.items() if outcome is None]
+        requests = [[*pair, self._timeout] for pair in hard]
+        replies = self._pool.map(requests, [_KILL_AFTER * self._timeout + 5] * len(hard))
+        for pair, reply in zip(hard, replies, strict=True):
+            if reply in ("equal", "different"):
+                outcomes[pair] = PASS if reply == "equal" else FAIL
+            elif reply != "bad_gold":
+                outcomes[pair] = Score(0.0, False, "timeout")
+        return [
+            outcomes[pair] or Fault(f"the gold answer {excerpt(gold)} cannot be parsed.", bad_row=True)
+            for pair, gold in zip(pairs, problems, strict=True)
+        ]
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+def _settle(gold: str, answer: str) -> Score | None:
+    """The verdict, where it needs no sympy."""
+    if (expected := plain_number(gold)) is None:
+        return None
+    if not answer:
+        return Score(0.0, False, "no answer")
+    if (given := plain_number(answer)) is None:
+        return None
+    if given == expected:
+        return PASS
+    return FAIL if expected.denominator == 1 or abs(given - expected) > 1e-5 else None

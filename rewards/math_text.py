@@ -1,0 +1,67 @@
+"""Cuts a maths answer down to the expression in it, and reads plain numbers without sympy."""
+
+import re
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+from .answers import Answer, final_answer
+
+MAX_LENGTH = 2000
+
+_NUMBER = re.compile(r"[-+]?(?:(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]*)?|\.[0-9]+)")
+_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\! ?|\\,|\\ |[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
+_CURRENCY = re.compile(r"\\?[$€£¥₹]")
+_DELIMITERS = re.compile(r"(?<!\\)(?:\$|\\[()\[\]])|^\*+|\*+$|\*\*(?=\s|$)|(?<=\s)\*\*(?=\S)|`")
+_MATHS_SPAN = re.compile(r"\$\$?([^$]+)\$\$?|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
+_TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm)\s*\{([^{}]*)\}")
+_WORD = re.compile(r"(?<![\w\\{])(?!(?:sqrt|sin|cos|tan|log|exp|and|pi)\b)[A-Za-z]{3,}(?![\w}])")
+_AMOUNT_IN_WORDS = re.compile(
+    r"(?:[A-Za-z'\u2019,:]+\s+)*+(?:=\s*)?(-?\\?[$€£]?-?\d+(?:[,./]\d+)*(?:\\?%)?)(?:,?\s+[A-Za-z][A-Za-z'\u2019/-]*)*"
+)
+# Words that change or withdraw the number beside them, and so are no unit.
+_QUALIFIER = re.compile(
+    r"\b(?:not|no|never|or|nor|wrong|incorrect|maybe|perhaps|than|least|most|plus|minus|negative|twice|half|halves"
+    r"|thirds?|fourths?|fifths?|tenths?|squared|cubed|factorial|hundreds?|thousands?|[mb]illions?|trillions?|pi)\b"
+    r"|n't\b",
+    re.IGNORECASE,
+)
+_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALED = re.compile(rf"({_NUMBER.pattern})\s*({'|'.join(_SCALES)})(?:\s+[a-z]+)?", re.IGNORECASE)
+
+
+def gold_expression(gold: Any) -> str:
+    """The reference answer, from a number, bare LaTeX or a whole worked solution."""
+    if isinstance(gold, float):
+        return format(Decimal(repr(gold)), "f")
+    if isinstance(gold, list | tuple):
+        return ", ".join(map(gold_expression, gold))
+    text = str(gold).strip()
+    if "####" in text:
+        text = text.rpartition("####")[2]
+    return expression(final_answer(text) or Answer(text, 0, boxed=True))
+
+
+def expression(answer: Answer) -> str:
+    """The LaTeX to compare, without the words, delimiters and currency around it. Empty if there is none."""
+    if len(answer.text) > MAX_LENGTH:
+        return ""
+    text = _THOUSANDS.sub(",", answer.text.replace("\u2212", "-")).strip().removesuffix(".")
+    spans = [next(filter(None, groups)) for groups in _MATHS_SPAN.findall(text)]
+    around = _MATHS_SPAN.sub(" ", text)
+    if len(spans) == 1 and not re.search(r"[\d\\+=^-]", around) and not _QUALIFIER.search(around):
+        text = spans[0]
+    text = _CURRENCY.sub("", _DELIMITERS.sub("", text)).strip().removesuffix(".").strip()
+    words = re.sub(r"\\[ ,;!]|~", " ", _TEXT.sub(r" \1 ", text)).strip()
+    if scaled := _SCALED.fullmatch(words):
+        return format(Decimal(scaled[1].replace(",", "")) * _SCALES[scaled[2].lower()], "f")
+    if (amount := _AMOUNT_IN_WORDS.fullmatch(words)) and _WORD.search(words):
+        if _QUALIFIER.search(re.sub(r"(?<=[a-z]) (?:squared|cubed)", "", words)):
+            return rf"\text{{{words}}}"
+        return amount[1] + ("%" if re.search(r"\d\s+per ?cent\b", words) else "")
+    return text
+
+
+def plain_number(text: str) -> Fraction | None:
+    """The value of a decimal number, which may have leading zeros or thousands commas."""
+    return Fraction(Decimal(text.replace(",", ""))) if _NUMBER.fullmatch(text) else None

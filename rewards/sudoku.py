@@ -1,0 +1,120 @@
+"""The `sudoku` reward: 4x4 and 9x9 grids, graded by the rules, so that every valid solution passes."""
+
+import re
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from itertools import islice
+from math import isqrt
+
+from .answers import final_answer, without_special_tokens
+from .base import FAIL, PASS, Outcome, Row, Score, TaskGrader, cell
+from .config import SudokuOptions
+from .errors import RewardError, excerpt
+
+_SEPARATORS = re.compile(r"""[\s,;|+&'"`$*\[\](){}-]""")
+_TABLE_MARKUP = re.compile(r"\\begin\{array\}\{[lcr| ]*\}|\\(?:begin|end)\{\w+\}|\\(?:hline|text\w*)|\\|```\w*\n")
+_BLANKS = str.maketrans("._", "00")
+_MAX_SOLUTIONS = 1000  # above the 288 grids of size 4
+_MAX_GUESSES = 200_000
+
+
+class SudokuGrader(TaskGrader[str]):
+    name = "sudoku"
+    columns = "the column `puzzle`"
+
+    def __init__(self, options: SudokuOptions) -> None:
+        self._partial = options.partial
+
+    def read(self, row: Row) -> str | None:
+        puzzle = cell(row, "puzzle", "Puzzle")
+        if puzzle is None:
+            return None
+        # A puzzle saved as a number has lost its leading blanks.
+        return _read_puzzle(str(puzzle).zfill(16 if puzzle < 10**16 else 81) if type(puzzle) is int else str(puzzle))
+
+    def judge(self, problems: list[str], texts: list[str]) -> list[Outcome]:
+        return [self._score(puzzle, _read_grid(text)) for puzzle, text in zip(problems, texts, strict=True)]
+
+    def _score(self, puzzle: str, grid: str) -> Score:
+        if not _keeps_clues(puzzle, grid):
+            return FAIL
+        if _is_solved(grid):
+            return PASS
+        if not self._partial or "0" not in puzzle:
+            return FAIL
+        wrong = min((sum(map(str.__ne__, grid, solution)) for solution in _solutions(puzzle)), default=None)
+        return FAIL if wrong is None else Score(1 - wrong / puzzle.count("0"), False)
+
+
+@lru_cache(maxsize=65_536)
+def _read_puzzle(text: str) -> str:
+    puzzle = _SEPARATORS.sub("", text).translate(_BLANKS)
+    if not re.fullmatch(r"[0-4]{16}|[0-9]{81}", puzzle):
+        raise RewardError(
+            f"`puzzle` is {excerpt(text)}, not 16 digits up to 4 or 81 digits, with 0 for a blank. "
+            "If a spreadsheet dropped its leading zeros or rounded it, save the column as text."
+        )
+    for unit in _units(len(puzzle)):
+        clues = [puzzle[index] for index in unit if puzzle[index] != "0"]
+        if len(set(clues)) < len(clues):
+            raise RewardError(f"`puzzle` {puzzle} repeats a clue in a row, column or box, so it has no solution.")
+    return puzzle
+
+
+def _read_grid(text: str) -> str:
+    """The cells of the final answer. A completion that is nothing but a grid needs no marker."""
+    if text.isdigit():
+        return text
+    answer = final_answer(text)
+    grid = _TABLE_MARKUP.sub("", answer.text if answer else without_special_tokens(text))
+    grid = _SEPARATORS.sub("", grid)
+    return (grid.removesuffix(".") if len(grid) in (17, 82) else grid).translate(_BLANKS)
+
+
+def _keeps_clues(puzzle: str, grid: str) -> bool:
+    return len(grid) == len(puzzle) and all(clue in ("0", digit) for clue, digit in zip(puzzle, grid, strict=True))
+
+
+@cache
+def _units(cells: int) -> list[list[int]]:
+    """The cells of each row, column and box."""
+    size = isqrt(cells)
+    box = isqrt(size)
+    units: list[list[int]] = [[] for _ in range(3 * size)]
+    for index in range(cells):
+        row, column = divmod(index, size)
+        for unit in (row, size + column, 2 * size + row // box * box + column // box):
+            units[unit].append(index)
+    return units
+
+
+@cache
+def _peers(cells: int) -> list[set[int]]:
+    return [{peer for unit in _units(cells) if index in unit for peer in unit} - {index} for index in range(cells)]
+
+
+@lru_cache(maxsize=4096)
+def _is_solved(grid: str) -> bool:
+    digits = set("123456789"[: isqrt(len(grid))])
+    return all({grid[index] for index in unit} == digits for unit in _units(len(grid)))
+
+
+@lru_cache(maxsize=4096)
+def _solutions(puzzle: str) -> tuple[str, ...]:
+    """The puzzle's solutions, as far as a bounded search finds them."""
+    grid, peers = list(puzzle), _peers(len(puzzle))
+    digits = set("123456789"[: isqrt(len(puzzle))])
+    guesses = iter(range(_MAX_GUESSES))
+
+    def fill(free: dict[int, set[str]]) -> Iterator[str]:
+        if not free:
+            yield "".join(grid)
+        elif next(guesses, None) is not None:
+            index = min(free, key=lambda blank: len(free[blank]))
+            for digit in sorted(free[index]):
+                grid[index] = digit
+                rest = {at: left - {digit} if at in peers[index] else left for at, left in free.items() if at != index}
+                yield from fill(rest)
+
+    blanks = {index: digits - {grid[peer] for peer in peers[index]} for index, clue in enumerate(grid) if clue == "0"}
+    return tuple(islice(fill(blanks), _MAX_SOLUTIONS))
