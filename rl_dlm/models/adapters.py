@@ -1,0 +1,90 @@
+"""Saved adapters into a backbone."""
+
+import warnings
+from pathlib import Path
+
+import peft
+import torch
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rl_dlm.errors import UserError
+from rl_dlm.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+from rl_dlm.models.lora import ADAPTER, wrap
+from rl_dlm.models.weights import check_tensors, gathered, open_tensors
+
+# Warn when the error from rounding a merged weight is over this share of the update, in norm.
+_ROUNDING_TOLERANCE = 0.5
+
+
+def read_lora_config(folder: Path) -> peft.LoraConfig:
+    content = read_json(folder / ADAPTER_CONFIG)
+    if content.get("peft_type") != "LORA":
+        raise UserError(f"{folder} is a {content.get('peft_type')} adapter. Only LoRA adapters can be loaded.")
+    return peft.LoraConfig.from_peft_type(**content | {"task_type": None, "base_model_name_or_path": None})
+
+
+def load_adapter_weights(model: peft.PeftModel, folder: Path) -> None:
+    tensors = {name: tensor[...] for name, tensor in open_tensors([folder / ADAPTER_WEIGHTS]).items()}
+    with gathered(parameter for parameter in model.parameters() if parameter.requires_grad):
+        expected = peft.get_peft_model_state_dict(model, state_dict=model.state_dict(), save_embedding_layers=False)
+        # peft may add frozen copies of the embeddings, which the base already has.
+        tensors = {name: t for name, t in tensors.items() if name in expected or not name.endswith("base_layer.weight")}
+        found, wanted = ({name: tensor.shape for name, tensor in side.items()} for side in (tensors, expected))
+        check_tensors(found, wanted, folder)
+        peft.set_peft_model_state_dict(model, tensors)
+
+
+def _add_frozen_update(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    down, up = layer.get_buffer("frozen_down"), layer.get_buffer("frozen_up")
+    return output + (inputs[0].to(down.dtype) @ down.T @ up.T).to(output.dtype)
+
+
+def _freeze_beside(layer: LoraLayer) -> None:
+    """Keeps the update beside a 4-bit weight: merging would quantise it away."""
+    if layer.lora_variant or layer.lora_bias[ADAPTER]:
+        raise UserError("Only plain LoRA adapters load on a 4-bit base. Set `load_in_4bit` to false.")
+    base = layer.get_base_layer()
+    down, up = layer.lora_A[ADAPTER].weight.data, layer.lora_B[ADAPTER].weight.data * layer.scaling[ADAPTER]
+    if hasattr(base, "frozen_down"):
+        down, up = torch.cat([base.frozen_down, down]), torch.cat([base.frozen_up, up], dim=1)
+    else:
+        base.register_forward_hook(_add_frozen_update)
+    base.register_buffer("frozen_down", down, persistent=False)
+    base.register_buffer("frozen_up", up, persistent=False)
+
+
+@torch.no_grad()
+def merge_adapter(backbone: PreTrainedModel, folder: Path) -> PreTrainedModel:
+    config = read_lora_config(folder)
+    config.inference_mode = False
+    with torch.random.fork_rng(devices=[]):  # Initial values that are overwritten must not move the caller's seed.
+        model = wrap(backbone, config)
+    load_adapter_weights(model, folder)
+    error = size = 0.0
+    for layer in [module for module in model.modules() if isinstance(module, LoraLayer)]:
+        base = layer.get_base_layer()
+        weight = layer.get_param() if isinstance(layer, ParamWrapper) else base.weight
+        if hasattr(weight, "quant_state"):
+            _freeze_beside(layer)
+            continue
+        with gathered(base.parameters()):
+            if weight.dtype == torch.float32 or layer.lora_variant:
+                layer.merge()
+                continue
+            update = layer.get_delta_weight(ADAPTER).float()
+            exact = weight.float() + update
+            layer.merge()
+            error += (weight - exact).square().sum().item()
+            size += update.square().sum().item()
+    if error > _ROUNDING_TOLERANCE**2 * size:
+        warnings.warn(
+            f"The adapter {folder} changes the weights by less than bfloat16 can hold: merging it leaves an error of "
+            f"{(error / size) ** 0.5:.0%} of the update. Use dtype float32 to keep all of it.",
+            stacklevel=2,
+        )
+    backbone = model.unload()
+    for parameter in backbone.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
+    return backbone

@@ -1,0 +1,132 @@
+"""A model's `DiffusionSpec`: from the user's settings, then a saved spec, then the checkpoint's files."""
+
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from rl_dlm.errors import UserError
+from rl_dlm.models.config import ModelConfig
+from rl_dlm.models.families import MASKED_TYPES, Config, Family
+from rl_dlm.models.files import read_json
+from rl_dlm.models.spec import DiffusionSpec
+from rl_dlm.models.tokenizer import declared_ids
+
+# Chat models end a reply with one of these, which most configs leave out.
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|role_end|>")
+_TEXT_END = "<|endoftext|>"
+
+
+def _ids(value: int | list[int] | None) -> list[int]:
+    return [] if value is None else [value] if isinstance(value, int) else value
+
+
+class _Tokens:
+    """What a checkpoint's files say about its special tokens."""
+
+    def __init__(self, folder: Path, config: Config, family: Family, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.family, self.tokenizer = family, tokenizer
+        self.configs = (read_json(folder / "generation_config.json", optional=True), config)
+        # Where the files spell one id in two ways, as SDAR's do, the declared id is the trained one.
+        self.vocabulary = tokenizer.get_vocab() | declared_ids(folder)
+        self.template = str(tokenizer.chat_template or "")
+
+    def named(self, token: str | int, key: str) -> int:
+        if isinstance(token, int):
+            return token
+        if token not in self.vocabulary:
+            raise UserError(f"`{key}`: {token!r} is not a single token of this model's tokenizer.{self._unused()}")
+        return self.vocabulary[token]
+
+    def _known(self, *tokens: str | None) -> list[int]:
+        return [self.vocabulary[token] for token in tokens if token in self.vocabulary]
+
+    def _configured(self, key: str) -> list[int]:
+        return [token_id for config in self.configs for token_id in _ids(config.get(key))]
+
+    def _unused(self) -> str:
+        roles = {*self.tokenizer.special_tokens_map.values(), *_TURN_ENDS, _TEXT_END}
+        added = self.tokenizer.added_tokens_decoder.values()
+        unused = [t.content for t in added if t.special and t.content not in roles and t.content not in self.template]
+        return f" Special tokens that this model's prompts do not use: {', '.join(unused[-5:])}" if unused else ""
+
+    def mask_id(self) -> int:
+        ids = self._configured("mask_token_id") + self._known(self.tokenizer.mask_token, self.family.mask_token)
+        if not ids:
+            raise UserError(
+                "This model's files name no mask token. Set `mask_token` (model.mask_token in a recipe) to a token, "
+                f"or an id, that your text never holds.{self._unused()}"
+            )
+        return ids[0]
+
+    def stop_ids(self) -> list[int]:
+        ids = self._known(*(token for token in _TURN_ENDS if token in self.template), self.tokenizer.eos_token)
+        ids += self._configured("eos_token_id")
+        if self.family.published:
+            ids += self._known(_TEXT_END, *_TURN_ENDS)
+        ids = ids or self._known(self.tokenizer.sep_token)
+        if not ids:
+            raise UserError("This model's files name no end token. Set `stop_tokens` (model.stop_tokens in a recipe).")
+        return ids
+
+
+def _special_ids(settings: ModelConfig, saved: DiffusionSpec | None, tokens: _Tokens) -> tuple[int, tuple[int, ...]]:
+    if settings.mask_token is not None:
+        mask_id = tokens.named(settings.mask_token, "mask_token")
+    else:
+        mask_id = saved.mask_id if saved else tokens.mask_id()
+    if settings.stop_tokens:
+        stop_ids = [tokens.named(token, "stop_tokens") for token in settings.stop_tokens]
+    else:
+        stop_ids = list(saved.stop_ids) if saved else tokens.stop_ids()
+    return mask_id, tuple(dict.fromkeys(stop_ids))
+
+
+def describe(
+    settings: ModelConfig,
+    saved: DiffusionSpec | None,
+    folder: Path,
+    config: Config,
+    family: Family,
+    tokenizer: PreTrainedTokenizerBase | None,
+    vocab_size: int,
+) -> DiffusionSpec:
+    attention = settings.attention or (saved.attention if saved else family.attention)
+    if attention is None:
+        raise UserError(
+            f"The files of {settings.name} ({family.name}) do not say how it attends as a diffusion model. Set "
+            "`attention` (model.attention in a recipe) to block_causal or bidirectional."
+        )
+    block_size = settings.block_size or (saved.block_size if saved else None)
+    if attention == "block_causal":
+        if config["model_type"] in MASKED_TYPES:
+            raise UserError("A masked LM can only be bidirectional. Remove `attention`, or start from a causal LM.")
+        block_size = block_size or config.get("block_size") or config.get("bd_size") or family.block_size
+        if block_size is None:
+            raise UserError("Block-causal attention needs `block_size` (model.block_size in a recipe), such as 4.")
+        origin = settings.block_origin or (saved.block_origin if saved and saved.block_causal else "sequence_start")
+    elif settings.block_origin == "sequence_start":
+        raise UserError("A bidirectional model's blocks start at the prompt's end. Remove `block_origin`.")
+    else:
+        origin = "prompt_end"
+
+    if tokenizer is not None:
+        mask_id, stop_ids = _special_ids(settings, saved, _Tokens(folder, config, family, tokenizer))
+    elif saved and settings.mask_token is None and settings.stop_tokens is None:
+        mask_id, stop_ids = saved.mask_id, saved.stop_ids
+    else:
+        raise UserError(f"{settings.name} has no tokenizer, so `mask_token` and `stop_tokens` cannot be set.")
+    for key, ids in (("mask_token", (mask_id,)), ("stop_tokens", stop_ids)):
+        if max(ids) >= vocab_size:
+            raise UserError(f"Token id {max(ids)} is past the model's {vocab_size} embeddings. Set another `{key}`.")
+    if mask_id in stop_ids:
+        raise UserError(f"The mask token (id {mask_id}) also ends a reply. Set another `mask_token`.")
+
+    default_shift = saved.logit_shift if saved else family.logit_shift
+    return DiffusionSpec(
+        attention=attention,
+        block_size=block_size,
+        block_origin=origin,
+        logit_shift=default_shift if settings.logit_shift is None else settings.logit_shift,
+        mask_id=mask_id,
+        stop_ids=stop_ids,
+    )

@@ -1,0 +1,77 @@
+"""A merged model, in the authors' layout if it comes from a published family."""
+
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from huggingface_hub import split_torch_state_dict_into_shards
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rl_dlm.errors import UserError
+from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.families import find_family
+from rl_dlm.models.files import WEIGHTS_INDEX, locate
+from rl_dlm.models.layout import to_authors
+from rl_dlm.models.load import load_model
+from rl_dlm.models.save import SHARD_SIZE, record_of, save_model
+from rl_dlm.models.source import is_adapter, read_record, write_files
+from rl_dlm.models.weights import open_tensors
+
+
+def _own_dtype(name: str) -> str:
+    """What a model was trained in; failing that, the smallest dtype that loses nothing."""
+    checkpoint = locate(name)
+    if record := read_record(checkpoint.folder):
+        return record.dtype
+    if is_adapter(checkpoint.folder):
+        return "float32"
+    matrices = [tensor for tensor in open_tensors(checkpoint.weight_files()).values() if len(tensor.shape) > 1]
+    return "bfloat16" if all(matrix.dtype == "BF16" for matrix in matrices) else "float32"
+
+
+def _write_shards(tensors: dict[str, Tensor], folder: Path) -> None:
+    split = split_torch_state_dict_into_shards(tensors, max_shard_size=SHARD_SIZE)
+    for file, names in split.filename_to_tensors.items():
+        save_file({name: tensors[name].contiguous() for name in names}, folder / file, {"format": "pt"})
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def _write_as_authors(model: DiffusionLM, folder: Path) -> None:
+    backbone, files = model.backbone, model.source.authors_files
+    config = json.loads(files["config.json"])
+    dtype = backbone.get_input_embeddings().weight.dtype
+    parameters = dict(backbone.named_parameters())  # A tied head is listed once, as the embeddings.
+    buffers = dict(backbone.named_buffers())
+    tensors = {
+        name: tensor.to(dtype) if name in parameters else tensor
+        for name, tensor in backbone.state_dict().items()
+        if name in parameters or name in buffers
+    }
+    # Their tokenizer files too: the transformers releases that run their code cannot read the ones saved here.
+    write_files(files, folder)
+    if isinstance(template := getattr(model.tokenizer, "chat_template", None), str):
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    _write_shards(to_authors(tensors, find_family(config), config), folder)
+    record_of(model).write(folder)
+
+
+def export_model(name: str, output_dir: Path, *, stock: bool = False, dtype: str = "auto", **settings: Any) -> str:
+    """Writes the whole of `output_dir` or none of it, and returns the name of the layout."""
+    if output_dir.exists() and (not output_dir.is_dir() or any(output_dir.iterdir())):
+        raise UserError(f"{output_dir} already exists and is not an empty folder. Choose another, or delete it.")
+    dtype = _own_dtype(name) if dtype == "auto" else dtype
+    model = load_model(name, dtype=dtype, device="cpu", load_in_4bit=False, **settings)
+    authors_config = None if stock else model.source.authors_files.get("config.json")
+    try:
+        output_dir.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=output_dir, prefix=".partial-") as partial:
+            (_write_as_authors if authors_config else save_model)(model, Path(partial))
+            for path in list(Path(partial).iterdir()):
+                path.rename(output_dir / path.name)
+    except OSError as error:
+        raise UserError(f"Cannot write {output_dir}: {error}") from error
+    return find_family(json.loads(authors_config)).name if authors_config else type(model.backbone).__name__

@@ -1,0 +1,126 @@
+"""`load_model`: a hub id, a model folder or an adapter folder to a `DiffusionLM`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+
+from rl_dlm.errors import UserError
+from rl_dlm.models.adapters import merge_adapter
+from rl_dlm.models.backbone import stock_config
+from rl_dlm.models.config import ModelConfig
+from rl_dlm.models.describe import describe
+from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.families import find_family
+from rl_dlm.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, locate, read_json
+from rl_dlm.models.source import AUTHORS_FOLDER, MERGED_FOLDER, Base, Source, find_base, is_adapter, read_record
+from rl_dlm.models.spec import Attention, BlockOrigin
+from rl_dlm.models.tokenizer import has_tokenizer, load_tokenizer
+from rl_dlm.models.weights import files_fingerprint, fingerprint, load_backbone
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """By default this process's GPU, or the CPU if there is none."""
+    if name in (None, "auto"):
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(str(name))
+    except RuntimeError as error:
+        raise UserError(f"`device`: {name!r} is not a torch device. Use cpu, cuda or cuda:N.") from error
+    if device.type == "cpu":
+        return device
+    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or accelerator.type != device.type or index >= torch.accelerator.device_count():
+        raise UserError(f"`device`: this machine has no {device.type}:{index}. Leave it unset, or use cpu.")
+    return torch.device(device.type, index)
+
+
+def choose_dtype(name: str | torch.dtype, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        return torch.bfloat16 if device.type == "cuda" else torch.float32
+    return getattr(torch, name) if isinstance(name, str) else name
+
+
+def load_model(
+    name: str | Path,
+    *,
+    revision: str | None = None,
+    base: str | Path | None = None,
+    dtype: str | torch.dtype = "auto",
+    device: str | torch.device | None = None,
+    attention: Attention | None = None,
+    block_size: int | None = None,
+    block_origin: BlockOrigin | None = None,
+    logit_shift: bool | None = None,
+    mask_token: str | int | None = None,
+    stop_tokens: Sequence[str | int] | None = None,
+    load_in_4bit: bool | None = None,
+) -> DiffusionLM:
+    """Loads a hub id, a model folder or an adapter folder, in eval mode and with trainable weights.
+
+    The keywords are the keys of a recipe's `model` section; what is left out comes from the checkpoint's files.
+    An adapter is merged into its base. No code from the checkpoint is run.
+    """
+    values = {
+        "name": str(name),
+        "revision": revision,
+        "base": base and str(base),
+        "dtype": str(dtype).removeprefix("torch."),
+        "device": None if device is None else str(device),
+        "attention": attention,
+        "block_size": block_size,
+        "block_origin": block_origin,
+        "logit_shift": logit_shift,
+        "mask_token": mask_token,
+        "stop_tokens": stop_tokens,
+        "load_in_4bit": load_in_4bit,
+    }
+    try:
+        settings = ModelConfig.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = f"`{problem['loc'][0]}` is {problem['input']!r}: " if problem["loc"] else ""
+        raise UserError(f"{key}{problem['msg']}.") from error
+    return _load(settings)
+
+
+def _load(settings: ModelConfig) -> DiffusionLM:
+    device = choose_device(settings.device)
+    named = locate(settings.name, settings.revision)
+    record = read_record(named.folder)
+    if is_adapter(named.folder):
+        full = find_base(named.folder, settings.base)
+        earlier = range(record.merged_adapters if record else 0)
+        adapters = [*(named.folder / MERGED_FOLDER / str(index) for index in earlier), named.folder]
+        record = record or read_record(full.folder)
+    elif settings.base:
+        raise UserError(f"`base` applies to an adapter, but {settings.name} is a full model. Remove it.")
+    else:
+        full, adapters = named, []
+
+    config = read_json(full.folder / "config.json")
+    family, stock = find_family(config), stock_config(config)
+    tokenizer_folder = named.folder if has_tokenizer(named.folder) else full.folder
+    # A model that was saved without a tokenizer works on ids.
+    tokenizer = load_tokenizer(tokenizer_folder, stock) if has_tokenizer(tokenizer_folder) or not record else None
+    saved = record.spec if record else None
+    spec = describe(settings, saved, full.folder, config, family, tokenizer, stock.vocab_size)
+
+    files = full.weight_files()
+    in_4bit = bool(record and record.load_in_4bit) if settings.load_in_4bit is None else settings.load_in_4bit
+    backbone = load_backbone(files, family, stock, choose_dtype(settings.dtype, device), device, in_4bit)
+    for adapter in adapters:
+        backbone = merge_adapter(backbone, adapter)
+
+    source = Source(
+        base=Base(name=full.hub_id or str(full.folder), commit=full.commit, fingerprint=files_fingerprint(files)),
+        merged_adapters=tuple(
+            {name: (adapter / name).read_bytes() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)} for adapter in adapters
+        ),
+        authors_files=(full if family.published else Checkpoint(full.folder / AUTHORS_FOLDER)).small_files(),
+        loaded_fingerprint=fingerprint(backbone.parameters()),
+    )
+    return DiffusionLM(backbone, tokenizer, spec, source).eval()

@@ -1,0 +1,130 @@
+"""LoRA on a `DiffusionLM`."""
+
+import copy
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+import peft
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from torch import nn
+from transformers import Conv1D, PreTrainedModel
+
+from rl_dlm.errors import UserError
+from rl_dlm.models.config import LoraSettings
+from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.weights import fingerprint
+
+ADAPTER = "default"
+_LAYER = re.compile(r"^.*?\.\d+\.")
+_ROUTERS = ("gate", "shared_expert_gate")
+
+
+def _matches(target: str, names: Iterable[str]) -> bool:
+    return any(name == target or name.endswith(f".{target}") for name in names)
+
+
+def _projections(backbone: PreTrainedModel) -> list[str]:
+    """Every linear map. Routed experts are stacked parameters, which peft finds by these names."""
+    names = []
+    for name, module in backbone.named_modules():
+        if isinstance(module, nn.Linear | Conv1D):
+            names.append(name)
+        elif name.endswith(".experts"):
+            names += [f"{name}.{part}" for part in ("gate_proj", "up_proj", "down_proj")]
+    return names
+
+
+def default_targets(backbone: PreTrainedModel) -> list[str]:
+    """Every attention and MLP projection, and no router or head."""
+    projections = _projections(backbone)
+    outside = [name for name in projections if not _LAYER.match(name)]
+    targets = set()
+    for name in set(projections) - set(outside):
+        leaf = name.rpartition(".")[2]
+        if leaf not in _ROUTERS:
+            targets.add(_LAYER.sub("", name) if _matches(leaf, outside) else leaf)
+    return sorted(targets)
+
+
+def _with_targets(backbone: PreTrainedModel, config: peft.LoraConfig) -> peft.LoraConfig:
+    config = copy.deepcopy(config)
+    defaults = default_targets(backbone)
+    # peft's own "all-linear" would adapt the routers.
+    if config.target_modules == "all-linear" or not (config.target_modules or config.target_parameters):
+        config.target_modules = set(defaults)
+    modules = [*_projections(backbone), *(name for name, _ in backbone.named_modules())]
+    if isinstance(pattern := config.target_modules, str):
+        unmatched = [] if any(re.fullmatch(pattern, name) for name in modules) else [pattern]
+    else:
+        unmatched = [target for target in config.target_modules or () if not _matches(target, modules)]
+    parameters = [name for name, _ in backbone.named_parameters()]
+    unmatched += [target for target in config.target_parameters or () if not _matches(target, parameters)]
+    unmatched += [target for target in config.modules_to_save or () if not _matches(target, modules)]
+    if unmatched:
+        raise UserError(
+            f"LoRA target_modules: {', '.join(sorted(unmatched))} matches nothing in this model. "
+            f"Its projections are {', '.join(defaults)}."
+        )
+    config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in backbone.modules())
+    return config
+
+
+def _refuse_tied_targets(backbone: PreTrainedModel, config: peft.LoraConfig) -> None:
+    targets = config.target_modules or ()
+    for pair in backbone.all_tied_weights_keys.items():
+        for module in (name.rpartition(".")[0] for name in pair):
+            if isinstance(targets, str):
+                adapted = bool(re.fullmatch(targets, module))
+            else:
+                adapted = any(_matches(target, [module]) for target in targets)
+            if adapted or any(_matches(target, [module]) for target in config.modules_to_save or ()):
+                raise UserError(
+                    f"LoRA cannot adapt {module}: the embeddings and the output head share one matrix, so the "
+                    "adapter could not be merged. Remove that target, or train all weights."
+                )
+
+
+def wrap(backbone: PreTrainedModel, config: peft.LoraConfig) -> peft.PeftModel:
+    config = _with_targets(backbone, config)
+    _refuse_tied_targets(backbone, config)
+    dropout = config.lora_dropout
+    if any(name.endswith(".experts") for name, _ in backbone.named_modules()):
+        config.lora_dropout = 0.0  # peft refuses dropout on stacked experts; the other layers get theirs below.
+    try:
+        model = peft.get_peft_model(backbone, config)
+    except ValueError as error:
+        raise UserError(f"These LoRA settings do not fit the model: {error}") from error
+    if dropout != config.lora_dropout:
+        for layer in list(model.modules()):
+            if isinstance(layer, LoraLayer) and not isinstance(layer, ParamWrapper):
+                layer.lora_dropout[ADAPTER] = nn.Dropout(dropout)
+    return model.train(backbone.training)
+
+
+def lora_config(model: DiffusionLM, settings: LoraSettings) -> peft.LoraConfig:
+    alpha = settings.alpha or settings.r
+    return peft.LoraConfig(
+        r=settings.r,
+        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
+        lora_dropout=settings.dropout,
+        target_modules=list(settings.target_modules or default_targets(model.backbone)),
+    )
+
+
+def add_lora(model: DiffusionLM, config: peft.LoraConfig) -> None:
+    """Wraps `model.backbone` in place. Adapters are float32 whatever the base's dtype."""
+    if not isinstance(config, peft.LoraConfig):
+        raise UserError(f"Only LoRA is supported, not {type(config).__name__}. Pass a peft.LoraConfig.")
+    if isinstance(model.backbone, peft.PeftModel):
+        raise UserError("This model already has a LoRA adapter. Save it and load that folder to train another on top.")
+    if config.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
+        raise UserError(
+            f"init_lora_weights={config.init_lora_weights!r} is not supported: the base model must stay as it was "
+            "loaded, since it is the reference policy. Use True, 'gaussian' or 'orthogonal'."
+        )
+    if model.source and model.source.loaded_fingerprint != fingerprint(model.backbone.parameters()):
+        model.source = replace(model.source, base=None, merged_adapters=())
+    config = copy.deepcopy(config)
+    config.task_type = None  # A task's wrapper adds next-token generation, which a masked LM lacks.
+    model.backbone = wrap(model.backbone, config)

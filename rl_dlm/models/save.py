@@ -1,0 +1,137 @@
+"""Saving a `DiffusionLM`, and putting saved weights back into a live one."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import peft
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rl_dlm.errors import UserError
+from rl_dlm.models.adapters import load_adapter_weights, read_lora_config
+from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, no_progress_bars
+from rl_dlm.models.lora import ADAPTER
+from rl_dlm.models.source import (
+    AUTHORS_FOLDER,
+    BASE_FOLDER,
+    MERGED_FOLDER,
+    Base,
+    Record,
+    Source,
+    is_adapter,
+    write_files,
+)
+from rl_dlm.models.weights import check_tensors, files_fingerprint, gathered, open_tensors
+
+SHARD_SIZE = "5GB"
+
+
+def record_of(model: DiffusionLM) -> Record:
+    bfloat16 = model.backbone.get_input_embeddings().weight.dtype == torch.bfloat16
+    return Record(spec=model.spec, dtype="bfloat16" if bfloat16 else "float32")
+
+
+def _in_4bit(model: DiffusionLM) -> bool:
+    return getattr(model.backbone, "is_loaded_in_4bit", False)
+
+
+def _refuse_shards(tensors: Mapping[str, Tensor], model: DiffusionLM) -> None:
+    for name, parameter in model.backbone.named_parameters():
+        if name in tensors and tensors[name].numel() != getattr(parameter, "ds_numel", parameter.numel()):
+            raise UserError(f"{name} is sharded by ZeRO-3. Gather the weights and pass them as `state_dict`.")
+
+
+def _save_full(model: DiffusionLM, folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    if _in_4bit(model):
+        raise UserError("A 4-bit model can only be saved as an adapter. Add LoRA, or leave `load_in_4bit` off.")
+    _refuse_shards(tensors, model)
+    backbone = model.backbone
+    if isinstance(backbone, peft.PeftModel):
+        backbone = backbone.get_base_model()
+        tensors = {
+            name.removeprefix("base_model.model.").replace(".base_layer", "").replace(".original_module", ""): tensor
+            for name, tensor in tensors.items()
+            if ".lora_" not in name and ".modules_to_save." not in name
+        }
+    with no_progress_bars():
+        # The original format would put the names that were loaded beside a stock config.
+        backbone.save_pretrained(
+            folder, state_dict=dict(tensors), save_original_format=False, max_shard_size=SHARD_SIZE
+        )
+    if model.source:
+        write_files(model.source.authors_files, folder / AUTHORS_FOLDER)
+    _finish(model, folder, record_of(model))
+
+
+def _save_adapter(model: DiffusionLM, folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    source = model.source or Source()
+    base = source.base
+    if base is None:  # No folder holds these base weights, so the adapter's does.
+        inside = folder.resolve() / BASE_FOLDER
+        _save_full(model, inside, model.backbone.state_dict() | dict(tensors))
+        base = Base(name=str(inside), fingerprint=files_fingerprint(Checkpoint(inside).weight_files()))
+    elif Path(base.name) == folder.resolve():
+        raise UserError(f"{folder} holds this adapter's base model. Save the adapter in another folder.")
+
+    _refuse_shards({name: tensor for name, tensor in tensors.items() if ".lora_" in name}, model)
+    # peft's own saving asks the hub about the base, and writes a model card of placeholders.
+    adapter = peft.get_peft_model_state_dict(model.backbone, state_dict=dict(tensors), save_embedding_layers=False)
+    save_file({name: t.contiguous() for name, t in adapter.items()}, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    config = model.backbone.peft_config[ADAPTER].to_dict()
+    config |= {"base_model_name_or_path": base.name, "revision": base.commit, "inference_mode": True}
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True, default=sorted), encoding="utf-8")
+
+    for index, files in enumerate(source.merged_adapters):
+        write_files(files, folder / MERGED_FOLDER / str(index))
+    lineage = {
+        "base": base.seen_from(folder),
+        "merged_adapters": len(source.merged_adapters),
+        "load_in_4bit": _in_4bit(model),
+    }
+    _finish(model, folder, record_of(model).model_copy(update=lineage))
+
+
+def _finish(model: DiffusionLM, folder: Path, record: Record) -> None:
+    if model.tokenizer is not None:
+        model.tokenizer.save_pretrained(folder)
+    record.write(folder)
+
+
+def save_model(model: DiffusionLM, folder: str | Path, state_dict: Mapping[str, Tensor] | None = None) -> None:
+    """Writes a PEFT adapter folder if the model has LoRA, else a full model in stock names. Call it on one rank.
+
+    `state_dict` is the backbone's, gathered if ZeRO-3 shards it. With LoRA it need hold only the adapter.
+    """
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    save = _save_adapter if isinstance(model.backbone, peft.PeftModel) else _save_full
+    save(model, folder, model.backbone.state_dict() if state_dict is None else state_dict)
+
+
+@torch.no_grad()
+def load_weights(model: DiffusionLM, folder: str | Path) -> None:
+    """Puts what `save_model` wrote back into the same model, in place. Under ZeRO-3, call it on every rank."""
+    folder, backbone = Path(folder), model.backbone
+    with_lora = isinstance(backbone, peft.PeftModel)
+    if is_adapter(folder) != with_lora:
+        kinds = ("a full model", "a LoRA adapter")
+        raise UserError(f"{folder} does not hold {kinds[with_lora]}. Use the `lora` settings that it was saved with.")
+    if with_lora:
+        saved, live = read_lora_config(folder), backbone.peft_config[ADAPTER]
+        for key in ("r", "lora_alpha", "use_rslora"):
+            if getattr(saved, key) != getattr(live, key):
+                raise UserError(f"{folder} was saved with LoRA {key} = {getattr(saved, key)}. Use the same value.")
+        load_adapter_weights(backbone, folder)
+        return
+    stored = open_tensors(Checkpoint(folder).weight_files())
+    live = backbone.state_dict(keep_vars=True)
+    shapes = {name: getattr(tensor, "ds_shape", tensor.shape) for name, tensor in live.items()}
+    loaded = {id(live[name]) for name in stored.keys() & live.keys()}
+    tied = [name for name, tensor in live.items() if id(tensor) in loaded]
+    check_tensors({name: tensor.shape for name, tensor in stored.items()}, shapes, folder, optional=tied)
+    for name, tensor in stored.items():
+        with gathered([live[name]]):
+            live[name].copy_(tensor[...])

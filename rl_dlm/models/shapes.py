@@ -1,0 +1,89 @@
+"""Models without their weights: for size estimates and benchmarks."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from rl_dlm.errors import UserError
+from rl_dlm.models.backbone import skeleton, stock_config
+from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.families import Config
+from rl_dlm.models.files import locate, read_json
+from rl_dlm.models.load import choose_device, choose_dtype
+from rl_dlm.models.source import find_base, is_adapter
+from rl_dlm.models.spec import DiffusionSpec
+
+SHAPES: dict[str, tuple[Config, DiffusionSpec]] = {
+    "LLaDA-8B": (
+        {
+            "model_type": "llama",
+            "vocab_size": 126464,
+            "hidden_size": 4096,
+            "intermediate_size": 12288,
+            "num_hidden_layers": 32,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 32,
+            "max_position_embeddings": 4096,
+            "rope_theta": 5e5,
+            "rms_norm_eps": 1e-5,
+        },
+        DiffusionSpec(
+            attention="bidirectional",
+            block_size=None,
+            block_origin="prompt_end",
+            logit_shift=False,
+            mask_id=126336,
+            stop_ids=(126348, 126081),
+        ),
+    ),
+    "SDAR-8B": (
+        {
+            "model_type": "qwen3",
+            "vocab_size": 151936,
+            "hidden_size": 4096,
+            "intermediate_size": 12288,
+            "num_hidden_layers": 36,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 8,
+            "head_dim": 128,
+            "max_position_embeddings": 32768,
+            "rope_theta": 1e6,
+        },
+        DiffusionSpec(
+            attention="block_causal",
+            block_size=4,
+            block_origin="sequence_start",
+            logit_shift=False,
+            mask_id=151669,
+            stop_ids=(151645, 151643),
+        ),
+    ),
+}
+
+
+def build_on_meta(name: str | Path, *, revision: str | None = None, base: str | None = None) -> PreTrainedModel:
+    """The backbone of a hub id, a folder, an adapter's base or a config file, on the meta device."""
+    if Path(name).is_file():
+        return skeleton(stock_config(read_json(Path(name))))
+    checkpoint = locate(str(name), revision)
+    if is_adapter(checkpoint.folder):
+        checkpoint = find_base(checkpoint.folder, base, check_weights=False)
+    return skeleton(stock_config(read_json(checkpoint.folder / "config.json")))
+
+
+def random_model(
+    shape: str, dtype: str | torch.dtype = "auto", device: str | torch.device | None = None, layers: int | None = None
+) -> DiffusionLM:
+    """Random weights in one of `SHAPES`, optionally with fewer layers. It has no tokenizer, so it works on ids."""
+    if shape not in SHAPES:
+        raise UserError(f"There is no shape {shape!r}. Choose from {', '.join(SHAPES)}.")
+    config, spec = SHAPES[shape]
+    if layers is not None:
+        if layers < 1:
+            raise UserError(f"A model needs at least one layer, not {layers}.")
+        config = {**config, "num_hidden_layers": layers}
+    device = choose_device(device)
+    with device:
+        backbone = AutoModelForCausalLM.from_config(stock_config(config), dtype=choose_dtype(dtype, device))
+    return DiffusionLM(backbone, None, spec).eval()

@@ -1,0 +1,125 @@
+"""Where a model's weights came from: `Source` in memory, and diffusion.json in a saved folder."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from pydantic import NonNegativeInt, ValidationError
+
+from rl_dlm.errors import UserError
+from rl_dlm.models.files import ADAPTER_CONFIG, Checkpoint, locate, read_json
+from rl_dlm.models.spec import DiffusionSpec
+from rl_dlm.models.weights import files_fingerprint
+from rl_dlm.section import Section
+
+RECORD = "diffusion.json"
+VERSION = 1
+AUTHORS_FOLDER = "authors"
+MERGED_FOLDER = "merged"
+BASE_FOLDER = "base"
+
+Files = dict[str, bytes]
+
+
+class Base(Section):
+    """The full model under an adapter."""
+
+    name: str
+    """A hub id or an absolute path."""
+    commit: str | None = None
+    """Set for a hub id."""
+    relative_path: str | None = None
+    """From the adapter's folder; finds a base that moved with it."""
+    fingerprint: str
+
+    def seen_from(self, folder: Path) -> "Base":
+        if self.commit:
+            return self
+        return self.model_copy(update={"relative_path": Path(os.path.relpath(self.name, folder.resolve())).as_posix()})
+
+
+class Record(Section):
+    """The content of diffusion.json."""
+
+    version: int = VERSION
+    spec: DiffusionSpec
+    dtype: Literal["float32", "bfloat16"]
+    """What the model was trained in."""
+    base: Base | None = None
+    """Set in an adapter folder."""
+    merged_adapters: NonNegativeInt = 0
+    """How many earlier adapters, in merged/0, merged/1 and so on, go on the base before this one."""
+    load_in_4bit: bool = False
+
+    def write(self, folder: Path) -> None:
+        (folder / RECORD).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Holds files by content, because their folders may be deleted while the model trains."""
+
+    base: Base | None = None
+    """None if no folder holds the weights that an adapter would go on."""
+    merged_adapters: tuple[Files, ...] = field(default=(), repr=False)
+    authors_files: Files = field(default_factory=dict, repr=False)
+    """A published family's config, tokenizer and code, for export."""
+    loaded_fingerprint: str | None = None
+    """Of the parameters as loaded; shows whether they were trained before an adapter was added."""
+
+
+def write_files(files: Files, folder: Path) -> None:
+    for name, content in files.items():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def read_record(folder: Path) -> Record | None:
+    path = folder / RECORD
+    if not path.exists():
+        return None
+    content = read_json(path)
+    if isinstance(version := content.get("version"), int) and version > VERSION:
+        raise UserError(f"{path} has version {version}, and this release reads up to {VERSION}. Upgrade rl-dlm.")
+    try:
+        return Record.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(f"{path} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from error
+
+
+def is_adapter(folder: Path) -> bool:
+    record = read_record(folder)
+    return record.base is not None if record else (folder / ADAPTER_CONFIG).exists()
+
+
+def find_base(adapter: Path, new_place: str | None = None, *, check_weights: bool = True) -> Checkpoint:
+    """The full model that an adapter was trained on."""
+    advice = "Set `base` (model.base in a recipe, --base for export) to the folder or hub id where it is now."
+    record = read_record(adapter)
+    base = record.base if record else None
+    places: list[tuple[str, str | None]]
+    if new_place:
+        places = [(new_place, base.commit if base and base.name == new_place else None)]
+    elif base:
+        nearby = [(os.path.normpath(adapter / base.relative_path), None)] if base.relative_path else []
+        places = [*nearby, (base.name, base.commit)]
+    else:  # Saved by peft alone.
+        config = read_json(adapter / ADAPTER_CONFIG)
+        if not config.get("base_model_name_or_path"):
+            raise UserError(f"The adapter {adapter} names no base model. {advice}")
+        places = [(config["base_model_name_or_path"], config.get("revision"))]
+    problems = []
+    for name, revision in dict.fromkeys(places):
+        try:
+            checkpoint = locate(name, revision)
+            if is_adapter(checkpoint.folder):
+                problems.append(f"{name} is an adapter, not a full model.")
+            elif base and check_weights and files_fingerprint(checkpoint.weight_files()) != base.fingerprint:
+                problems.append(f"{name} holds other weights than the adapter was trained on.")
+            else:
+                return checkpoint
+        except UserError as error:
+            problems.append(str(error))
+    raise UserError(" ".join([f"Cannot find the base model of the adapter {adapter}.", *problems, advice]))

@@ -1,0 +1,171 @@
+"""Weight files into a stock model: checked first, then read one tensor at a time."""
+
+import hashlib
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
+
+from rl_dlm.errors import UserError
+from rl_dlm.models.backbone import skeleton
+from rl_dlm.models.families import Family
+from rl_dlm.models.files import no_progress_bars
+from rl_dlm.models.layout import split_experts, stock_names
+
+# Buffers that older releases saved, and BERT's next-sentence head.
+_UNUSED = re.compile(r"(rotary_emb\.inv_freq|position_ids|\.attn\.(masked_)?bias)$|(^|\.)(pooler|seq_relationship)\.")
+_SAMPLED_VALUES = 64
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor, or some rows of one, that stays on disk until it is indexed."""
+
+    file: Any
+    name: str
+    rows: slice | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.file.get_slice(self.name).get_shape()
+        return tuple(shape) if self.rows is None else (len(range(shape[0])[self.rows]), *shape[1:])
+
+    @property
+    def dtype(self) -> str:
+        return self.file.get_slice(self.name).get_dtype()
+
+    def __getitem__(self, index: Any) -> Tensor:
+        tensor = self.file.get_tensor(self.name)
+        return (tensor if self.rows is None else tensor[self.rows].clone())[index]
+
+
+def open_tensors(files: Sequence[Path], *, mapped: bool = False) -> dict[str, StoredTensor]:
+    """Unless `mapped`, reading copies: a model then neither depends on the files nor keeps their pages resident."""
+    tensors = {}
+    for path in files:
+        try:
+            file = safe_open(path, "pt", backend="mmap" if mapped else "pread")
+        except (SafetensorError, OSError) as error:
+            raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from error
+        tensors |= {name: StoredTensor(file, name) for name in file.offset_keys()}
+    return tensors
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> str:
+    """A hash of the first values of each tensor. Adapter folders store it, so it must never change."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.detach().flatten()[:_SAMPLED_VALUES].float().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def files_fingerprint(files: Sequence[Path]) -> str:
+    tensors = open_tensors(files, mapped=True)
+    return fingerprint(tensors[name][...] for name in sorted(tensors))
+
+
+def gathered(parameters: Iterable[Tensor]) -> AbstractContextManager[Any]:
+    """Makes parameters that ZeRO-3 has sharded whole and writable. Every rank must enter."""
+    sharded = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
+    if not sharded:
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(sharded, modifier_rank=0)
+
+
+def check_tensors(
+    found: Mapping[str, Sequence[int]],
+    expected: Mapping[str, Sequence[int]],
+    where: Path,
+    optional: Collection[str] = (),
+) -> None:
+    """Compares two maps of name to shape."""
+    problems = {
+        "missing": [name for name in expected if name not in found and name not in optional],
+        "unexpected": [name for name in found if name not in expected],
+        "of the wrong shape": [
+            f"{name} is {list(shape)}, not {list(expected[name])}"
+            for name, shape in found.items()
+            if name in expected and tuple(shape) != tuple(expected[name])
+        ],
+    }
+    lines = [
+        f"  {len(names)} {problem}: {'; '.join(names[:4])}{'; ...' if len(names) > 4 else ''}"
+        for problem, names in problems.items()
+        if names
+    ]
+    if lines:
+        advice = "Check that the weights are complete and that the config belongs to them."
+        raise UserError("\n".join([f"The tensors in {where} do not fit the model:", *lines, advice]))
+
+
+def stock_tensors(
+    files: Sequence[Path], family: Family, model: PreTrainedModel, *, mapped: bool = False
+) -> dict[str, Any]:
+    """The files' tensors under stock names, checked against `model`, a skeleton.
+
+    transformers only warns of a missing tensor, and under ZeRO-3 does not notice an unexpected one.
+    """
+    expected = model.state_dict()
+    tensors: dict[str, Any] = {}
+    for stored_name, tensor in open_tensors(files, mapped=mapped).items():
+        for name, rows in stock_names(stored_name, family, model.config).items():
+            name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+            if f"{model.base_model_prefix}.{name}" in expected:
+                name = f"{model.base_model_prefix}.{name}"
+            if name in expected or not _UNUSED.search(name):
+                tensors[name] = replace(tensor, rows=rows)
+    if any(".experts.0." in name for name in tensors):
+        expected = split_experts(expected)
+    tensors |= {name: torch.empty(tensor.shape) for name, tensor in expected.items() if not tensor.numel()}
+    for copy, original in model.all_tied_weights_keys.items():
+        if copy in tensors and original not in tensors:
+            tensors[original] = tensors.pop(copy)
+    found, wanted = ({name: tensor.shape for name, tensor in side.items()} for side in (tensors, expected))
+    check_tensors(found, wanted, files[0].parent, optional=model.all_tied_weights_keys)
+    return tensors
+
+
+def _nf4(dtype: torch.dtype) -> BitsAndBytesConfig:
+    if not find_spec("bitsandbytes"):
+        raise UserError("`load_in_4bit` needs bitsandbytes: pip install 'rl-dlm[4bit]'")
+    if is_deepspeed_zero3_enabled():
+        raise UserError("ZeRO-3 cannot shard a 4-bit model. Use ZeRO-2, or leave `load_in_4bit` off.")
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+
+
+def load_backbone(
+    files: Sequence[Path],
+    family: Family,
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    device: torch.device,
+    load_in_4bit: bool,
+) -> PreTrainedModel:
+    sharded = is_deepspeed_zero3_enabled()
+    model = skeleton(config)
+    tensors = stock_tensors(files, family, model, mapped=sharded)
+    if sharded:  # Rank 0 reads each tensor from the mapped files and scatters it; the others need only shapes.
+        reader = torch.distributed.get_rank() == 0
+        tensors = {name: t[...] if reader else torch.empty(t.shape, device="meta") for name, t in tensors.items()}
+    with no_progress_bars():
+        return type(model).from_pretrained(
+            None,
+            config=config,
+            state_dict=tensors,
+            dtype=dtype,
+            device_map=None if sharded else {"": device},
+            quantization_config=_nf4(dtype) if load_in_4bit else None,
+            generation_config=GenerationConfig(),
+            use_kernels=False,
+        )
