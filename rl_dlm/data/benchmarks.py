@@ -7,6 +7,10 @@ from rl_dlm.data.files import Row, is_blank
 from rl_dlm.errors import UserError
 
 
+class UngradableRow(UserError):
+    """A gap in a public set, which its user cannot mend. Such rows are dropped and counted."""
+
+
 def gsm8k_row(row: Row) -> Row:
     prompt = text_cell(row, "prompt", "question")
     solution, marker, gold = text_cell(row, "answer").rpartition("####")
@@ -28,6 +32,8 @@ def math_row(row: Row) -> Row:
         return row | {"answer": text_cell(row, "answer")}
     solution = text_cell(row, "solution")
     answer = _last_box(solution) if is_blank(row.get("answer")) else text_cell(row, "answer")
+    if not answer:
+        raise UngradableRow("it has no 'answer', and its 'solution' has nothing in \\boxed{}.")
     return {"completion": solution} | row | {"answer": answer}
 
 

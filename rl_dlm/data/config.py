@@ -92,6 +92,11 @@ class SourceConfig(Section):
     def _fold_columns(cls, columns: dict[str, str]) -> dict[str, str]:
         return {column_name(ours): column_name(theirs) for ours, theirs in columns.items()}
 
+    @field_validator("options")
+    @classmethod
+    def _as_in_yaml(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in options.items()}
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         self._check_keys()

@@ -17,7 +17,10 @@ def countdown_row(row: Row) -> Row:
     nums = [_whole(item, "nums") for item in items]
     if len(nums) < 2:
         raise UserError(f"'nums' needs two numbers or more, not {given!r:.60}. In a CSV file, quote the list.")
-    target = _whole(cell(row, "target", "output"), "target")
+    return _posed(row, nums, _whole(cell(row, "target", "output"), "target"))
+
+
+def _posed(row: Row, nums: list[int], target: int) -> Row:
     row = row | {"prompt": f"Numbers: {nums}\nTarget: {target}", "nums": nums, "target": target}
     if not is_blank(row.get("solution")):
         row.setdefault("completion", f"The answer is \\boxed{{{row['solution']}}}.")
@@ -37,7 +40,7 @@ def generate_countdown(options: CountdownOptions, part: Part, avoid: list[Row]) 
         if not 1 <= target <= options.max_target:
             return None
         generator.shuffle(nums)
-        return _key(nums, target), {"nums": nums, "target": target, "solution": expression[1:-1]}
+        return _key(nums, target), _posed({"solution": expression[1:-1]}, nums, target)
 
     return draw_distinct(draw, options, part, {_key(row["nums"], row["target"]) for row in avoid})
 

@@ -8,6 +8,7 @@ import csv
 import gzip
 import itertools
 import json
+import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ Located = tuple[str, Row]
 
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_FILE_CHARACTERS = 1_000_000_000
+_EXCEL_HINT = "sep="  # a first line that only names the separator
 
 
 def read_rows(path: str | Path) -> list[Row]:
@@ -64,7 +66,7 @@ def column_name(name: str) -> str:
 
 
 def is_blank(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip())
+    return not cell.strip() if isinstance(cell, str) else cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
 def _column_names(names: Iterable[str], place: str) -> list[str]:
@@ -102,20 +104,21 @@ def _lines(path: Path, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
             yield line
 
 
-def _parse_json(text: str, path: Path, first_line: int) -> Any:
+def _parse_json(text: str, path: Path, first_line: int, advice: str = "") -> Any:
     try:
         return json.loads(text.rstrip())
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        raise UserError(f"{path}, line {line}: not valid JSON at column {error.colno}: {error.msg}.") from None
+        raise UserError(f"{path}, line {line}: not valid JSON at column {error.colno}: {error.msg}.{advice}") from None
     except (RecursionError, ValueError):
         raise UserError(f"{path}, line {first_line}: the JSON nests too deeply or has too long a number.") from None
 
 
 def _read_jsonl(path: Path) -> Iterator[tuple[str, Any]]:
+    advice = " Each line must be one whole object; a single JSON document needs the suffix .json."
     for number, line in enumerate(_lines(path), 1):
         if line.strip():
-            yield f"{path}, line {number}", _parse_json(line, path, number)
+            yield f"{path}, line {number}", _parse_json(line, path, number, advice)
 
 
 def _read_json(path: Path) -> Iterator[tuple[str, Any]]:
@@ -139,13 +142,13 @@ def _is_table(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "role" not in value[0]
 
 
-def _records(path: Path, delimiter: str) -> Iterator[tuple[str, list[str]]]:
+def _records(path: Path, delimiter: str, padded: bool) -> Iterator[tuple[str, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    reader = csv.reader(_lines(path), delimiter=delimiter, strict=True)
+    reader = csv.reader(_lines(path), delimiter=delimiter, skipinitialspace=padded, strict=True)
     line = 1
     try:
         for cells in reader:
-            if not all(map(is_blank, cells)):
+            if not all(map(is_blank, cells)) and not (line == 1 and cells[0] == _EXCEL_HINT):
                 yield f"{path}, line {line}", cells
             line = reader.line_num + 1
     except csv.Error as error:
@@ -158,7 +161,8 @@ def _records(path: Path, delimiter: str) -> Iterator[tuple[str, list[str]]]:
 def _read_table(path: Path) -> Iterator[tuple[str, Any]]:
     header_line = next((line for line in _lines(path) if line.strip()), "")
     delimiter = max("\t,;" if ".tsv" in path.name.lower() else ",;\t", key=header_line.count)
-    records = _records(path, delimiter)
+    # Spaces after separators are layout only if the header has them too: elsewhere they may indent code.
+    records = _records(path, delimiter, padded=f"{delimiter} " in header_line)
     place, header = next(records, ("", []))
     _column_names([name for name in header if name.strip()], place)
     while header and is_blank(header[-1]):

@@ -1,10 +1,12 @@
 """The recipe's `data` section to rows that hold a prompt."""
 
+import logging
 import random
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
+from rl_dlm.data.benchmarks import UngradableRow
 from rl_dlm.data.config import DataConfig, HubSource, SourceConfig
 from rl_dlm.data.files import Located, Row
 from rl_dlm.data.options import Part
@@ -13,6 +15,8 @@ from rl_dlm.data.sources import is_local, read_source
 from rl_dlm.data.splits import digest
 from rl_dlm.data.tasks import Task, task_of
 from rl_dlm.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 def load_rows(config: DataConfig, split: Literal["train", "eval"]) -> list[Row]:
@@ -31,7 +35,7 @@ def load_rows(config: DataConfig, split: Literal["train", "eval"]) -> list[Row]:
 
 def _label(source: SourceConfig) -> str:
     named = source.train or source.eval
-    return source.task or Path(named.name if isinstance(named, HubSource) else str(named)).name.partition(".")[0]
+    return source.task or Path(named.name if isinstance(named, HubSource) else str(named)).name
 
 
 def _source_rows(source: SourceConfig, split: Literal["train", "eval"]) -> list[Row]:
@@ -80,7 +84,8 @@ def _task_rows(source: SourceConfig, task: Task, part: Part) -> list[Located]:
         return []
     # The one time that a split reads the other's source: generated rows must avoid the problems of an eval file.
     avoid = [row for _, row in _task_rows(source, task, "test")] if source.eval and is_local(source.eval) else []
-    return _each([(f"{source.task}, {part} split", row) for row in task.generate(part, avoid)], task.read)
+    place = f"{source.task}, {part} split"
+    return [(place, row) for row in task.generate(part, avoid)]
 
 
 def _renamed(rows: list[Located], columns: dict[str, str]) -> list[Located]:
@@ -96,10 +101,18 @@ def _renamed(rows: list[Located], columns: dict[str, str]) -> list[Located]:
 
 
 def _each(rows: list[Located], convert: Callable[[Row], Row]) -> list[Located]:
-    converted = []
+    converted, skipped = [], []
     for place, row in rows:
         try:
             converted.append((place, convert(row)))
+        except UngradableRow as error:
+            skipped.append(f"{place}: {error}")
         except UserError as error:
             raise UserError(f"{place}: {error}") from None
+    if skipped and not converted:
+        raise UserError(skipped[0])
+    if skipped:
+        logger.warning(
+            "%d of %d rows cannot be graded and are dropped. The first: %s", len(skipped), len(rows), skipped[0]
+        )
     return converted

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from rl_dlm.data.cells import as_list, cell
-from rl_dlm.data.files import Row, column_name
+from rl_dlm.data.files import Row, column_name, is_blank
 from rl_dlm.errors import UserError
 
 Chat = list[dict[str, Any]]
@@ -31,36 +31,38 @@ def template_fields(template: str, columns: Collection[str]) -> set[str]:
 
 
 def with_prompt(row: Row, template: str | None, fields: Collection[str], system: str | None) -> Row:
-    """The row with its final `prompt`. A chat's closing assistant message becomes its `completion`."""
-    row = dict(row)
+    """The row with its final `prompt`, and its `completion` as text. `fields` are the template's."""
+    built_from_columns = template and "prompt" not in fields and not _is_chat(row.get("prompt") or row.get("messages"))
+    given = "" if built_from_columns else cell(row, "prompt", "messages")
+    completion = row.get("completion")
     prompt: str | Chat
-    if template and "prompt" not in fields and not (_is_chat(row.get("prompt")) or _is_chat(row.get("messages"))):
-        prompt = ""
-    else:
-        value = cell(row, "prompt", "messages")
-        prompt = _chat(value) if _is_chat(value) else str(value)
-    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-        row["completion"] = row.get("completion") or prompt[-1]["content"]
-        prompt = prompt[:-1]
-    if _is_chat(row.get("completion"), as_text_only=True) or isinstance(row.get("completion"), list):
-        row["completion"] = "".join(message["content"] for message in _chat(row["completion"]))
-    elif row.get("completion") is not None:
-        row["completion"] = str(row["completion"])
-
-    if isinstance(prompt, str):
-        prompt = _fill(template, fields, row | {"prompt": prompt}) if template else prompt
-    else:
+    if _is_chat(given):
+        prompt = _chat(given)
+        if prompt[-1]["role"] == "assistant":
+            reply = prompt.pop()["content"]
+            completion = completion or reply
         asked = [message for message in prompt if message["role"] == "user"]
         if not asked:
             raise UserError("the chat has no message with the role 'user'.")
         if template:
             asked[-1]["content"] = _fill(template, fields, row | {"prompt": asked[-1]["content"]})
-    if system:
-        chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if chat[0]["role"] == "system":
-            raise UserError("the chat has its own system message. Remove that one, or data.system.")
-        prompt = [{"role": "system", "content": system}, *chat]
-    return row | {"prompt": prompt}
+    else:
+        prompt = _fill(template, fields, row) if template else str(given)
+    row = row | {"prompt": _with_system(prompt, system) if system else prompt}
+    if is_blank(completion):
+        row.pop("completion", None)
+    elif _is_chat(completion):
+        row["completion"] = "".join(message["content"] for message in _chat(completion))
+    else:
+        row["completion"] = str(completion)
+    return row
+
+
+def _with_system(prompt: str | Chat, system: str) -> Chat:
+    chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if chat[0]["role"] == "system":
+        raise UserError("the chat has its own system message. Remove that one, or data.system.")
+    return [{"role": "system", "content": system}, *chat]
 
 
 def _fill(template: str, fields: Collection[str], row: Row) -> str:
@@ -75,17 +77,17 @@ def _fill(template: str, fields: Collection[str], row: Row) -> str:
     return _FIELD.sub(value, template)
 
 
-def _is_chat(value: Any, as_text_only: bool = False) -> bool:
+def _is_chat(value: Any) -> bool:
     if isinstance(value, str):
         return bool(_CHAT_AS_TEXT.match(value))
-    return not as_text_only and isinstance(value, list | dict)
+    return isinstance(value, list | dict)
 
 
 def _chat(value: Any) -> Chat:
     messages = as_list(value)
     if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
         raise UserError(f'a chat is a list of {{"role": "user", "content": "text"}} messages, not {value!r:.80}.')
-    return [dict(message) for message in messages]
+    return [message | {"role": message["role"].strip().lower()} for message in messages]
 
 
 def _is_message(value: Any) -> bool:

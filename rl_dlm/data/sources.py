@@ -1,9 +1,10 @@
 """Files, data set folders and hub ids to rows."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from rl_dlm.data.config import HubSource, is_hub_id
-from rl_dlm.data.files import Located, read_located, tidy_rows
+from rl_dlm.data.files import Located, Row, read_located, tidy_rows
 from rl_dlm.errors import UserError
 
 MAX_HUB_ROWS = 2_000_000
@@ -19,6 +20,8 @@ def read_source(source: str | HubSource, default_split: str) -> list[Located]:
     path = Path(name).expanduser()
     if not is_local(source):
         rows = _read_dataset(name, hub.config, hub.split or default_split)
+    elif (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+        rows = _read_saved(path, hub, default_split)
     elif path.is_dir():
         rows = _read_dataset(str(path), hub.config, hub.split or default_split)
     elif not path.exists():
@@ -42,9 +45,28 @@ def _read_dataset(name: str, config: str | None, split: str) -> list[Located]:
             f"Cannot load split {split!r} of the data set {name}: {error}\n"
             "Check its name, `config` and `split`, or give local files as data.train and data.eval."
         ) from error
+    return _dataset_rows(dataset, f"{name}, split {split}")
+
+
+def _read_saved(path: Path, source: HubSource, default_split: str) -> list[Located]:
+    """A folder from `save_to_disk`, which `load_dataset` refuses."""
+    import datasets
+
+    try:
+        saved = datasets.load_from_disk(str(path))
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"Cannot load the saved data set {path}: {error}") from error
+    splits = saved if isinstance(saved, datasets.DatasetDict) else {None: saved}
+    split = source.split or (None if None in splits else default_split)
+    if source.config or split not in splits:
+        raise UserError(f"{path} comes from save_to_disk: it has no `config`, and `split` is one of {list(splits)}.")
+    return _dataset_rows(splits[split], f"{path}, split {split}" if split else str(path))
+
+
+def _dataset_rows(dataset: Collection[Row], name: str) -> list[Located]:
     if len(dataset) > MAX_HUB_ROWS:
         raise UserError(
             f"{name} has {len(dataset):,} rows, over the limit of {MAX_HUB_ROWS:,}. "
-            f"Take a slice, such as split: '{split}[:100000]'."
+            "Take a slice, such as split: 'train[:100000]'."
         )
-    return tidy_rows((f"{name}, split {split}, row {number}", row) for number, row in enumerate(dataset, 1))
+    return tidy_rows((f"{name}, row {number}", row) for number, row in enumerate(dataset, 1))

@@ -24,19 +24,28 @@ _MAX_SOLUTIONS = 288
 
 def sudoku_row(row: Row, bare: bool) -> Row:
     puzzle = _grid(row, "puzzle")
+    if is_blank(row.get("solution")):
+        return row | {"prompt": _problem(puzzle, bare), "puzzle": puzzle}
+    solution = _grid(row, "solution")
+    if "0" in solution or len(solution) != len(puzzle) or any(map(_contradicts, puzzle, solution)):
+        raise UserError(f"the solution {solution} does not complete the puzzle {puzzle}.")
+    return row | _solved(puzzle, solution, bare) | ({"completion": row["completion"]} if "completion" in row else {})
+
+
+def _solved(puzzle: str, solution: str, bare: bool) -> Row:
+    completion = solution if bare else f"<answer>{solution}</answer>"
+    return {"prompt": _problem(puzzle, bare), "completion": completion, "puzzle": puzzle, "solution": solution}
+
+
+def _problem(puzzle: str, bare: bool) -> str:
+    if bare:
+        return puzzle
     size = math.isqrt(len(puzzle))
     box = math.isqrt(size)
-    prompt = (
+    return (
         f"Solve this {size}x{size} Sudoku. It is written row by row, with 0 for a blank:\n{puzzle}\n"
         f"Every row, column and {box}x{box} box must hold each digit from 1 to {size} once."
     )
-    row = row | {"prompt": puzzle if bare else prompt, "puzzle": puzzle}
-    if not is_blank(row.get("solution")):
-        solution = row["solution"] = _grid(row, "solution")
-        if "0" in solution or len(solution) != len(puzzle) or any(map(_contradicts, puzzle, solution)):
-            raise UserError(f"the solution {solution} does not complete the puzzle {puzzle}.")
-        row.setdefault("completion", solution if bare else f"<answer>{solution}</answer>")
-    return row
 
 
 def _contradicts(clue: str, digit: str) -> bool:
@@ -60,7 +69,7 @@ def generate_sudoku(options: SudokuOptions, part: Part, avoid: list[Row]) -> lis
     puzzles = {row["puzzle"] for row in avoid if len(row["puzzle"]) == options.size**2}
     grids = {grid for puzzle in puzzles for grid in itertools.islice(solutions(puzzle), _MAX_SOLUTIONS)}
     pairs = _small(options, part, grids, puzzles) if options.size == 4 else _large(options, part, grids)
-    return [{"puzzle": puzzle, "solution": solution} for puzzle, solution in pairs]
+    return [_solved(puzzle, solution, options.bare) for puzzle, solution in pairs]
 
 
 def _small(

@@ -22,7 +22,7 @@ class Task:
     hub: dict[str, HubSource] = field(default_factory=dict)
     """The default `train` and `test` sources."""
     generate: Callable[[Part, list[Row]], list[Row]] | None = None
-    """Makes a split that shares no problem with the given rows."""
+    """Makes a split, as `read` would give it, that shares no problem with the given rows."""
 
 
 _MATH_TEMPLATE = "{prompt}\n\nReason step by step, and put the final answer in \\boxed{}."
