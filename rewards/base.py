@@ -54,8 +54,8 @@ class Reward:
 
     name: str
 
-    def check(self, rows: Sequence[Row]) -> list[bool]:
-        """Which rows this may apply to. Raises if it cannot work on them."""
+    def check(self, rows: Sequence[Row], each_row: bool) -> list[bool]:
+        """Which rows this may apply to. Raises if it cannot work at all, or with `each_row` on any one."""
         return [True] * len(rows)
 
     def start(self, batch: Batch) -> Callable[[], list[Outcome]]:
@@ -79,23 +79,16 @@ class TaskGrader(Reward, Generic[Problem]):
     def judge(self, problems: list[Problem], texts: list[str]) -> Sequence[Outcome]:
         raise NotImplementedError
 
-    def check(self, rows: Sequence[Row]) -> list[bool]:
+    def check(self, rows: Sequence[Row], each_row: bool) -> list[bool]:
         applies = []
         for number, row in enumerate(rows, 1):
             try:
                 applies.append(self._problem(row) is not None)
             except RewardError as error:
-                raise RewardError(f"The {self.name} reward cannot use row {number}: {error}") from None
-        if rows and not any(applies):
-            raise self.missing_columns(rows)
+                if each_row:
+                    raise RewardError(f"The {self.name} reward cannot use row {number}: {error}") from None
+                applies.append(True)
         return applies
-
-    def missing_columns(self, rows: Sequence[Row]) -> RewardError:
-        found = ", ".join(map(repr, dict.fromkeys(key for row in rows for key in row)))
-        return RewardError(
-            f"The {self.name} reward needs {self.columns}, which no row of its task holds. The columns are {found}. "
-            "Rename or map the right one, or choose another reward."
-        )
 
     def start(self, batch: Batch) -> Callable[[], list[Outcome]]:
         return lambda: self._grade(batch)

@@ -63,7 +63,7 @@ class FunctionReward(Reward):
             raise RewardError(f"{advice}. Called with its options, it returned {excerpt(function)}.")
         return function
 
-    def check(self, rows: Sequence[Row]) -> list[bool]:
+    def check(self, rows: Sequence[Row], each_row: bool) -> list[bool]:
         self._note_columns(rows)
         if clashes := self._columns.keys() & self._options:
             raise RewardError(f"{min(clashes)!r} is both a column and an option of the reward {self.name}: rename one.")

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal, Self
@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from pydantic import ValidationError
 
 from .base import Batch, Fault, Reward, Row, Score, TaskGrader
+from .code_grader import CodeGrader
 from .config import CodeOptions, FormatOptions, RewardConfig, SudokuOptions, explain
 from .countdown import CountdownGrader
 from .errors import RewardError, excerpt
@@ -20,6 +21,8 @@ from .plugins import load_function
 from .sudoku import SudokuGrader
 
 logger = logging.getLogger(__name__)
+
+Entry = RewardConfig | Mapping[str, Any] | str | Callable[..., Any]
 
 _MAX_WARNINGS = 10
 
@@ -51,16 +54,14 @@ class Grader:
     whose reference is malformed, such as a gold that cannot be parsed, is always left out, with a warning.
     """
 
-    def __init__(
-        self, rewards: Sequence[RewardConfig | str | Callable[..., Any]], on_error: Literal["stop", "skip"] = "stop"
-    ) -> None:
+    def __init__(self, rewards: Sequence[Entry], on_error: Literal["stop", "skip"] = "stop", warn: bool = True) -> None:
         if not rewards:
             raise RewardError("There is no reward: name at least one.")
         if on_error not in ("stop", "skip"):
             raise RewardError(f"on_error is {on_error!r}: choose 'stop' or 'skip'.")
         self._stop = on_error == "stop"
         self._rewards: dict[str, tuple[Reward, float]] = {}
-        self._warned: set[str] = set()
+        self._warn, self._warned = warn, set[str]()
         for entry in rewards:
             reward, weight = self._build(entry)
             name, copies = reward.name, 1
@@ -69,7 +70,7 @@ class Grader:
                 name = f"{reward.name}_{copies}"
             self._rewards[name] = reward, weight
 
-    def _build(self, entry: RewardConfig | str | Callable[..., Any]) -> tuple[Reward, float]:
+    def _build(self, entry: Entry) -> tuple[Reward, float]:
         if callable(entry):
             name = getattr(getattr(entry, "func", entry), "__name__", type(entry).__name__)
             return FunctionReward(entry, name, {}, None, self._stop), 1.0
@@ -85,6 +86,8 @@ class Grader:
                 reward = CountdownGrader()
             case "sudoku":
                 reward = SudokuGrader(SudokuOptions(**config.options))
+            case "code":
+                reward = CodeGrader(CodeOptions(**config.options), config.timeout)
             case "format":
                 reward = FormatReward(FormatOptions(**config.options))
             case reference:
@@ -92,19 +95,28 @@ class Grader:
                 reward = FunctionReward(load_function(reference), name, config.options, config.timeout, self._stop)
         return reward, config.weight
 
-    def check(self, rows: Sequence[Row]) -> None:
-        """Raises RewardError for whatever would keep these rows from being graded. Call it before a model loads."""
-        rewards = [reward for reward, _ in self._rewards.values()]
-        applies = {reward: reward.check(rows) for reward in rewards}
+    def check(self, rows: Sequence[Row], each_row: bool = True) -> None:
+        """Raises RewardError for whatever would keep these rows from being graded. Call it before a model loads.
+
+        Without `each_row`, single rows that are malformed or lack their columns are let through.
+        """
+        applies = {reward: reward.check(rows, each_row) for reward, _ in self._rewards.values()}
+        graders = [reward for reward in applies if isinstance(reward, TaskGrader)]
+        if not rows or not graders:
+            return
+        needs = "; ".join(f"{grader.name} needs {grader.columns}" for grader in graders)
+        if not any(any(applies[grader]) for grader in graders):
+            columns = excerpt(list(dict.fromkeys(key for row in rows for key in row)), 300)
+            raise RewardError(
+                f"No row has the columns of its reward: {needs}. The columns are {columns}. "
+                "Rename or map the right one, or choose another reward."
+            )
         # A format reward applies to every row, which must not hide a row that lacks its answer.
-        graders = [reward for reward in rewards if not isinstance(reward, FormatReward)] or rewards
-        for number, found in enumerate(zip(*(applies[reward] for reward in graders), strict=True), 1):
-            if not any(found):
-                needs = "; ".join(
-                    f"{each.name} needs {each.columns}" for each in graders if isinstance(each, TaskGrader)
-                )
+        found = zip(*(each for reward, each in applies.items() if not isinstance(reward, FormatReward)), strict=True)
+        for number, (row, rewards) in enumerate(zip(rows, found, strict=True), 1):
+            if each_row and not any(rewards):
                 raise RewardError(
-                    f"No reward applies to row {number} ({needs}): {excerpt(dict(rows[number - 1]))}. "
+                    f"No reward applies to row {number} ({needs}): {excerpt(dict(row))}. "
                     "Fill in the row, remove it, or add the reward of its task."
                 )
 
@@ -151,7 +163,7 @@ class Grader:
                 f"{message}\n  prompt: {excerpt(batch.rows[index].get('prompt', ''))}\n"
                 f"  completion: {excerpt(batch.texts[index])}"
             )
-        if fault.reason not in self._warned and len(self._warned) < _MAX_WARNINGS:
+        if self._warn and fault.reason not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(fault.reason)
             logger.warning("%s Such samples are left out and counted.", message)
 

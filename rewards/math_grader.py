@@ -9,6 +9,7 @@ from .errors import excerpt
 from .math_text import expression, gold_expression, plain_number
 from .workers import Pool, Worker, cores
 
+_OUTCOMES = {"equal": PASS, "different": FAIL, "timeout": Score(0.0, False, "timeout"), "bad_gold": None}
 _MAX_WORKERS = 4
 _KILL_AFTER = 4  # times the limit on CPU time, which the worker enforces
 
@@ -32,12 +33,9 @@ class MathGrader(TaskGrader[object]):
         outcomes: dict[tuple[str, str], Outcome] = {pair: _settle(*pair) for pair in pairs}
         hard = [pair for pair, outcome in outcomes.items() if outcome is None]
         requests = [[*pair, self._timeout] for pair in hard]
-        replies = self._pool.map(requests, [_KILL_AFTER * self._timeout + 5] * len(hard))
+        replies = self._pool.map(requests, _KILL_AFTER * self._timeout + 5)
         for pair, reply in zip(hard, replies, strict=True):
-            if reply in ("equal", "different"):
-                outcomes[pair] = PASS if reply == "equal" else FAIL
-            elif reply != "bad_gold":
-                outcomes[pair] = Score(0.0, False, "timeout")
+            outcomes[pair] = _OUTCOMES[reply["verdict"] if reply else "timeout"]
         return [
             outcomes[pair] or Fault(f"the gold answer {excerpt(gold)} cannot be parsed.", bad_row=True)
             for pair, gold in zip(pairs, problems, strict=True)

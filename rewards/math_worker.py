@@ -2,37 +2,107 @@
 
 import json
 import logging
+import re
+import resource
 import signal
 import sys
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from math_verify import LatexExtractionConfig, parse, verify
+import sympy
+from latex2sympy2_extended import NormalizationConfig, latex2sympy, normalize_latex
+from math_verify import verify
+from math_verify.grader import should_treat_as_complex
+
+_MEMORY = 2 << 30
+_NORMALIZATION = NormalizationConfig(basic_latex=True, units=True, malformed_operators=True, nits=True, boxed="none")
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+# Spellings that the parser refuses, or reads as something else.
+_SPELLINGS: list[tuple[str, Any]] = [
+    (r"\\(?:mathrm|text|operatorname)\s*\{\s*([ei])\s*\}", r" \1 "),
+    (r"(?:\\?sqrt|√)\s*\(([^()]*)\)", r"\\sqrt{\1}"),
+    (r"√\s*(\d+|[a-z]|\{[^{}]*\})", r"\\sqrt{\1}"),
+    (r"[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda match: f"^{{{match[0].translate(_SUPERSCRIPTS)}}}"),
+    (r"π|(?<![\\a-z])pi\b", r"\\pi "),
+    ("∞", r"\\infty "),
+    ("±", r"\\pm "),
+    ("°", r"^\\circ "),
+    ("[\u00d7\u00b7]", r"\\times "),
+    (r"\*\*", "^"),
+    (r"\s+", " "),
+]
 
 
 @lru_cache(maxsize=4096)
 def read(latex: str) -> Any:
-    found = parse(
-        rf"\boxed{{{latex}}}", [LatexExtractionConfig(boxed_match_priority=0)], "no_fallback", "first_match", None
-    )
-    return found[0] if found else None
+    """The whole text as one sympy object, or None. math-verify's own `parse` falls back on a number inside it."""
+    for spelling, plain in _SPELLINGS:
+        latex = re.sub(spelling, plain, latex)
+    try:
+        latex = normalize_latex(latex.strip(), _NORMALIZATION)
+        return latex2sympy(latex, is_real=not should_treat_as_complex(latex), normalization_config=None)
+    except Exception:  # the parser raises plain Exceptions
+        return None
 
 
 def compare(gold: str, answer: str) -> str:
-    if read(gold) is None:
+    if (expected := read(gold)) is None:
         return "bad_gold"
-    return (
-        "equal" if read(answer) is not None and verify(read(gold), read(answer), timeout_seconds=None) else "different"
-    )
+    if gold == answer:
+        return "equal"
+    if not answer or (given := read(answer)) is None or not verify(expected, given, timeout_seconds=None):
+        return "different"
+    with suppress(Exception):
+        if "%" not in gold + answer and differ(expected, given):
+            return "different"
+    return "equal"
+
+
+def differ(first: Any, second: Any) -> bool:
+    """Whether values that math-verify found equal differ in relative terms: its tolerance is absolute."""
+    if isinstance(first, sympy.Eq) != isinstance(second, sympy.Eq):
+        return differ(*(each.rhs if isinstance(each, sympy.Eq) else each for each in (first, second)))
+    if isinstance(first, sympy.Eq) and first.lhs == second.lhs:
+        return differ(first.rhs, second.rhs)
+    ours, theirs = _parts(first), _parts(second)
+    if ours and len(ours) == len(theirs):
+        if not isinstance(first, sympy.FiniteSet) and not isinstance(second, sympy.FiniteSet):
+            return any(map(differ, ours, theirs))
+        return any(all(_apart(one, other) for other in theirs) for one in ours)
+    return _apart(first, second)
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, sympy.Interval):
+        return [value.start, value.end]
+    return list(value) if isinstance(value, sympy.Tuple | sympy.FiniteSet | sympy.MatrixBase) else []
+
+
+def _apart(first: Any, second: Any) -> bool:
+    if not all(isinstance(each, sympy.Expr) for each in (first, second)) or first.free_symbols != second.free_symbols:
+        return False
+    point = {symbol: sympy.Rational(7 + 3 * at, 11) for at, symbol in enumerate(sorted(first.free_symbols, key=str))}
+    a, b = (each.subs(point).doit().evalf(60) for each in (first, second))
+    if not (a.is_finite and b.is_finite and a.is_number and b.is_number):
+        return False
+    rounded = first.has(sympy.Float) or second.has(sympy.Float)
+    if not rounded and (a == 0 or b == 0) and sympy.simplify((first - second).doit()) == 0:
+        return False
+    return bool(abs(a - b) > (1e-4 if rounded else 1e-45) * max(abs(a), abs(b)))
 
 
 def main() -> None:
     logging.disable()
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY, _MEMORY))
+    compare(r"\frac{x}{2}", "0.5x")  # the first call imports and builds much
     print(flush=True)
     for line in sys.stdin:
         gold, answer, seconds = json.loads(line)
+        # Nothing handles this signal, so it ends the process even inside C. It counts CPU time, whatever the load.
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        print(json.dumps(compare(gold, answer)), flush=True)
+        print(json.dumps({"verdict": compare(gold, answer)}), flush=True)
 
 
 if __name__ == "__main__":

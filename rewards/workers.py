@@ -26,15 +26,18 @@ def cores() -> int:
 
 
 class Worker:
-    """A process that prints one line when it is ready, and then one for each line that it reads."""
+    """A process that prints one line when it is ready, and then a JSON object for each line that it reads.
 
-    def __init__(self, command: Sequence[str], **popen: Any) -> None:
+    A reply with `"last": true` asks for the worker to be replaced.
+    """
+
+    def __init__(self, command: Sequence[str], cleanup: Callable[[], None] = lambda: None, **popen: Any) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # Its own session keeps Ctrl-C from it, and lets one signal end all that it started.
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, start_new_session=True, **popen
         )
-        self.close = weakref.finalize(self, _kill, self._process, self._log, os.getpid())
+        self.close = weakref.finalize(self, _kill, self._process, self._log, cleanup, os.getpid())
         self._ready = False
 
     def wait_until_ready(self) -> None:
@@ -44,6 +47,7 @@ class Worker:
             except (EOFError, TimeoutError):
                 self._log.seek(0)
                 reason = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+                self.close()
                 raise RewardError(f"A grading process did not start: {reason or 'it gave no reason'}") from None
             self._ready = True
 
@@ -73,7 +77,7 @@ class Worker:
         return line
 
 
-def _kill(process: subprocess.Popen[bytes], log: IO[bytes], owner: int) -> None:
+def _kill(process: subprocess.Popen[bytes], log: IO[bytes], cleanup: Callable[[], None], owner: int) -> None:
     if os.getpid() != owner:  # a forked copy, such as a data loader
         return
     if process.poll() is None:
@@ -81,6 +85,7 @@ def _kill(process: subprocess.Popen[bytes], log: IO[bytes], owner: int) -> None:
             os.killpg(process.pid, signal.SIGKILL)
     with suppress(BrokenPipeError), process, log:
         pass
+    cleanup()
 
 
 class Pool:
@@ -91,7 +96,7 @@ class Pool:
         self._idle: deque[Worker] = deque()
         self._all: weakref.WeakSet[Worker] = weakref.WeakSet()
 
-    def map(self, requests: Sequence[Any], timeouts: Sequence[float]) -> list[Any]:
+    def map(self, requests: Sequence[Any], timeout: float) -> list[Any]:
         """A reply for each request, or None where the worker died or had to be killed."""
         replies: list[Any] = [None] * len(requests)
         waiting = deque(range(len(requests)))
@@ -107,7 +112,7 @@ class Pool:
                     except IndexError:
                         return
                     began[thread] = time.monotonic()
-                    replies[index] = self._ask(requests[index], timeouts[index], thread, began)
+                    replies[index] = self._ask(requests[index], timeout, thread, began)
                     if sum(time.monotonic() - start < _SLOW_SECONDS for start in list(began.values())) > self._size:
                         return
             except Exception as error:
@@ -134,16 +139,19 @@ class Pool:
         return replies
 
     def _ask(self, request: Any, timeout: float, thread: int, began: dict[int, float]) -> Any:
+        began[thread] = float("inf")  # starting up is not being slow
         worker = self._take()
+        worker.wait_until_ready()
+        began[thread] = time.monotonic()
         try:
-            began[thread] = float("inf")  # starting up is not being slow
-            worker.wait_until_ready()
-            began[thread] = time.monotonic()
             reply = worker.ask(request, timeout)
         except (TimeoutError, EOFError):
             worker.close()
             return None
-        self._idle.append(worker)
+        if reply.get("last"):
+            worker.close()
+        else:
+            self._idle.append(worker)
         return reply
 
     def _take(self) -> Worker:

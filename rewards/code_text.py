@@ -1,0 +1,64 @@
+"""Finds the program in a completion. It is never renamed, filtered or trimmed."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+
+from .answers import last_tag, without_special_tokens
+
+_FENCE = re.compile(r"```+[ \t]*([\w+#-]*)[ \t]*$")
+_PYTHON = ("", "py", "python", "python3")
+
+
+def fenced_blocks(text: str) -> list[str]:
+    """The Python blocks of Markdown text. The last may be unclosed."""
+    blocks: list[tuple[str, list[str]]] = []
+    inside, margin = False, ""
+    for line in text.split("\n"):
+        before, fence, after = line.partition("```")
+        if not inside:
+            if fence and (opening := _FENCE.fullmatch(fence + after)):
+                inside, margin = True, before if before.isspace() else ""
+                blocks.append((opening[1].lower(), []))
+        elif fence and len(before) <= len(margin) + 3 and not before.strip():
+            inside = False
+        elif fence and not after.strip("` ") and before.strip():
+            inside = False
+            blocks[-1][1].append(before.removeprefix(margin))
+        else:
+            blocks[-1][1].append(line.removeprefix(margin))
+    return ["\n".join(lines) for language, lines in blocks if language in _PYTHON and "".join(lines).strip()]
+
+
+def defines(code: str, name: str) -> bool:
+    name = re.escape(name)
+    pattern = rf"^(?:(?:async )?def|class) +{name}\b|^{name} *=|^from [\w.]+ import .*\b{name}\b"
+    return re.search(pattern, code, re.MULTILINE) is not None
+
+
+def find_program(text: str, names: Sequence[str]) -> str:
+    """The last block that defines a tested name, since a usage example often follows it. Else the last, or the text."""
+    text = without_special_tokens(text).replace("\r\n", "\n")
+    blocks = fenced_blocks(text)
+    for block in reversed(blocks):
+        if any(defines(textwrap.dedent(block), name) for name in names):
+            return textwrap.dedent(block)
+    head, fence, _ = text.partition("\n```")
+    if fence and text.count("```") % 2 and (head.startswith((" ", "\t")) or any(defines(head, name) for name in names)):
+        return head  # the prompt opened the fence
+    # Sample input and output are often fenced too, with no language.
+    code = [block for block in blocks if re.search(r"\w\(|\breturn\b", block)] or blocks
+    if code:
+        return code[-1]
+    tag = last_tag(text)
+    return tag.text if tag and re.search(r"(?m)^<answer>", text) else text
+
+
+def assemble(code: str, stub: str, entry_point: str) -> list[str]:
+    """The sources to run in turn. With a stub, the code is a whole function or the rest of the stub's."""
+    if not stub:
+        return [textwrap.dedent(code) if code.lstrip("\n").startswith((" ", "\t")) else code]
+    if defines(code, entry_point):
+        return [stub, code]
+    indented = code.lstrip("\n").startswith((" ", "\t"))
+    return [stub + (code if indented else textwrap.indent(code, "    "))]

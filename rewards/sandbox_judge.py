@@ -1,0 +1,115 @@
+"""The process that runs the tests and gives the verdict. None of the model's code runs here."""
+
+import json
+import os
+import random
+import sys
+from collections.abc import Iterator
+from types import FunctionType, ModuleType
+from typing import Any, NoReturn
+
+from .sandbox_link import OPERATIONS, Link
+
+_TESTS = "tests"  # the name of their module and file
+
+
+class Judge(Link):
+    def __init__(self, reader: int, writer: int, limit: int, printed: int, verdict: int) -> None:
+        super().__init__(reader, writer, limit)
+        self._printed, self._verdict, self._offset = printed, verdict, 0
+        self._stdout = sys.stdout
+
+    def run(self, job: dict[str, Any]) -> NoReturn:
+        if job["cases"]:
+            self._run_cases(job["sources"][-1], job["cases"])
+        else:
+            self._run_tests(job)
+        self._finish("passed", None)
+
+    def _run_cases(self, source: str, cases: list[list[str]]) -> None:
+        for number, (stdin, expected) in enumerate(cases, 1):
+            self.send(["script", source, stdin, None])
+            if self.receive()[1] != 0:
+                self.broken(f"case {number} ended with an error")
+            if _lines(self._new_output()) != _lines(expected):
+                self.broken(f"case {number} printed the wrong output")
+
+    def _run_tests(self, job: dict[str, Any]) -> None:
+        tests = sys.modules[_TESTS] = ModuleType(_TESTS)
+        random.seed(0)
+        try:
+            exec(job["prelude"], vars(tests))
+        except Exception as error:
+            self._finish("bad_tests", f"the imports or helpers of its tests raised {type(error).__name__}.")
+        try:
+            defined = self.request("load", job["sources"], job["names"])
+        except Exception as error:
+            self.broken(f"the program raised {type(error).__name__[:40]} as it loaded")
+        for name in job["names"]:
+            vars(tests).pop(name, None)
+            if type(defined) is dict and name in defined:
+                vars(tests)[name] = defined[name]
+        try:
+            exec(compile(job["tests"], _TESTS, "exec"), vars(tests))
+            if job["unittest"]:
+                _run_unittest(tests)
+        except BaseException as error:
+            # No message: it could carry an expected value into the memory that later programs inherit.
+            trace = error.__traceback__
+            line = ""
+            while trace:
+                line = f" at line {trace.tb_lineno}" if trace.tb_frame.f_code.co_filename == _TESTS else line
+                trace = trace.tb_next
+            self.broken(f"the tests raised {type(error).__name__[:40]}{line}")
+
+    def request(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return super().request(operation, *arguments, **keywords)
+        finally:
+            printed = self._new_output()
+            if sys.stdout is not self._stdout:  # a test is capturing what the program prints
+                sys.stdout.write(printed)
+
+    def perform(self, operation: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        """Lets the program use what a test passed to it, and reach nothing else through it."""
+        if type(operation) is not str or not arguments or self._mine.get(id(arguments[0])) is not arguments[0]:
+            self.broken("the program reached into the tests")
+        target, *rest = arguments
+        from_tests = type(target).__module__ == _TESTS
+        if operation in ("getattr", "setattr"):
+            name = rest[0]
+            if not from_tests or type(name) is not str or name.startswith("_"):
+                raise AttributeError(name)
+            if operation == "setattr" and isinstance(getattr(type(target), name, None), FunctionType):
+                raise AttributeError(name)
+        elif not (from_tests or operation in ("call", "bool", "hash", "eq") or isinstance(target, Iterator)):
+            raise TypeError(f"cannot {operation} an object of the tests")
+        return OPERATIONS[operation](*arguments, **keywords)
+
+    def broken(self, reason: str) -> NoReturn:
+        self._finish("failed", reason)
+
+    def _new_output(self) -> str:
+        size = os.fstat(self._printed).st_size
+        if size >= self._limit:
+            self.broken("it printed more than the output limit")
+        data = os.pread(self._printed, max(0, size - self._offset), self._offset)
+        self._offset = size
+        return data.decode(errors="replace")
+
+    def _finish(self, verdict: str, detail: str | None) -> NoReturn:
+        os.write(self._verdict, json.dumps({"verdict": verdict, "detail": detail}).encode())
+        os._exit(0)
+
+
+def _lines(text: str) -> list[str]:
+    return [line.rstrip() for line in text.rstrip().split("\n")]
+
+
+def _run_unittest(tests: ModuleType) -> None:
+    import unittest
+
+    result = unittest.TestResult()
+    unittest.defaultTestLoader.loadTestsFromModule(tests).run(result)
+    if not result.testsRun or not result.wasSuccessful():
+        raise AssertionError

@@ -1,0 +1,49 @@
+"""The process that runs the model's program. Nothing that it says is trusted, and it never holds a test."""
+
+import os
+import sys
+from types import ModuleType
+from typing import Any, NoReturn
+
+from .sandbox_link import OPERATIONS, Link
+
+
+class Program(Link):
+    def run(self) -> NoReturn:
+        while True:
+            kind, first, second, third = self.receive()
+            if kind == "script":
+                self._run_script(first, second)
+            else:
+                self.serve(first, second, third)
+
+    def perform(self, operation: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        try:
+            return _load(*arguments) if operation == "load" else OPERATIONS[operation](*arguments, **keywords)
+        finally:
+            sys.stdout.flush()
+
+    def broken(self, reason: str) -> NoReturn:
+        os._exit(1)
+
+    def _run_script(self, source: str, stdin: str) -> None:
+        """Runs the program as `python program.py < input` would, and sends its exit status."""
+        given = os.memfd_create("stdin")
+        os.pwrite(given, stdin.encode(errors="replace"), 0)
+        os.dup2(given, 0)
+        os.close(given)
+        if (child := os.fork()) == 0:
+            self._reader.close()
+            self._writer.close()
+            module = sys.modules["__main__"] = ModuleType("__main__")
+            exec(compile(source, "program.py", "exec"), vars(module))
+            sys.exit(0)  # by the usual way, which joins threads, runs atexit and flushes files
+        self.send(["return", os.waitpid(child, 0)[1], [], None])
+
+
+def _load(sources: list[str], names: list[str]) -> dict[str, Any]:
+    """Imports the program, so that its `__main__` block stays idle, and returns those of the names that it defines."""
+    module = sys.modules["solution"] = ModuleType("solution")
+    for source in sources:
+        exec(compile(source, "solution.py", "exec"), vars(module))
+    return {name: vars(module)[name] for name in names if name in vars(module)}

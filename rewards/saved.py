@@ -1,0 +1,54 @@
+"""Grades the rows of a file, each of which holds its own completion."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .base import Row
+from .errors import RewardError, excerpt
+from .grader import Grader
+
+logger = logging.getLogger(__name__)
+
+_FUNCTION_BATCH = 256  # a function's timeout is for one call, which should be of the size that training makes
+_MAX_LISTED = 20
+
+
+def grade_saved(rows: Sequence[Row], reward: Mapping[str, Any], source: str) -> list[dict[str, Any]]:
+    """`reward` and `correct` for each row, and a `note` if there is one. A row that cannot be graded gets None."""
+    if not rows:
+        raise RewardError(f"{source} has no rows.")
+    texts = [_completion(row, f"{source}, row {number}") for number, row in enumerate(rows, 1)]
+    size = _FUNCTION_BATCH if ":" in reward["name"] else len(rows)
+    results = []
+    with Grader([reward], warn=False) as grader:
+        grader.check(rows, each_row=False)
+        for start in range(0, len(rows), size):
+            batch = rows[start : start + size]
+            ids = [row["completion_ids"] for row in batch] if all(row.get("completion_ids") for row in batch) else None
+            try:
+                grades = grader.grade(batch, texts[start : start + size], ids)
+            except RewardError as error:
+                raise RewardError(f"{source}, rows {start + 1} to {start + len(batch)}: {error}") from None
+            for total, correct, note in zip(grades.total, grades.correct, grades.notes, strict=True):
+                note = note or ("the reward does not apply to it." if total is None else None)
+                results.append({"reward": total, "correct": correct} | ({"note": note} if note else {}))
+    unscored = [(number, result["note"]) for number, result in enumerate(results, 1) if result["reward"] is None]
+    for number, note in unscored[:_MAX_LISTED]:
+        logger.warning("%s, row %d is not scored: %s", source, number, note)
+    if len(unscored) > _MAX_LISTED:
+        logger.warning("In all, %d rows are not scored.", len(unscored))
+    return results
+
+
+def _completion(row: Row, place: str) -> str:
+    if "completion" not in row:
+        raise RewardError(f"{place} has no `completion`, only {excerpt(list(row))}. Try --column completion=YOURS.")
+    match row["completion"]:
+        case None:
+            return ""
+        case str() | int() | float() as text:
+            return str(text)
+        case [*_, {"content": str(text)}]:
+            return text
+    raise RewardError(f"{place}: `completion` is {excerpt(row['completion'])}, not text or a chat.")

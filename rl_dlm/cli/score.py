@@ -1,0 +1,66 @@
+"""`rl-dlm score`: grades saved completions, without loading torch."""
+
+import json
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, Any
+
+import typer
+
+from rl_dlm.errors import UserError
+
+
+def score(
+    file: Annotated[Path, typer.Argument(help="Rows with `completion` and the task's columns.")],
+    reward: Annotated[str, typer.Option(help="math, countdown, sudoku, code, format, or file.py:function.")],
+    option: Annotated[list[str] | None, typer.Option(help="KEY=VALUE for the reward. Can be repeated.")] = None,
+    column: Annotated[
+        list[str] | None, typer.Option(help="NAME=YOURS reads your column as NAME. Can be repeated.")
+    ] = None,
+    timeout: Annotated[float | None, typer.Option(help="Seconds for a sample, or for a call of your function.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON line for each row.")] = False,
+) -> None:
+    """Grade saved completions with the rewards that training uses."""
+    from contextlib import redirect_stdout
+    from sys import stderr
+
+    from rl_dlm.data.files import read_rows
+    from rl_dlm.rewards.saved import grade_saved
+
+    rows = read_rows(file)
+    for name, source in _pairs(column, "--column").items():
+        if not any(source.lower() in row for row in rows):
+            raise UserError(f"{file} has no column {source!r}.")
+        rows = [row | {name: row.get(source.lower())} for row in rows]
+    options = {key: _value(text) for key, text in _pairs(option, "--option").items()}
+    with redirect_stdout(stderr):  # a user's reward may print
+        results = grade_saved(rows, {"name": reward, "options": options, "timeout": timeout}, str(file))
+    if as_json:
+        print("\n".join(map(json.dumps, results)))
+    else:
+        print(_summary(results))
+
+
+def _pairs(arguments: list[str] | None, flag: str) -> dict[str, str]:
+    for argument in arguments or []:
+        if "=" not in argument:
+            raise UserError(f"{flag} takes KEY=VALUE, not {argument!r}.")
+    return dict(argument.split("=", 1) for argument in arguments or [])
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _summary(results: list[dict[str, Any]]) -> str:
+    rewards = [result["reward"] for result in results if result["reward"] is not None]
+    verdicts = [result["correct"] for result in results if result["correct"] is not None]
+    lines = [f"Scored {len(rewards):,} of {len(results):,} rows."]
+    if rewards:
+        lines.append(f"Mean reward: {fmean(rewards):.4f}")
+    if verdicts:
+        lines.append(f"Correct: {sum(verdicts):,} of {len(verdicts):,} ({fmean(verdicts):.1%})")
+    return "\n".join(lines)
