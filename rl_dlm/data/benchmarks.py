@@ -52,10 +52,20 @@ def _last_box(solution: str) -> str:
 
 
 def code_row(row: Row) -> Row:
-    if not is_blank(row.get("entry_point")):
+    problem = text_cell(row, "prompt", "text", "question", "problem")
+    cell(
+        row,
+        "tests",
+        "test_list",
+        "test",
+        "test_cases",
+        "input_output",
+        "verification_info",
+        "outputs",
+        "expected_output",
+    )
+    if f"def {row.get('entry_point')}(" in str(row.get("prompt")):
         return _humaneval_row(row)
-    problem = text_cell(row, "prompt", "text", "question")
-    cell(row, "tests", "test_list")
     row = row | {key: as_list(row[key]) for key in ("tests", "test_list", "test_imports") if key in row}
     if tests := row.get("test_list"):
         # Only the tests tell the function's name and arguments.
@@ -67,10 +77,9 @@ def code_row(row: Row) -> Row:
 
 def _humaneval_row(row: Row) -> Row:
     stub = str(cell(row, "prompt"))
-    cell(row, "test")
     if not is_blank(row.get("canonical_solution")):
         row = {"completion": _fenced(stub + row["canonical_solution"])} | row
-    return row | {"prompt": f"Complete this function.\n\n{_fenced(stub)}", "starter_code": stub}
+    return row | {"prompt": f"Complete this function.\n\n{_fenced(stub)}"}
 
 
 def _fenced(code: str) -> str:

@@ -1,6 +1,5 @@
 """The recipe's `data` section."""
 
-import difflib
 import re
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -9,7 +8,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from rl_dlm.data.files import column_name
 from rl_dlm.data.options import CountdownOptions, GeneratorOptions, RunningSumOptions, SudokuOptions
-from rl_dlm.section import Section
+from rl_dlm.section import Section, suggest
 
 _OPTIONS: dict[str | None, type[GeneratorOptions]] = {
     "countdown": CountdownOptions,
@@ -82,7 +81,7 @@ class SourceConfig(Section):
         if isinstance(value, dict | HubSource):
             return HubSource.model_validate(value)
         if value is None or (isinstance(value, str | Path) and str(value).strip()):
-            return value and str(value)
+            return None if value is None else str(value)
         raise ValueError(
             "give one file, folder or hub id, or {name: ..., config: ..., split: ...}; `mix` takes several"
         )
@@ -132,8 +131,7 @@ class SourceConfig(Section):
         known = list(_OPTIONS[self.task].model_fields)
         for key in self.options:
             if key not in known:
-                guess = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(key, known, 1))
-                raise ValueError(f"{self.task} has no option {key!r}.{guess} Its options: {', '.join(known)}")
+                raise ValueError(f"{self.task} has no option {key!r}.{suggest(key, known)}")
         try:
             _OPTIONS[self.task](**self.options)
         except ValidationError as error:

@@ -24,7 +24,7 @@ def load_rows(config: DataConfig, split: Literal["train", "eval"]) -> list[Row]:
 
     An absent eval split gives no rows. In a mix, the column `task` tells the sources apart.
     """
-    rows = []
+    rows: list[Row] = []
     for source in config.sources:
         found = _source_rows(source, split)
         rows += [{"task": _label(source)} | row for row in found] if config.mix else found
