@@ -1,9 +1,58 @@
-"""The base of every recipe section."""
+"""The base of every recipe section, and the words for what is wrong with one."""
 
-from pydantic import BaseModel, ConfigDict
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from typing import Any, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 
 class Section(BaseModel):
     """Immutable settings that refuse unknown keys, NaN and infinity."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence, with a space before it, that names the closest choice or else all of them."""
+    choices = list(choices)
+    close = get_close_matches(word, choices, n=1)
+    return f" Did you mean {close[0]!r}?" if close else f" The choices are: {', '.join(choices) or 'none'}."
+
+
+def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections(argument)
+
+
+def _key_paths(root: type[BaseModel]) -> Iterator[tuple[str, ...]]:
+    for name, field in root.model_fields.items():
+        yield (name,)
+        for section in _sections(field.annotation):
+            yield from ((name, *path) for path in _key_paths(section))
+
+
+def _unknown_key(location: tuple[str, ...], root: type[BaseModel]) -> str:
+    paths = list(dict.fromkeys(_key_paths(root)))
+    if elsewhere := [path for path in paths if path[-1] == location[-1]]:
+        return f"unknown key. Did you mean {'.'.join(min(elsewhere, key=len))!r}?"
+    return "unknown key." + suggest(location[-1], (path[-1] for path in paths if path[:-1] == location[:-1]))
+
+
+def explain(error: ValidationError, root: type[BaseModel]) -> str:
+    """A line for each mistake, which begins with its dotted key."""
+    lines = []
+    for mistake in error.errors():
+        if mistake["type"] == "extra_forbidden":
+            text = _unknown_key(tuple(part for part in mistake["loc"] if isinstance(part, str)), root)
+        elif mistake["type"] == "missing":
+            text = "this key is required."
+        elif mistake["type"] == "value_error":
+            text = mistake["msg"].removeprefix("Value error, ")
+        else:
+            text = f"{mistake['msg']}, not {mistake['input']!r:.80}."
+        key = ".".join(map(str, mistake["loc"]))
+        lines.append(f"{key}: {text}" if key else text)
+    return "\n".join(lines)

@@ -70,10 +70,6 @@ class SourceConfig(Section):
     def evaluates_on(self) -> Literal["test", "validation"]:
         return self.eval_split or ("validation" if self.holdout and not (self.task or self.eval) else "test")
 
-    def relative_to(self, folder: Path) -> Self:
-        """A copy whose local paths are absolute, counted from `folder`."""
-        return self.model_copy(update={"train": _anchored(self.train, folder), "eval": _anchored(self.eval, folder)})
-
     @field_validator("train", "eval", mode="before")
     @classmethod
     def _read_source(cls, value: Any) -> str | HubSource | None:
@@ -145,11 +141,9 @@ class SourceConfig(Section):
             raise ValueError(f"options.{unused[0]} shapes generated rows, which `train` or `eval` replaces: remove it")
 
 
-class DataConfig(SourceConfig):
-    """One source, or a `mix` of them, and how prompts are encoded."""
+class PromptConfig(Section):
+    """How prompts are encoded."""
 
-    mix: list[SourceConfig] = Field(default=[])
-    """Several sources in one run. Each takes the keys above, and counts by its number of rows."""
     chat: bool | None = None
     """Whether a plain prompt is wrapped as a user message. By default, if the tokenizer has a chat template."""
     max_prompt_tokens: int = Field(default=1024, ge=1)
@@ -157,13 +151,16 @@ class DataConfig(SourceConfig):
     overlong: Literal["drop", "refuse"] = "drop"
     """What happens to longer prompts. They are counted, and never cut."""
 
+
+class DataConfig(PromptConfig, SourceConfig):
+    """One source, or a `mix` of them."""
+
+    mix: list[SourceConfig] = Field(default=[])
+    """Several sources in one run. Each takes the keys above, and counts by its number of rows."""
+
     @property
     def sources(self) -> list[SourceConfig]:
         return self.mix or [self]
-
-    def relative_to(self, folder: Path) -> Self:
-        """A copy whose local paths are absolute, counted from `folder`."""
-        return super().relative_to(folder).model_copy(update={"mix": [item.relative_to(folder) for item in self.mix]})
 
     def _check_keys(self) -> None:
         if not self.mix:
@@ -173,11 +170,3 @@ class DataConfig(SourceConfig):
                 raise ValueError(f"`{key}` does nothing beside `mix`: set it in the sources that need it")
         if self.chat is False and any(source.system for source in self.sources):
             raise ValueError("`system` makes every prompt a chat, so it cannot go with chat: false")
-
-
-def _anchored(source: str | HubSource | None, folder: Path) -> str | HubSource | None:
-    if isinstance(source, HubSource):
-        return source.model_copy(update={"name": _anchored(source.name, folder)})
-    if source is None or is_hub_id(source, folder):
-        return source
-    return str((folder / Path(source).expanduser()).absolute())

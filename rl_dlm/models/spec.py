@@ -33,3 +33,7 @@ class DiffusionSpec(Section):
     def first_block_start(self, prompt_length: int, block_size: int) -> int:
         """Where the block of the first response token starts; it may hold the prompt's tail."""
         return prompt_length - (prompt_length - self.origin(prompt_length)) % block_size
+
+    def block_end(self, prompt_length: int, block_size: int, position: int) -> int:
+        """The first position after the block that holds `position`."""
+        return position + 1 + (self.origin(prompt_length) - position - 1) % block_size

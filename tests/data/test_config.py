@@ -19,17 +19,6 @@ def test_a_dump_validates_to_an_equal_config(keys):
     assert DataConfig(**config.model_dump()) == DataConfig(**config.model_dump(mode="json")) == config
 
 
-def test_relative_to_anchors_local_paths_and_leaves_hub_ids(tmp_path):
-    (tmp_path / "sets/mine").mkdir(parents=True)
-    mix = [
-        {"train": "data/a.csv", "eval": "/x/b.jsonl"},
-        {"train": "owner/Numina-1.5", "eval": {"name": "sets/mine", "split": "dev"}},
-    ]
-    first, second = DataConfig(mix=mix).relative_to(tmp_path).mix
-    assert (first.train, first.eval) == (f"{tmp_path}/data/a.csv", "/x/b.jsonl")
-    assert (second.train, second.eval.name, second.eval.split) == ("owner/Numina-1.5", f"{tmp_path}/sets/mine", "dev")
-
-
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

@@ -1,0 +1,17 @@
+# The demo's warm start: a few supervised steps on 4x4 Sudoku. `rl-dlm demo` makes the untrained model first.
+model: {name: runs/demo/untrained}
+data: {task: sudoku, options: {bare: true, train_rows: 10000}, eval_split: validation}
+rewards: [sudoku]
+sampling: {max_new_tokens: 16, order: random, batch_size: 512}
+training:
+  output_dir: runs/sudoku-tiny-sft
+  prompts_per_step: 64
+  learning_rate: 1e-3
+  warmup_steps: 20
+  max_steps: 1000
+  eval_steps: 2
+  save_steps: 1000
+eval:
+  sampling: {temperature: 0, order: confidence}
+  # Accuracy jumps within a few dozen steps, at a time that depends on the seed, so no step count would do.
+  stop_at_accuracy: 0.4

@@ -1,0 +1,20 @@
+# The demo's RL run: GRPO with LoRA on 4x4 Sudoku, from the warm start that `rl-dlm demo` leaves.
+model: {name: runs/demo/warm-start/final}
+lora: {r: 16}
+data: {task: sudoku, options: {bare: true, train_rows: 10000, test_rows: 1000}}
+rewards:
+  - {name: sudoku, options: {partial: true}}
+sampling: {max_new_tokens: 16, order: random, batch_size: 512}
+estimator: {name: full_block}
+objective: {name: grpo, group_size: 8}
+training:
+  output_dir: runs/sudoku-tiny
+  prompts_per_step: 32
+  learning_rate: 1e-3
+  lr_scheduler_type: linear
+  warmup_steps: 10
+  max_steps: 200
+  eval_steps: 25
+  save_steps: 100
+eval:
+  sampling: {temperature: 0, order: confidence}

@@ -1,0 +1,3 @@
+from rl_dlm.cli.main import main
+
+main()

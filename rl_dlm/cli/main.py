@@ -1,0 +1,50 @@
+"""The `rl-dlm` command."""
+
+import logging
+import os
+import sys
+import traceback
+
+import typer
+
+from rl_dlm.cli import analyse, export, generate, score, train
+from rl_dlm.errors import Interrupted, UserError
+from rl_dlm.rewards.errors import RewardError
+from rl_dlm.terminal import printable
+from rl_dlm.training import launch
+
+app = typer.Typer(
+    help="RL post-training for masked diffusion language models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (train.demo, train.train, train.sft, generate.generate, score.score, export.export):
+    app.command()(command)
+app.command("eval")(analyse.evaluate)
+
+
+def _fail(message: str, code: int) -> None:
+    if not launch.is_worker():
+        print(printable(message), file=sys.stderr)
+        sys.exit(code)
+    launch.report_failure(printable(message))
+    # An orderly exit would wait for peers that are waiting for this rank.
+    os._exit(code)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    if launch.is_worker():
+        launch.follow_launcher()
+    try:
+        app(prog_name="rl-dlm")
+    except (UserError, RewardError) as error:
+        _fail(f"Error: {error}", 1)
+    except Interrupted as stop:
+        _fail(str(stop), 128 + stop.signal_number)
+    except Exception:
+        if not launch.is_worker():
+            raise
+        _fail(f"Process {os.environ['RANK']} failed:\n{traceback.format_exc()}", 1)

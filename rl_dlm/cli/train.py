@@ -1,0 +1,105 @@
+"""`rl-dlm demo`, `train` and `sft`."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from rl_dlm.cli.common import AsJson, Overrides, RecipeName, print_json, quiet_stdout
+from rl_dlm.errors import UserError
+from rl_dlm.training import launch
+
+Resume = Annotated[bool, typer.Option("--resume", help="Continue from the output folder's newest checkpoint.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that the output folder holds.")]
+Processes = Annotated[int, typer.Option(min=1, help="Workers to start on this machine, one for each GPU.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check the recipe, print it in full, and estimate memory.")]
+
+
+def _run(
+    verb: Literal["train", "sft"],
+    name: str,
+    overrides: list[str] | None,
+    resume: bool,
+    overwrite: bool,
+    processes: int,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    from rl_dlm.recipe import load_recipe
+    from rl_dlm.training.run import resolve, run
+
+    recipe = resolve(load_recipe(name, overrides or ()), verb)
+    if dry_run:
+        from rl_dlm.training.dry_run import describe, dry_run_report
+
+        with quiet_stdout():
+            report = dry_run_report(recipe, verb, processes)
+        if as_json:
+            print_json([report])
+        else:
+            print(describe(report))
+        return
+    if processes > 1 and not launch.is_worker():
+        if "WORLD_SIZE" in os.environ:
+            raise UserError("A launcher has already started this process. Leave out --processes.")
+        raise typer.Exit(launch.launch(sys.argv[1:], processes))
+    with quiet_stdout():
+        folder = run(recipe, verb, resume, overwrite)
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if as_json:
+        print((folder / "metrics.jsonl").read_text(encoding="utf-8"), end="")
+    else:
+        print(f"The trained model is in {folder / 'final'}")
+
+
+def train(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+    processes: Processes = 1,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train with RL."""
+    _run("train", recipe, overrides, resume, overwrite, processes, dry_run, as_json)
+
+
+def sft(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+    processes: Processes = 1,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train on reference completions. This also turns a causal LM into a diffusion model."""
+    _run("sft", recipe, overrides, resume, overwrite, processes, dry_run, as_json)
+
+
+def demo(
+    overrides: Overrides = None,
+    output_dir: Annotated[Path, typer.Option(help="Where the demo's files go.")] = Path("runs/demo"),
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Warm-start a tiny model on 4x4 Sudoku, then improve it with GRPO. Overrides go to the RL recipe."""
+    from rl_dlm.demo import run_demo
+
+    with quiet_stdout():
+        summary = run_demo(output_dir, seed, overwrite, overrides or ())
+    if as_json:
+        print_json([summary])
+        return
+    print(
+        f"\nHeld-out puzzles solved, of {summary['n']:,}: "
+        f"{summary['before']:.1%} before RL, {summary['after']:.1%} after.\n"
+        f"Learning curve: {output_dir / 'learning-curve.png'}\n"
+        f"Next, compare the estimators on this model:\n  rl-dlm variance {shlex.quote(str(output_dir / 'recipe.yaml'))}"
+    )

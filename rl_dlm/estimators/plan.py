@@ -1,0 +1,96 @@
+"""Plans: plain data that says what to score. Positions count from the first prompt token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rl_dlm.models.spec import DiffusionSpec
+from rl_dlm.rollout.rollout import Rollout
+
+
+@dataclass(frozen=True)
+class View:
+    """A noised window of whole blocks. What precedes it is clean; what follows is as the sampler saw it."""
+
+    start: int
+    ids: np.ndarray  # [window]
+    scored: np.ndarray  # [scored]
+    weights: np.ndarray  # [scored]
+
+
+@dataclass(frozen=True)
+class Response:
+    """A prompt and its response, cut where the sampler cut it."""
+
+    spec: DiffusionSpec
+    tokens: np.ndarray  # [prompt + response]
+    prompt_length: int
+    block_size: int
+    canvas_end: int
+    reveal_steps: np.ndarray | None = None  # [prompt + response], -1 on the prompt
+    doubt: np.ndarray | None = None  # [prompt + response]: 1 - each token's probability when it was revealed
+
+    @classmethod
+    def from_rollout(cls, spec: DiffusionSpec, rollout: Rollout) -> "Response":
+        length = len(rollout.prompt_ids)
+        return cls(
+            spec,
+            np.array(rollout.prompt_ids + rollout.response_ids),
+            length,
+            rollout.block_size,
+            length + rollout.canvas_length,
+            np.array([-1] * length + rollout.reveal_steps),
+            -np.expm1([0.0] * length + rollout.log_probs),
+        )
+
+    def __len__(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def positions(self) -> np.ndarray:
+        return np.arange(self.prompt_length, len(self.tokens))
+
+    @cached_property
+    def first_block_start(self) -> int:
+        return self.spec.first_block_start(self.prompt_length, self.block_size)
+
+    @cached_property
+    def blocks(self) -> list[np.ndarray]:
+        """The response positions of each block."""
+        end = len(self.tokens)
+        starts = range(self.first_block_start, end, self.block_size) if len(self) else ()
+        return [np.arange(max(start, self.prompt_length), min(start + self.block_size, end)) for start in starts]
+
+    @cached_property
+    def canvas(self) -> np.ndarray:
+        """The tokens, then masks up to the canvas's end."""
+        return np.concatenate([self.tokens, np.full(self.canvas_end - len(self.tokens), self.spec.mask_id)])
+
+    def block_start(self, position: int) -> int:
+        return position - (position - self.first_block_start) % self.block_size
+
+    def view(
+        self, masked: ArrayLike, weights: ArrayLike, scored: ArrayLike | None = None, through: int | None = None
+    ) -> View:
+        """Masks positions and scores them, or those of them in `scored`, with one weight or one each.
+
+        The window spans the blocks of the masked positions, and on to the block of position `through`.
+        """
+        masked = np.asarray(masked)
+        scored = masked if scored is None else np.asarray(scored)
+        start = max(0, self.block_start(int(masked.min())))
+        end = self.block_start(max(int(masked.max()), through or 0)) + self.block_size
+        ids = self.canvas[start:end].copy()
+        ids[masked - start] = self.spec.mask_id
+        return View(start, ids, scored, np.full(len(scored), weights, dtype=np.float64))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Kept with its rollout, so that the new, old and reference policies see the same masks."""
+
+    response: Response
+    views: Sequence[View]

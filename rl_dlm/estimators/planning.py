@@ -1,0 +1,47 @@
+"""Responses to plans."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rl_dlm.errors import UserError
+from rl_dlm.estimators.config import ESTIMATORS, EstimatorConfig
+from rl_dlm.estimators.plan import Plan, Response, View
+from rl_dlm.randomness import Key, generator
+
+
+def _pool_doubt(group: Sequence[Response]) -> list[Response]:
+    """Masks that follow the doubt can only be shared if the doubt is."""
+    doubts = [response.doubt for response in group if response.doubt is not None]
+    if not doubts:
+        return list(group)
+    pooled = np.zeros(max(map(len, doubts)))
+    for doubt in doubts:
+        pooled[: len(doubt)] += doubt / len(doubts)
+    return [replace(response, doubt=pooled[: len(response.tokens)]) for response in group]
+
+
+def _check(name: str, response: Response, views: object) -> None:
+    """A view that scores a token it can see would train the model to copy."""
+    if not isinstance(views, list) or not all(isinstance(view, View) for view in views):
+        raise UserError(f"The estimator {name} must return a list of views, each made by response.view(...).")
+    for view in views:
+        hidden = np.flatnonzero(view.ids == response.spec.mask_id) + view.start
+        if not np.isin(view.scored, np.intersect1d(hidden, response.positions)).all():
+            raise UserError(f"The estimator {name} scores a position that is not a masked response token.")
+        if not np.isfinite(view.weights).all():
+            raise UserError(f"The estimator {name} gives a weight that is not finite.")
+
+
+def plan_group(config: EstimatorConfig, group: Sequence[Response], key: Key) -> list[Plan]:
+    """A plan for each response to one prompt."""
+    function, options = config.estimator.function, config.resolved_options
+    plans = []
+    for sample, response in enumerate(_pool_doubt(group) if config.shared else group):
+        rng = generator("shared masks", key) if config.shared else generator("masks", key, sample)
+        views = function(response, rng, **options) if len(response) else []
+        if config.name not in ESTIMATORS:
+            _check(config.name, response, views)
+        plans.append(Plan(response, views))
+    return plans

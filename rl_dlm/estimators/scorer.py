@@ -1,0 +1,139 @@
+"""Runs any plan on any model, as cheaply as the model's attention allows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from rl_dlm.estimators.packing import packed_states, padded_states, prompt_key, shared_length
+from rl_dlm.estimators.plan import Plan
+from rl_dlm.models.diffusion_lm import DiffusionLM
+
+DEFAULT_POSITIONS_PER_PASS = 8192
+# The head runs on pieces of at most this many logits: 128 MB in float32.
+LOGITS_PER_PIECE = 2**25
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One entry for each scored token of each view, in the order of the plans."""
+
+    log_probs: Tensor  # [scored]
+    weights: Tensor  # [scored]
+    plan: Tensor  # [scored]
+    view: Tensor  # [scored], counted across plans
+    position: Tensor  # [scored], counted from the response's start
+    lengths: Tensor  # [plans]: N, the response tokens in scored blocks
+
+    def with_log_probs(self, log_probs: Tensor) -> "Scores":
+        return replace(self, log_probs=log_probs)
+
+    def sum_by_plan(self, values: Tensor) -> Tensor:
+        """[scored] to [plans]."""
+        return values.new_zeros(len(self.lengths)).index_put((self.plan,), values, accumulate=True)
+
+    def sum_by_position(self, values: Tensor) -> Tensor:
+        """[scored] to [plans, length]."""
+        shape = (len(self.lengths), int(self.lengths.max()) if len(self.lengths) else 0)
+        return values.new_zeros(shape).index_put((self.plan, self.position), values, accumulate=True)
+
+    def total(self) -> Tensor:
+        """S: each plan's estimate, [plans]."""
+        return self.sum_by_plan(self.weights * self.log_probs)
+
+
+def _units(plans: Sequence[Plan], limit: int) -> Iterator[Plan]:
+    """The plans, cut where one alone would pass the limit."""
+    for plan in plans:
+        response = plan.response
+        if response.spec.block_causal:
+            # Every piece repeats the clean text, so it keeps room for a noisy copy of the response.
+            room = max(limit - len(response.tokens), len(response.tokens))
+            size = room // max((len(view.ids) for view in plan.views), default=1) + 1
+        else:
+            size = 1
+        for first in range(0, len(plan.views), size):
+            yield Plan(response, plan.views[first : first + size])
+
+
+def chunk(plans: Sequence[Plan], limit: int) -> list[list[Plan]]:
+    """Consecutive pieces of the plans that take about `limit` positions each, or as few as one piece needs."""
+    chunks: list[list[Plan]] = []
+    used, previous = 0, None
+    for unit in _units(plans, limit):
+        own, prompt, key = unit.response.canvas_end, 0, None
+        if unit.response.spec.block_causal:
+            prompt, key = shared_length(unit), prompt_key(unit)
+            own = max(view.start for view in unit.views) - prompt + sum(len(view.ids) for view in unit.views)
+        used += own + prompt * (key != previous)
+        if not chunks or used > limit:
+            chunks.append([])
+            used = own + prompt
+        chunks[-1].append(unit)
+        previous = key
+    return chunks
+
+
+def _recomputed(function: Callable[..., Tensor], *arguments: object) -> Tensor:
+    """Keeps nothing for the backward pass."""
+    if torch.is_grad_enabled():
+        return checkpoint(function, *arguments, use_reentrant=False)
+    return function(*arguments)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """`most` gives the largest of a number over the ranks that must run the same passes, if there are such ranks."""
+
+    model: DiffusionLM
+    temperature: float = 1.0
+    positions_per_pass: int = DEFAULT_POSITIONS_PER_PASS
+    most: Callable[[int], int] = int
+    dropout: bool = False
+
+    def __call__(self, plans: Sequence[Plan]) -> Scores:
+        views = [(index, plan.response, view) for index, plan in enumerate(plans) for view in plan.views]
+        counts = [len(view.scored) for _, _, view in views]
+
+        def joined(arrays: Sequence[np.ndarray], dtype: torch.dtype = torch.long) -> Tensor:
+            return torch.from_numpy(np.concatenate([np.zeros(0), *arrays])).to(self.model.device, dtype)
+
+        targets = joined([response.tokens[view.scored] for _, response, view in views])
+        return Scores(
+            log_probs=self._log_probs(self._states(plans), targets),
+            weights=joined([view.weights for _, _, view in views], torch.float32),
+            plan=joined([np.repeat([index for index, _, _ in views], counts)]),
+            view=joined([np.repeat(np.arange(len(views)), counts)]),
+            position=joined([view.scored - response.prompt_length for _, response, view in views]),
+            lengths=joined([np.array([len(plan.response) for plan in plans])]),
+        )
+
+    def _states(self, plans: Sequence[Plan]) -> Tensor:
+        chunks = chunk(plans, self.positions_per_pass)
+        chunks += [[]] * (max(1, self.most(len(chunks))) - len(chunks))
+        # The last chunk is the first to run backward, so keeping its activations leaves the peak at one chunk.
+        return torch.cat([*(_recomputed(self._body, plans) for plans in chunks[:-1]), self._body(chunks[-1])])
+
+    def _body(self, plans: Sequence[Plan]) -> Tensor:
+        model = self.model
+        with nullcontext() if self.dropout else model.without_dropout():
+            if not plans:
+                # A rank with nothing to score still owes its peers a pass, and a gradient of zero.
+                return model.padded_states(torch.tensor([[0]], device=model.device))[0, :0]
+            return packed_states(model, plans) if model.spec.block_causal else padded_states(model, plans)
+
+    def _log_probs(self, states: Tensor, targets: Tensor) -> Tensor:
+        logits = len(targets) * self.model.backbone.config.vocab_size
+        pieces = self.most(logits // LOGITS_PER_PIECE + 1)
+        parts = zip(states.tensor_split(pieces), targets.tensor_split(pieces), strict=True)
+        return torch.cat([_recomputed(self._head, *part) for part in parts])
+
+    def _head(self, states: Tensor, targets: Tensor) -> Tensor:
+        logits = self.model.token_logits(states)
+        if self.temperature != 1:
+            logits = logits / self.temperature
+        return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]

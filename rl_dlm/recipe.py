@@ -1,0 +1,188 @@
+"""The typed recipe: a YAML file, with dotted overrides."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from pydantic import ValidationError, field_validator, model_validator
+
+from rl_dlm import recipes
+from rl_dlm.analysis.config import EvalConfig
+from rl_dlm.data.config import DataConfig, PromptConfig, is_hub_id
+from rl_dlm.errors import UserError
+from rl_dlm.estimators.config import EstimatorConfig
+from rl_dlm.models.config import LoraSettings, ModelConfig
+from rl_dlm.objectives.config import ObjectiveConfig
+from rl_dlm.rewards.config import RewardConfig
+from rl_dlm.rollout.config import SamplingConfig
+from rl_dlm.section import Section, explain, suggest
+from rl_dlm.training.config import DiffusionGRPOConfig, SupervisedConfig, TrainingConfig
+
+BUNDLED = Path(recipes.__file__).parent
+MAX_BYTES = 100_000
+MAX_VALUES = 10_000
+
+# Keys whose values are input paths; * stands for any index of a list.
+_SOURCE = r"data\.(mix\.\d+\.)?(train|eval)(\.name)?|model(\.name|\.base)?"
+_FUNCTION = r"(rewards\.\d+|estimator)(\.name)?"
+
+
+class Recipe(Section):
+    model: ModelConfig
+    lora: LoraSettings | None = None
+    """Without it, all weights are trained."""
+    data: DataConfig
+    rewards: list[RewardConfig] = []
+    sampling: SamplingConfig = SamplingConfig()
+    estimator: EstimatorConfig = EstimatorConfig()
+    objective: ObjectiveConfig | None = None
+    """For `train`, where it defaults to GRPO."""
+    training: TrainingConfig = TrainingConfig()
+    eval: EvalConfig = EvalConfig()
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.eval.sampling_over(self.sampling)
+        sizes = (self.model.block_size, self.sampling.block_size)
+        if self.model.attention == "block_causal" and None not in sizes and sizes[0] != sizes[1]:
+            raise ValueError(f"sampling.block_size ({sizes[1]}) must be the block-causal model's ({sizes[0]})")
+        return self
+
+    def _trainer_settings(self) -> dict[str, Any]:
+        if self.lora is None and not self.training.merge_for_rollouts:
+            raise UserError("training.merge_for_rollouts is about LoRA, and there is no `lora` section. Remove it.")
+        if self.lora is None and self.model.load_in_4bit:
+            raise UserError("A 4-bit model can only be trained through LoRA. Add a `lora` section.")
+        prompts = {key: getattr(self.data, key) for key in PromptConfig.model_fields}
+        return dict(self.training) | prompts | {"sampling": self.sampling, "estimator": self.estimator, "eval": self.eval}
+
+    def rl_config(self) -> DiffusionGRPOConfig:
+        if not self.rewards:
+            raise UserError("RL needs a reward. List at least one under `rewards`, or run `rl-dlm sft`.")
+        return DiffusionGRPOConfig(**self._trainer_settings(), objective=self.objective or ObjectiveConfig())
+
+    def supervised_config(self) -> SupervisedConfig:
+        if self.objective is not None:
+            raise UserError(f"objective: {self.objective.name} is for `rl-dlm train`. For `sft`, set objective=null.")
+        return SupervisedConfig(**self._trainer_settings())
+
+    def resolved(self) -> dict[str, Any]:
+        """Every key, in a form that loads as an equal recipe from any folder."""
+        return self.model_dump(mode="json")
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `3e-6` as a number, and refuses a repeated key, of which PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UserError(f"{origin} is not valid YAML, or not saved as UTF-8: {error}") from None
+
+
+def _anchor_path(key: str, value: str, folder: Path) -> str:
+    def absolute(path: str) -> str:
+        return str((folder / Path(path).expanduser()).resolve())
+
+    if re.fullmatch(_FUNCTION, key) and (match := re.fullmatch(r"(.+\.py)(:.*)", value)):
+        return absolute(match[1]) + match[2]
+    if key == "training.deepspeed" and value.endswith(".json"):
+        return absolute(value)
+    if key.startswith("model") and re.fullmatch(_SOURCE, key):
+        # A hub id may hold dots, or have no owner.
+        return absolute(value) if (folder / value).exists() or value.startswith((".", "~")) else value
+    return absolute(value) if re.fullmatch(_SOURCE, key) and value and not is_hub_id(value, folder) else value
+
+
+def _anchored(tree: Any, key: str, folder: Path) -> Any:
+    """A copy with its input paths made absolute. It counts as it goes, since YAML aliases can nest without bound."""
+    budget = MAX_VALUES
+
+    def copy(value: Any, key: str) -> Any:
+        nonlocal budget
+        budget -= 1
+        if budget < 0 or key.count(".") > 20:
+            raise UserError(f"A recipe holds at most {MAX_VALUES:,} values, 20 deep. Put data in a file of its own.")
+        prefix = f"{key}." if key else ""
+        if isinstance(value, dict):
+            return {name: copy(inner, f"{prefix}{name}") for name, inner in value.items()}
+        if isinstance(value, list):
+            return [copy(inner, f"{prefix}{index}") for index, inner in enumerate(value)]
+        return _anchor_path(key, value, folder) if isinstance(value, str) else value
+
+    return copy(tree, key)
+
+
+def _override(tree: dict[str, Any], text: str) -> None:
+    key, equals, raw = text.partition("=")
+    if not equals or not all(key.split(".")):
+        raise UserError(f"{text!r} is no override. Write key=value, such as training.max_steps=10.")
+    *parents, last = key.split(".")
+    node: Any = tree
+    try:
+        for part in parents:
+            index = int(part) if isinstance(node, list) else part
+            child = node[index] if isinstance(node, list) else node.get(index)
+            # A bare name stands for a section with only that key.
+            node[index] = {} if child is None else {"name": child} if isinstance(child, str) else child
+            node = node[index]
+        node[int(last) if isinstance(node, list) else last] = _anchored(_parse(raw, key), key, Path.cwd())
+    except UserError:
+        raise
+    except (AttributeError, IndexError, TypeError, ValueError):
+        raise UserError(f"{key}: the recipe has no such section or list entry. Entries count from 0.") from None
+
+
+def bundled_names() -> list[str]:
+    return sorted(path.stem for path in BUNDLED.glob("*.yaml"))
+
+
+def _find(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    if name in bundled_names():
+        return BUNDLED / f"{name}.yaml"
+    raise UserError(f"There is no file or bundled recipe {name!r}.{suggest(path.stem, bundled_names())}")
+
+
+def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """`name` is a path or a bundled name. Paths count from the file's folder, and in an override from the working one."""
+    path = _find(str(name))
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is over {MAX_BYTES:,} bytes, the limit for a recipe. Is it the right file?")
+    tree = _anchored(_parse(path.read_bytes(), str(path)), "", path.absolute().parent)
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} holds no recipe: it needs at least the sections `model` and `data`.")
+    for text in overrides:
+        _override(tree, text)
+    try:
+        # A section that is named and left empty keeps its defaults.
+        return Recipe.model_validate({key: v for key, v in tree.items() if v is not None or key not in Recipe.model_fields})
+    except ValidationError as error:
+        raise UserError(f"{name}:\n  " + explain(error, Recipe).replace("\n", "\n  ")) from None

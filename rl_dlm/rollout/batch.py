@@ -1,0 +1,96 @@
+"""The rows that are being decoded."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.rollout.cache import KVCache
+
+MASKED, GIVEN = -1, -2  # in place of a reveal step
+
+# Kept on the host, so that planning a pass never waits for the device.
+PROGRESS = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            "request",
+            "prompt_length",
+            "canvas_end",
+            "cached",  # positions whose keys and values are final
+            "start",  # of the open block
+            "end",
+            "masks",  # left in the open block
+            "block_step",
+            "step",
+        )
+    ]
+)
+
+
+class Request(NamedTuple):
+    prompt_ids: list[int]
+    canvas_end: int
+    rng: np.random.Generator
+
+
+class Batch:
+    """Live rows are always the leading ones, so a pass reads a slice of the cache and never gathers it."""
+
+    def __init__(self, model: DiffusionLM, requests: Sequence[Request], size: int, block_size: int) -> None:
+        self.spec, self.device, self.block_size = model.spec, model.device, block_size
+        self.requests = requests
+        self.size, self.live = size, 0
+        self._progress = np.zeros(size, dtype=PROGRESS)
+        length = max(request.canvas_end for request in requests)
+        # A block's worth of slack lets a short last block be read at full width.
+        self.tokens = torch.zeros(size, length + block_size, dtype=torch.long, device=self.device)
+        self.reveal_steps = torch.zeros_like(self.tokens)
+        self.log_probs = torch.zeros_like(self.tokens, dtype=torch.float32)
+        self.cache = KVCache(size, length, self.device)
+
+    @property
+    def progress(self) -> np.ndarray:
+        return self._progress[: self.live]
+
+    def to_device(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array.copy()).to(self.device, non_blocking=True)
+
+    def add(self, indices: Sequence[int]) -> np.ndarray:
+        """Starts these requests, and returns their rows."""
+        rows = np.arange(self.live, self.live + len(indices))
+        tokens = np.full((len(rows), self.tokens.shape[1]), self.spec.mask_id)
+        steps = np.full_like(tokens, GIVEN)
+        for offset, index in enumerate(indices):
+            prompt, canvas_end, _ = self.requests[index]
+            tokens[offset, : len(prompt)] = prompt
+            steps[offset, len(prompt) : canvas_end] = MASKED
+            start = self.spec.first_block_start(len(prompt), self.block_size)
+            end = min(start + self.block_size, canvas_end)
+            self._progress[rows[offset]] = (index, len(prompt), canvas_end, 0, start, end, end - len(prompt), 0, 0)
+        self.tokens[self.live : self.live + len(rows)] = self.to_device(tokens)
+        self.reveal_steps[self.live : self.live + len(rows)] = self.to_device(steps)
+        self.live += len(rows)
+        return rows
+
+    def open_next_block(self, rows: np.ndarray) -> None:
+        progress = self.progress
+        progress["start"][rows] = progress["end"][rows]
+        progress["end"][rows] = np.minimum(progress["end"] + self.block_size, progress["canvas_end"])[rows]
+        progress["masks"][rows] = (progress["end"] - progress["start"])[rows]
+        progress["block_step"][rows] = 0
+
+    def remove(self, rows: np.ndarray) -> None:
+        """Fills the gaps with the last live rows."""
+        staying = self.live - len(rows)
+        gaps, movers = rows[rows < staying], np.setdiff1d(np.arange(staying, self.live), rows)
+        self.live = staying
+        if len(gaps):
+            self._progress[gaps] = self._progress[movers]
+            targets, sources = self.to_device(gaps), self.to_device(movers)
+            for tensor in (self.tokens, self.reveal_steps, self.log_probs):
+                tensor[targets] = tensor[sources]
+            self.cache.move(sources, targets)

@@ -1,0 +1,61 @@
+"""The recipe's `sampling` section."""
+
+from typing import Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from rl_dlm.errors import UserError
+from rl_dlm.models.spec import DiffusionSpec
+from rl_dlm.section import Section
+
+Order = Literal["confidence", "top_probability", "entropy", "margin", "random", "left_to_right"]
+
+DEFAULT_BLOCK_SIZE = 32
+
+
+class SamplingConfig(Section):
+    max_new_tokens: PositiveInt = 256
+    block_size: PositiveInt | None = None
+    """By default the model's, or 32 where it has none."""
+    steps_per_block: PositiveInt | None = None
+    """Denoising steps; with a threshold, the most that a block may take. By default one for each token."""
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: PositiveInt | None = None
+    order: Order = "confidence"
+    """Which masked positions a step reveals."""
+    threshold: float | None = Field(None, ge=0, le=1)
+    """Reveal every position whose probability is above this, where that is at least the step's count."""
+    stop_at_eos: bool = True
+    cache: Literal["exact", "prefix", "dual"] = "exact"
+    """`prefix` and `dual` are Fast-dLLM's approximate caches, for bidirectional models."""
+    batch_size: PositiveInt = 64
+    """Rows decoded at once on each device."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.block_size and self.steps_per_block and self.steps_per_block > self.block_size:
+            raise ValueError(
+                f"steps_per_block ({self.steps_per_block}) is above block_size ({self.block_size}), "
+                "but every step reveals at least one token"
+            )
+        return self
+
+
+def block_size_for(spec: DiffusionSpec, asked: int | None) -> int:
+    if spec.block_causal and asked not in (None, spec.block_size):
+        raise UserError(
+            f"block_size is {asked}, but this block-causal model attends in blocks of {spec.block_size}. Leave it "
+            f"out, or load the model with it: model.block_size={asked}, or load_model(..., block_size={asked})."
+        )
+    return asked or spec.block_size or DEFAULT_BLOCK_SIZE
+
+
+def check_sampling(config: SamplingConfig, spec: DiffusionSpec, is_encoder: bool) -> None:
+    """Refuses what only the model can show to be wrong."""
+    block_size = block_size_for(spec, config.block_size)
+    if config.steps_per_block and config.steps_per_block > block_size:
+        raise UserError(f"sampling.steps_per_block is {config.steps_per_block}, but a block has {block_size} tokens.")
+    if config.cache != "exact" and (spec.block_causal or is_encoder):
+        reason = "a block-causal model's exact cache is faster" if spec.block_causal else "a masked LM has no cache"
+        raise UserError(f"sampling.cache is {config.cache}, but {reason}. Leave it out.")

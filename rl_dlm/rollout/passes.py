@@ -1,0 +1,66 @@
+"""Which positions a denoising step sends through the model's body."""
+
+import numpy as np
+from torch import Tensor
+
+from rl_dlm.models.attention import Tiled
+from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.rollout.batch import Batch
+from rl_dlm.rollout.cache import ragged_range
+
+
+def prefill(model: DiffusionLM, batch: Batch, rows: np.ndarray) -> Tensor | None:
+    """Caches the whole blocks of these block-causal rows' prompts, encoding each distinct prompt once."""
+    progress = batch.progress
+    cached = progress["start"][rows]
+    if model.spec.logit_shift:
+        # A first token that opens a block is read from the block before it, which joins the first step.
+        cached = cached - batch.block_size * (cached == progress["prompt_length"][rows])
+    cached = cached.clip(min=0)
+    progress["cached"][rows] = cached
+    if not cached.any():
+        return None
+    first_row: dict[tuple[int, ...], int] = {}
+    prompts = (tuple(batch.requests[index].prompt_ids) for index in progress["request"][rows])
+    twins = [first_row.setdefault(prompt, row) for row, prompt in zip(rows, prompts, strict=True)]
+    distinct, twin = np.unique(twins, return_inverse=True)
+    lengths = progress["cached"][distinct]
+    offsets = lengths.cumsum() - lengths
+    owner, positions = ragged_range(np.zeros_like(lengths), lengths)
+    limits = block_ends(batch, distinct[owner], positions)
+    spans = [np.arange(offset, offset + length) for offset, length in zip(offsets, lengths, strict=True) if length]
+    attend = Tiled([(span, span) for span in spans], lambda query, key: positions[key] < limits[query], batch.device)
+    copy, copied_positions = ragged_range(np.zeros_like(cached), cached)
+    targets = (offsets[twin][copy] + copied_positions, rows[copy], copied_positions)
+    position_ids = batch.to_device(positions)
+    ids = batch.tokens[batch.to_device(distinct[owner]), position_ids]
+    return model.packed_states(ids, position_ids, batch.cache.recording(attend, *map(batch.to_device, targets)))
+
+
+def block_ends(batch: Batch, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    return positions + 1 + (batch.progress["start"][rows] - positions - 1) % batch.block_size
+
+
+def run_body(model: DiffusionLM, batch: Batch, cache: str) -> tuple[Tensor, np.ndarray]:
+    """One pass over the live rows: [tokens, width] states, and where each row's position 0 would lie among them."""
+    progress = batch.progress
+    canvas_end = progress["canvas_end"]
+    if model.spec.block_causal:
+        # A block that was just finished is still uncached, so its final keys are written by this same pass.
+        first, last = progress["cached"].copy(), progress["end"]
+        progress["cached"] = progress["start"].clip(min=0)
+    elif cache == "exact":
+        width = int(canvas_end.max())
+        states = model.padded_states(batch.tokens[: batch.live, :width], canvas_end.copy())
+        return states.flatten(0, 1), np.arange(batch.live) * width
+    else:
+        # Fast-dLLM: a block's first step refreshes the whole cache, and its later steps read stale entries.
+        refresh = progress["block_step"] == 0
+        first = np.where(refresh, 0, progress["start"] - model.spec.logit_shift)
+        last = np.where(refresh | (cache == "prefix"), canvas_end, progress["end"])
+    rows, positions = ragged_range(first, last)
+    limits = block_ends(batch, rows, positions) if model.spec.block_causal else canvas_end[rows]
+    position_ids = batch.to_device(positions)
+    ids = batch.tokens[batch.to_device(rows), position_ids]
+    states = model.packed_states(ids, position_ids, batch.cache.window(rows, positions, limits))
+    return states, (last - first).cumsum() - last

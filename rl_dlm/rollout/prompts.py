@@ -1,0 +1,36 @@
+"""Strings, chats and ids to the ids that a model is given."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rl_dlm.errors import UserError
+
+Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
+
+
+def is_chat(prompt: Prompt) -> bool:
+    return not isinstance(prompt, str) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def encode_prompt(tokenizer: Any, prompt: Prompt) -> list[int]:
+    """A string is encoded as it stands; a chat goes through the tokenizer's template."""
+    if isinstance(prompt, str):
+        ids = tokenizer.encode(prompt)
+        # A masked LM's tokenizer closes the text, but the response has to continue it.
+        if ids and ids[-1] == tokenizer.sep_token_id and not prompt.endswith(tokenizer.sep_token):
+            ids = ids[:-1]
+    elif is_chat(prompt):
+        if tokenizer.chat_template is None:
+            raise UserError("A prompt is a chat, but the model's tokenizer has no chat template. Use plain prompts.")
+        ids = tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, return_dict=False)
+    else:
+        ids = [int(token) for token in prompt]  # type: ignore[arg-type]
+    if not ids:
+        raise UserError("A prompt is empty. Give at least one token.")
+    return ids
+
+
+def encode_prompts(tokenizer: Any, prompts: Sequence[Prompt]) -> list[list[int]]:
+    if isinstance(prompts, str) or any(isinstance(prompt, int | Mapping) for prompt in prompts):
+        raise UserError("`prompts` is a single prompt. Put it in a list.")
+    return [encode_prompt(tokenizer, prompt) for prompt in prompts]

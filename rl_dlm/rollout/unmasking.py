@@ -1,0 +1,75 @@
+"""The rules of one denoising step: which token to draw, and which positions to reveal."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_dlm.rollout.config import SamplingConfig
+
+# These orders need no logits, so the head can skip the positions that they pass over.
+BLIND_ORDERS = ("random", "left_to_right")
+
+
+class Draw(NamedTuple):
+    """One [tokens] tensor each."""
+
+    token: Tensor
+    log_prob: Tensor
+    confidence: Tensor
+    """What a threshold is compared with."""
+    priority: Tensor
+
+
+def step_count(tokens: np.ndarray, steps: int, step: np.ndarray) -> np.ndarray:
+    """How many of a block's tokens a step reveals: an even split, with the remainder going to the first steps."""
+    return tokens // steps + (step < tokens % steps)
+
+
+def _filtered(probabilities: Tensor, config: SamplingConfig) -> Tensor:
+    """Zero outside the top k, then outside the smallest set that holds top_p of the rest. Not renormalised."""
+    if config.top_k is None and config.top_p == 1:
+        return probabilities
+    ranked, tokens = probabilities.topk(min(config.top_k or probabilities.shape[1], probabilities.shape[1]))
+    if config.top_p < 1:
+        mass = ranked.cumsum(-1)
+        ranked = ranked.masked_fill(mass - ranked >= config.top_p * mass[:, -1:], 0)
+    return torch.zeros_like(probabilities).scatter_(1, tokens, ranked)
+
+
+def _invert(probabilities: Tensor, uniform: Tensor) -> Tensor:
+    """One uniform number a token, where Gumbel noise would take one for each entry of the vocabulary."""
+    mass = probabilities.cumsum(-1)
+    total = mass[:, -1:]
+    point = torch.minimum(uniform[:, None] * total, torch.nextafter(total, torch.zeros_like(total)))
+    return torch.searchsorted(mass, point, right=True).clamp_(max=mass.shape[1] - 1)
+
+
+def draw(logits: Tensor, uniform: Tensor, config: SamplingConfig) -> Draw:
+    """Draws from [tokens, vocab] logits with [tokens] uniform numbers.
+
+    Confidence and priority come from the model's own distribution, before temperature and filters, as in LLaDA.
+    """
+    plain = logits.softmax(-1)
+    tempered = plain if config.temperature in (0, 1) else (logits / config.temperature).softmax(-1)
+    token = _invert(_filtered(tempered, config), uniform) if config.temperature else logits.argmax(-1, keepdim=True)
+    confidence = plain.gather(1, token)[:, 0] if config.order == "confidence" else plain.amax(-1)
+    if config.order == "entropy":
+        priority = -torch.special.entr(plain).sum(-1)
+    elif config.order == "margin":
+        priority = confidence - plain.topk(2).values[:, 1]
+    else:
+        priority = confidence
+    return Draw(token[:, 0], tempered.gather(1, token)[:, 0].log(), confidence, priority)
+
+
+def highest(priority: Tensor, masked: Tensor, count: Tensor) -> Tensor:
+    """The `count` [rows] masked positions of highest [rows, block] priority; the leftmost wins a tie."""
+    ranked = priority.masked_fill(~masked, -torch.inf).argsort(dim=1, descending=True, stable=True)
+    return masked & (ranked.argsort(dim=1) < count[:, None])
+
+
+def with_threshold(chosen: Tensor, above: Tensor) -> Tensor:
+    """In each [rows, block] row, the positions above the threshold, unless they are fewer than those chosen."""
+    return torch.where(above.sum(1, keepdim=True) >= chosen.sum(1, keepdim=True), above, chosen)

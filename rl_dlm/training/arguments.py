@@ -1,0 +1,135 @@
+"""Our settings to a process group and `transformers.TrainingArguments`."""
+
+import json
+import os
+from dataclasses import fields
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import TrainingArguments
+from transformers.integrations import get_available_reporting_integrations
+
+from rl_dlm.errors import UserError
+from rl_dlm.section import suggest
+from rl_dlm.training.config import ZERO_STAGES, TrainingConfig
+from rl_dlm.training.launch import LAUNCH_FOLDER
+
+PASSED_ON = (
+    "output_dir",
+    "seed",
+    "max_steps",
+    "gradient_accumulation_steps",
+    "learning_rate",
+    "warmup_steps",
+    "weight_decay",
+    "adam_beta2",
+    "max_grad_norm",
+    "activation_checkpointing",
+    "save_steps",
+    "report_to",
+)
+# The trainer makes its own batches, evaluates on its own schedule and logs each step, so these would do nothing.
+TAKEN_OVER = (
+    "num_train_epochs",
+    "per_device_eval_batch_size",
+    "eval_strategy",
+    "eval_on_start",
+    "gradient_checkpointing",
+    "resume_from_checkpoint",
+    "load_best_model_at_end",
+    "save_only_model",
+    "fp16",
+    "fsdp",
+)
+
+
+def deepspeed_config(config: TrainingConfig) -> dict[str, Any] | None:
+    if config.deepspeed is None:
+        return None
+    if find_spec("deepspeed") is None:
+        raise UserError("training.deepspeed is set, but DeepSpeed is not installed. Run: pip install '.[deepspeed]'")
+    automatic = ("gradient_clipping", "gradient_accumulation_steps", "train_batch_size", "train_micro_batch_size_per_gpu")
+    base: dict[str, Any] = {"bf16": {"enabled": "auto"}, **dict.fromkeys(automatic, "auto")}
+    if config.deepspeed in ZERO_STAGES:
+        zero: dict[str, Any] = {"stage": ZERO_STAGES[config.deepspeed]}
+        if config.offload_optimizer:
+            zero["offload_optimizer"] = {"device": "cpu"}
+            base["zero_force_ds_cpu_optimizer"] = False  # torch's AdamW needs no compiler
+        # The default buckets take 2 GB each, which is more than a LoRA run's whole optimiser.
+        zero |= {"reduce_bucket_size": 2**24, "allgather_bucket_size": 2**24}
+        return base | {"zero_optimization": zero}
+    try:
+        own = json.loads(Path(config.deepspeed).read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"training.deepspeed: cannot read {config.deepspeed}: {error}") from None
+    if not isinstance(own, dict):
+        raise UserError(f"training.deepspeed: {config.deepspeed} must hold a JSON object.")
+    if not config.gather_for_rollouts and own.get("zero_optimization", {}).get("stage") != 3:
+        raise UserError(f"training.gather_for_rollouts: false needs ZeRO stage 3, which {config.deepspeed} is not.")
+    return base | own
+
+
+def _join_processes(device: torch.device, with_deepspeed: bool) -> None:
+    """Joins the group that a launcher describes. DeepSpeed wants one even for a lone process."""
+    if device.type == "cpu":
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    launched = "WORLD_SIZE" in os.environ
+    if not launched and not with_deepspeed:
+        return
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not launched:
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    elif not dist.is_initialized():
+        # Our own launcher's ranks meet through a file, so nothing listens on the network.
+        folder = os.environ.get(LAUNCH_FOLDER)
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        dist.init_process_group(backend, f"file://{folder}/store" if folder else "env://", rank=rank, world_size=size)
+    if with_deepspeed:
+        import deepspeed
+
+        # Otherwise a CPU run first compiles a shared-memory transport, silently and for a minute.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+
+
+def training_arguments(config: TrainingConfig, device: torch.device, dtype: torch.dtype) -> TrainingArguments:
+    """Call it before the model loads: ZeRO-3 then shards the weights as they arrive."""
+    deepspeed = deepspeed_config(config)
+    schedule = config.lr_scheduler_type
+    settings = {key: getattr(config, key) for key in PASSED_ON} | {
+        "lr_scheduler_type": "constant_with_warmup" if schedule == "constant" else schedule,
+        "deepspeed": deepspeed,
+        "bf16": deepspeed is not None and dtype == torch.bfloat16,
+        "use_cpu": device.type == "cpu",
+        "per_device_train_batch_size": 1,
+        "ignore_data_skip": True,
+        "logging_steps": 1,
+        "disable_tqdm": True,
+    }
+    known = {field.name for field in fields(TrainingArguments)}
+    for key in config.extra:
+        if key in TrainingConfig.model_fields:
+            raise UserError(f"training.extra.{key} is one of our own keys. Set training.{key}.")
+        if key in settings or key in TAKEN_OVER:
+            raise UserError(f"training.extra.{key} cannot be set: rl-dlm decides it from the recipe. Remove it.")
+        if key not in known:
+            raise UserError(f"training.extra.{key} is not a TrainingArguments key.{suggest(key, known)}")
+    if missing := set(config.report_to) - set(get_available_reporting_integrations()):
+        raise UserError(f"training.report_to: {', '.join(sorted(missing))} is unknown or not installed. Install it.")
+    _join_processes(device, deepspeed is not None)
+    defaults = {"ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False}
+    try:
+        arguments = TrainingArguments(**(defaults | config.extra | settings))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"training: {error}") from error
+    if arguments.n_gpu > 1:
+        # A lone process that sees several GPUs would otherwise be wrapped in DataParallel.
+        arguments._n_gpu = 1
+    return arguments

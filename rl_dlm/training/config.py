@@ -1,0 +1,120 @@
+"""The recipe's `training` section, and all that a trainer is told."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator, model_validator
+
+from rl_dlm.analysis.config import EvalConfig
+from rl_dlm.data.config import PromptConfig
+from rl_dlm.errors import UserError
+from rl_dlm.estimators.config import EstimatorConfig
+from rl_dlm.objectives.config import ObjectiveConfig, check_pair
+from rl_dlm.rollout.config import SamplingConfig
+from rl_dlm.section import Section, explain, suggest
+
+ZERO_STAGES = {"zero1": 1, "zero2": 2, "zero3": 3}
+
+
+class TrainingConfig(Section):
+    output_dir: str = "runs/default"
+    seed: int = Field(0, ge=0, lt=2**32)
+    max_steps: PositiveInt = 100
+    """Optimiser updates."""
+    prompts_per_step: PositiveInt = 16
+    """Across all processes."""
+    gradient_accumulation_steps: PositiveInt = 1
+    """The pieces that each process cuts its share of a step into. It changes memory, and not the update."""
+    learning_rate: float = Field(1e-5, ge=0)
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    weight_decay: float = Field(0.0, ge=0)
+    adam_beta2: float = Field(0.99, gt=0, lt=1)
+    max_grad_norm: float = Field(1.0, ge=0)
+    """0 switches clipping off."""
+    activation_checkpointing: bool = False
+    positions_per_pass: PositiveInt = 8192
+    """The scorer keeps the activations of at most about this many positions."""
+    save_steps: PositiveInt = 100
+    save_total_limit: PositiveInt | None = None
+    eval_steps: PositiveInt | None = None
+    """Evaluate this often, besides at the start and the end."""
+    report_to: list[str] = []
+    on_reward_error: Literal["stop", "skip"] = "stop"
+    """`stop` saves a checkpoint and ends the run; `skip` leaves the sample out and counts it."""
+    deepspeed: str | None = None
+    """`zero1`, `zero2`, `zero3`, or the path of a DeepSpeed JSON file."""
+    offload_optimizer: bool = False
+    """Keep the optimiser's state in CPU memory. Needs one of the ZeRO presets."""
+    gather_for_rollouts: bool = True
+    """Under ZeRO-3: hold the whole model on each device while sampling. Off is slower, and stays sharded."""
+    merge_for_rollouts: bool = True
+    """With LoRA: sample from a merged copy of the adapted weights. Off is slower, and saves that copy."""
+    extra: dict[str, Any] = {}
+    """Any other `transformers.TrainingArguments` key, with no guarantee."""
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return [] if value in (None, "none") else [value] if isinstance(value, str) else value
+
+    @field_validator("output_dir", "deepspeed", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, Path) else value
+
+    @model_validator(mode="after")
+    def _check_deepspeed(self) -> Self:
+        name = self.deepspeed
+        if name is not None and name not in ZERO_STAGES and not name.endswith(".json"):
+            raise ValueError(f"deepspeed is {name!r}, which is no preset or .json file.{suggest(name, ZERO_STAGES)}")
+        if self.offload_optimizer and name not in ZERO_STAGES:
+            raise ValueError("offload_optimizer needs deepspeed: zero1, zero2 or zero3. A JSON file sets it itself")
+        if not self.gather_for_rollouts and name in (None, "zero1", "zero2"):
+            raise ValueError("gather_for_rollouts: false needs deepspeed: zero3")
+        return self
+
+
+class TrainerConfig(TrainingConfig, PromptConfig):
+    """The `training` keys, the prompt keys of `data`, and the other sections by name."""
+
+    chat: bool | None = False
+    """As in TRL, a string is given to the model as it stands, unless this is true."""
+    sampling: SamplingConfig = SamplingConfig()
+    estimator: EstimatorConfig = EstimatorConfig()
+    eval: EvalConfig = EvalConfig()
+
+    def __init__(self, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise UserError(explain(error, type(self))) from None
+
+    @model_validator(mode="after")
+    def _check_eval(self) -> Self:
+        self.eval.sampling_over(self.sampling)
+        return self
+
+
+class SupervisedConfig(TrainerConfig):
+    @model_validator(mode="after")
+    def _check_supervised(self) -> Self:
+        if self.estimator.needs_rollouts or self.estimator.shared:
+            raise ValueError(f"estimator: {self.estimator.label} needs sampled groups, and supervised data has none")
+        return self
+
+
+class DiffusionGRPOConfig(TrainerConfig):
+    objective: ObjectiveConfig = ObjectiveConfig()
+
+    @model_validator(mode="after")
+    def _check_rl(self) -> Self:
+        if self.sampling.temperature == 0:
+            raise ValueError(
+                "sampling.temperature is 0, so there is nothing to explore and no likelihood. "
+                "Raise it; eval.sampling.temperature=0 keeps evaluation greedy"
+            )
+        if self.objective.drop_truncated and not self.sampling.stop_at_eos:
+            raise ValueError("objective.drop_truncated would drop every completion while sampling.stop_at_eos is false")
+        check_pair(self.objective, self.estimator)
+        return self
