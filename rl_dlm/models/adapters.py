@@ -6,6 +6,7 @@ from pathlib import Path
 import peft
 import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -84,6 +85,8 @@ def merge_adapter(backbone: PreTrainedModel, folder: Path) -> PreTrainedModel:
             f"{(error / size) ** 0.5:.0%} of the update. Use dtype float32 to keep all of it.",
             stacklevel=2,
         )
+    for wrapper in [module for module in model.modules() if isinstance(module, ModulesToSaveWrapper)]:
+        wrapper.original_module = wrapper.modules_to_save[ADAPTER]
     backbone = model.unload()
     for parameter in backbone.parameters():
         parameter.requires_grad_(parameter.is_floating_point())

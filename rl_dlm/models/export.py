@@ -5,17 +5,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from huggingface_hub import split_torch_state_dict_into_shards
-from safetensors.torch import save_file
-from torch import Tensor
-
 from rl_dlm.errors import UserError
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.families import find_family
-from rl_dlm.models.files import WEIGHTS_INDEX, locate
+from rl_dlm.models.files import locate
 from rl_dlm.models.layout import to_authors
 from rl_dlm.models.load import load_model
-from rl_dlm.models.save import SHARD_SIZE, record_of, save_model
+from rl_dlm.models.save import record_of, save_model, untied, write_shards
 from rl_dlm.models.source import is_adapter, read_record, write_files
 from rl_dlm.models.weights import open_tensors
 
@@ -31,31 +27,20 @@ def _own_dtype(name: str) -> str:
     return "bfloat16" if all(matrix.dtype == "BF16" for matrix in matrices) else "float32"
 
 
-def _write_shards(tensors: dict[str, Tensor], folder: Path) -> None:
-    split = split_torch_state_dict_into_shards(tensors, max_shard_size=SHARD_SIZE)
-    for file, names in split.filename_to_tensors.items():
-        save_file({name: tensors[name].contiguous() for name in names}, folder / file, {"format": "pt"})
-    if split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
-
-
 def _write_as_authors(model: DiffusionLM, folder: Path) -> None:
     backbone, files = model.backbone, model.source.authors_files
     config = json.loads(files["config.json"])
     dtype = backbone.get_input_embeddings().weight.dtype
-    parameters = dict(backbone.named_parameters())  # A tied head is listed once, as the embeddings.
-    buffers = dict(backbone.named_buffers())
+    parameters = dict(backbone.named_parameters())  # Buffers, which are routers' biases, stay in float32.
     tensors = {
         name: tensor.to(dtype) if name in parameters else tensor
-        for name, tensor in backbone.state_dict().items()
-        if name in parameters or name in buffers
+        for name, tensor in untied(backbone.state_dict(), backbone).items()
     }
     # Their tokenizer files too: the transformers releases that run their code cannot read the ones saved here.
     write_files(files, folder)
     if isinstance(template := getattr(model.tokenizer, "chat_template", None), str):
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
-    _write_shards(to_authors(tensors, find_family(config), config), folder)
+    write_shards(to_authors(tensors, find_family(config), config), folder)
     record_of(model).write(folder)
 
 

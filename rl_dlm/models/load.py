@@ -112,11 +112,12 @@ def _load(settings: ModelConfig) -> DiffusionLM:
     files = full.weight_files()
     in_4bit = bool(record and record.load_in_4bit) if settings.load_in_4bit is None else settings.load_in_4bit
     backbone = load_backbone(files, family, stock, choose_dtype(settings.dtype, device), device, in_4bit)
+    backbone.name_or_path = backbone.config.name_or_path = full.hub_id or str(full.folder)
     for adapter in adapters:
         backbone = merge_adapter(backbone, adapter)
 
     source = Source(
-        base=Base(name=full.hub_id or str(full.folder), commit=full.commit, fingerprint=files_fingerprint(files)),
+        base=Base(name=backbone.name_or_path, commit=full.commit, fingerprint=files_fingerprint(files)),
         merged_adapters=tuple(
             {name: (adapter / name).read_bytes() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)} for adapter in adapters
         ),

@@ -1,18 +1,20 @@
 """Saving a `DiffusionLM`, and putting saved weights back into a live one."""
 
+import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
 
 import peft
 import torch
+from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_dlm.errors import UserError
 from rl_dlm.models.adapters import load_adapter_weights, read_lora_config
 from rl_dlm.models.diffusion_lm import DiffusionLM
-from rl_dlm.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, no_progress_bars
+from rl_dlm.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX, Checkpoint
 from rl_dlm.models.lora import ADAPTER
 from rl_dlm.models.source import (
     AUTHORS_FOLDER,
@@ -34,6 +36,23 @@ def record_of(model: DiffusionLM) -> Record:
     return Record(spec=model.spec, dtype="bfloat16" if bfloat16 else "float32")
 
 
+def untied(tensors: Mapping[str, Tensor], backbone: nn.Module) -> dict[str, Tensor]:
+    """A state dict with each shared parameter under its first name only, so without a tied head."""
+    repeats = dict(backbone.named_parameters(remove_duplicate=False)).keys() - dict(backbone.named_parameters()).keys()
+    return {name: tensor for name, tensor in tensors.items() if name not in repeats}
+
+
+def write_shards(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    split = split_torch_state_dict_into_shards(dict(tensors), max_shard_size=SHARD_SIZE)
+    for file, names in split.filename_to_tensors.items():
+        save_file({name: tensors[name].contiguous() for name in names}, folder / file, {"format": "pt"})
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
+    # Left by an earlier save, it would be read in place of this one.
+    (folder / (WEIGHTS if split.is_sharded else WEIGHTS_INDEX)).unlink(missing_ok=True)
+
+
 def _in_4bit(model: DiffusionLM) -> bool:
     return getattr(model.backbone, "is_loaded_in_4bit", False)
 
@@ -48,7 +67,7 @@ def _save_full(model: DiffusionLM, folder: Path, tensors: Mapping[str, Tensor]) 
     if _in_4bit(model):
         raise UserError("A 4-bit model can only be saved as an adapter. Add LoRA, or leave `load_in_4bit` off.")
     _refuse_shards(tensors, model)
-    backbone = model.backbone
+    backbone, tensors = model.backbone, untied(tensors, model.backbone)
     if isinstance(backbone, peft.PeftModel):
         backbone = backbone.get_base_model()
         tensors = {
@@ -56,14 +75,14 @@ def _save_full(model: DiffusionLM, folder: Path, tensors: Mapping[str, Tensor]) 
             for name, tensor in tensors.items()
             if ".lora_" not in name and ".modules_to_save." not in name
         }
-    with no_progress_bars():
-        # The original format would put the names that were loaded beside a stock config.
-        backbone.save_pretrained(
-            folder, state_dict=dict(tensors), save_original_format=False, max_shard_size=SHARD_SIZE
-        )
+    # Not save_pretrained: it may restore the authors' names beside a stock config, and it imports DeepSpeed.
+    write_shards(tensors, folder)
+    config, record = copy.deepcopy(backbone.config), record_of(model)
+    config.architectures, config.dtype = [type(backbone).__name__], record.dtype
+    config.save_pretrained(folder)
     if model.source:
         write_files(model.source.authors_files, folder / AUTHORS_FOLDER)
-    _finish(model, folder, record_of(model))
+    _finish(model, folder, record)
 
 
 def _save_adapter(model: DiffusionLM, folder: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -71,6 +90,7 @@ def _save_adapter(model: DiffusionLM, folder: Path, tensors: Mapping[str, Tensor
     base = source.base
     if base is None:  # No folder holds these base weights, so the adapter's does.
         inside = folder.resolve() / BASE_FOLDER
+        inside.mkdir(exist_ok=True)
         _save_full(model, inside, model.backbone.state_dict() | dict(tensors))
         base = Base(name=str(inside), fingerprint=files_fingerprint(Checkpoint(inside).weight_files()))
     elif Path(base.name) == folder.resolve():

@@ -24,11 +24,12 @@ def load_tokenizer(folder: Path, config: PreTrainedConfig) -> PreTrainedTokenize
         raise UserError(f"{folder} has no tokenizer. Copy tokenizer.json, or vocab.json and merges.txt, into it.")
     named = read_json(folder / "tokenizer_config.json", optional=True).get("tokenizer_class")
     complete = (folder / "tokenizer.json").exists()
+    options: dict[str, object] = {}
     if complete and (named or config.model_type.startswith("qwen")):
         # The file describes the whole pipeline, which a model's own tokenizer class would partly rebuild.
-        loader, options = transformers.PreTrainedTokenizerFast, {}
+        loader = transformers.PreTrainedTokenizerFast
     elif config.model_type.startswith("qwen"):  # Dream's and SDAR's remote classes are copies of Qwen2's.
-        loader, options = transformers.Qwen2Tokenizer, {}
+        loader = transformers.Qwen2Tokenizer
     elif named is None or hasattr(transformers, named):
         loader, options = AutoTokenizer, {"config": config, "trust_remote_code": False}
     else:
@@ -38,6 +39,7 @@ def load_tokenizer(folder: Path, config: PreTrainedConfig) -> PreTrainedTokenize
     except Exception as error:  # The tokenizers library raises bare Exceptions for a damaged file.
         raise UserError(f"Cannot read the tokenizer in {folder} ({error}). Copy or download it again.") from error
     tokenizer.init_kwargs.pop("auto_map", None)
+    tokenizer.clean_up_tokenization_spaces = False  # Graders must see the text as it was generated.
     if not complete:
         for token, token_id in declared_ids(folder).items():
             if tokenizer.convert_tokens_to_ids(token) != token_id:

@@ -50,7 +50,7 @@ class StoredTensor:
 
 def open_tensors(files: Sequence[Path], *, mapped: bool = False) -> dict[str, StoredTensor]:
     """Unless `mapped`, reading copies: a model then neither depends on the files nor keeps their pages resident."""
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for path in files:
         try:
             file = safe_open(path, "pt", backend="mmap" if mapped else "pread")
@@ -156,8 +156,8 @@ def load_backbone(
     model = skeleton(config)
     tensors = stock_tensors(files, family, model, mapped=sharded)
     if sharded:  # Rank 0 reads each tensor from the mapped files and scatters it; the others need only shapes.
-        reader = torch.distributed.get_rank() == 0
-        tensors = {name: t[...] if reader else torch.empty(t.shape, device="meta") for name, t in tensors.items()}
+        place = "cpu" if torch.distributed.get_rank() == 0 else "meta"
+        tensors = {name: tensor[...].to(place) for name, tensor in tensors.items()}
     with no_progress_bars():
         return type(model).from_pretrained(
             None,

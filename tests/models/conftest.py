@@ -1,0 +1,102 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+from rl_dlm.models.backbone import stock_class
+from rl_dlm.models.config import LoraSettings
+from rl_dlm.models.lora import add_lora, lora_config
+
+FAMILIES = ["llada", "llada_moe", "llada2", "dream", "sdar", "a2d_qwen3"]
+SIZES = {
+    "vocab_size": 32,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 1,
+}
+
+
+@pytest.fixture
+def ids():
+    return torch.randint(4, 32, (2, 12), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture
+def stock_folder(tmp_path):
+    """Saves a tiny model as transformers itself would, and returns the folder and the model."""
+
+    def make(model_type="llama", name="base", seed=0, mask_token="<mask>", **changes):
+        config = AutoConfig.for_model(model_type, **SIZES | changes)
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            model = stock_class(config)(config).eval()
+        model.save_pretrained(tmp_path / name)
+        tokens = ["<pad>", "<end>", "<mask>", "<spare>", *"abcdefghijklmnopqrstuvwxyz01"]
+        words = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, unk_token="<pad>"))
+        words.add_special_tokens(tokens[:4])
+        special = {"pad_token": "<pad>", "eos_token": "<end>"} | ({"mask_token": mask_token} if mask_token else {})
+        PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(tmp_path / name)
+        return tmp_path / name, model
+
+    return make
+
+
+@pytest.fixture
+def published(shared, tmp_path):
+    """A writable copy of a reference checkpoint, with changes to its config and tensors."""
+
+    def make(family, edit=None, **changes):
+        folder = tmp_path / "checkpoint"  # The name says nothing of the family.
+        folder.mkdir()
+        for file in (shared / "checkpoints" / family).iterdir():
+            shutil.copyfile(file, folder / file.name)
+        config = json.loads((folder / "config.json").read_text()) | changes
+        (folder / "config.json").write_text(json.dumps(config))
+        tensors = load_file(shared / "checkpoints" / family / "model.safetensors")
+        if edit:
+            edit(tensors)
+            save_file(tensors, folder / "model.safetensors")
+        facts = json.loads((folder / "expected.json").read_text())
+        outputs = load_file(folder / "expected.safetensors")
+        options = {"block_size": facts["block_size"]} | ({"attention": facts["attention"]} if "a2d" in family else {})
+        return SimpleNamespace(
+            folder=folder,
+            config=config,
+            tensors=tensors,
+            facts=facts,
+            options=options,
+            ids=outputs["input_ids"],
+            logits=outputs["aligned_logits"],
+        )
+
+    return make
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request, published):
+    return published(request.param)
+
+
+@pytest.fixture
+def adapt():
+    """Adds a LoRA adapter that changes the model's outputs."""
+
+    def add(model, seed=0, std=0.05, **settings):
+        add_lora(model, lora_config(model, LoraSettings(**{"r": 4, "alpha": 8} | settings)))
+        generator = torch.Generator().manual_seed(seed)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data.normal_(std=std, generator=generator)
+        return model
+
+    return add

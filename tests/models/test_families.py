@@ -1,0 +1,163 @@
+import json
+import shutil
+
+import pytest
+import torch
+from huggingface_hub import save_torch_state_dict
+from torch.testing import assert_close
+
+from rl_dlm.errors import UserError
+from rl_dlm.models.load import load_model
+from rl_dlm.models.shapes import SHAPES, build_on_meta, random_model
+
+
+def assert_authors_logits(reference, **options):
+    model = load_model(reference.folder, **reference.options | options)
+    assert_close(model.logits(reference.ids), reference.logits, atol=5e-4, rtol=0)
+    return model
+
+
+def test_logits_and_spec_match_the_authors(family, capfd):
+    model = assert_authors_logits(family)
+    spec, facts = model.spec, family.facts
+    assert (spec.attention, spec.logit_shift) == (facts["attention"], facts["logit_shift"])
+    assert spec.block_origin == (facts["block_origin"] or "prompt_end")
+    assert spec.mask_id == facts["mask_id"]
+    assert sorted(spec.stop_ids) == sorted(facts["eos_ids"])
+    assert model.tokenizer.decode(spec.stop_ids[0]) in model.tokenizer.chat_template
+    assert not any(module.training for module in model.modules())
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    assert capfd.readouterr() == ("", "")
+
+
+def test_shards_load_like_one_file(family):
+    (family.folder / "model.safetensors").unlink()
+    save_torch_state_dict(family.tensors, family.folder, max_shard_size=20_000)
+    assert_authors_logits(family)
+    shard = sorted(family.folder.glob("model-*"))[1]
+    shard.unlink()
+    with pytest.raises(UserError, match=shard.name):
+        load_model(family.folder, **family.options)
+
+
+@pytest.mark.parametrize(("name", "size"), [("sdar", 4), ("llada2", 32), ("llada", None)])
+def test_block_size_defaults_to_the_published_one(published, name, size):
+    assert load_model(published(name).folder).spec.block_size == size
+
+
+def test_a2d_needs_attention(published):
+    folder = published("a2d_qwen3").folder
+    with pytest.raises(UserError, match="`attention`"):
+        load_model(folder)
+    assert load_model(folder, attention="block_causal").spec.block_size == 32
+
+
+def test_fast_dllm_is_dream_with_blocks(published):
+    reference = published("dream", model_type="Fast_dLLM_Qwen", bd_size=24)  # One block is the whole input.
+    assert assert_authors_logits(reference).spec.attention == "block_causal"
+
+
+def test_llada_with_biases_grouped_heads_and_a_tied_head(published):
+    """Each of these has a twin without it: zero biases, repeated heads, a copy of the embeddings."""
+
+    def twin(tensors):
+        tensors["model.transformer.ff_out.weight"] = tensors["model.transformer.wte.weight"].clone()
+        for name in [name for name in tensors if "k_proj" in name or "v_proj" in name]:
+            tensors[name] = tensors[name].view(4, 16, 64)[[0, 0, 2, 2]].reshape(64, 64)
+
+    def variant(tensors):
+        del tensors["model.transformer.ff_out.weight"]
+        for name in [name for name in tensors if name[-13:-7] in ("q_proj", "k_proj", "v_proj")]:
+            if "q_proj" not in name:
+                tensors[name] = tensors[name].view(4, 16, 64)[[0, 2]].reshape(32, 64)
+            tensors[name.replace("weight", "bias")] = torch.zeros(len(tensors[name]))
+
+    reference = published("llada", twin)
+    expected = load_model(reference.folder).logits(reference.ids)
+    shutil.rmtree(reference.folder)
+    folder = published("llada", variant, weight_tying=True, n_kv_heads=2, include_qkv_bias=True).folder
+    assert_close(load_model(folder).logits(reference.ids), expected, atol=1e-4, rtol=0)
+
+
+def test_llada2_without_a_shared_expert(published):
+    def shared_names(tensors):
+        return [name for name in tensors if "shared_experts" in name]
+
+    reference = published("llada2", lambda tensors: [tensors[name].zero_() for name in shared_names(tensors)])
+    expected = load_model(reference.folder).logits(reference.ids)
+    shutil.rmtree(reference.folder)
+    folder = published("llada2", lambda t: [t.pop(name) for name in shared_names(t)], num_shared_experts=None).folder
+    assert_close(load_model(folder).logits(reference.ids), expected)
+
+
+@pytest.mark.parametrize("name", ["llada_moe", "llada2"])
+def test_a_key_that_the_authors_ignore_is_ignored(published, name):
+    assert_authors_logits(published(name, norm_topk_prob=name == "llada_moe"))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("llada2", {"expert_capacity": 48}, r"LLaDA2\.2"),
+        ("dream", {"model_type": "diffusion_gemma"}, "DiffusionGemma"),
+        ("dream", {"model_type": "mamba"}, "'mamba'.*llada"),
+        ("llada", {"alibi": True}, "alibi"),
+        ("llada", {"scale_logits": True}, "scale_logits"),
+        ("llada", {"block_type": "sequential"}, "block_type"),
+        ("llada_moe", {"shared_expert_intermediate_size": 8}, "shared_expert_intermediate_size"),
+        ("llada_moe", {"clip_qkv": 8.0}, "clip_qkv"),
+        ("sdar", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "sliding"),
+        ("sdar", {"hidden_size": "wide"}, "hidden_size"),
+        ("sdar", {"quantization_config": {}}, "already quantised"),
+        ("sdar", {"num_hidden_layers": 3}, "11 missing: model.layers.2"),
+        ("llada", {"n_layers": 1}, "9 unexpected: model.layers.1"),
+        ("llada2", {"moe_intermediate_size": 8}, "wrong shape"),
+    ],
+)
+def test_what_does_not_map_is_refused(published, name, changes, message):
+    with pytest.raises(UserError, match=message):
+        load_model(published(name, **changes).folder)
+
+
+@pytest.mark.parametrize("tensor", ["lm_head.weight", "model.layers.1.mlp.experts.7.up_proj.weight"])
+def test_one_missing_tensor_is_an_error(published, tensor):
+    with pytest.raises(UserError, match=f"1 missing: {tensor}"):
+        load_model(published("llada2", lambda tensors: tensors.pop(tensor)).folder)
+
+
+# Exact counts are the `total_size` of the published weight indexes over two bytes; the others round to the names.
+PUBLISHED_SIZES = {
+    "LLaDA-8B-Instruct": 8_015_581_184,
+    "Dream-v0-Instruct-7B": 7_615_616_512,
+    "SDAR-4B-Chat": 4_411_424_256,
+    "SDAR-8B-Chat": pytest.approx(8.19e9, rel=2e-3),
+    "SDAR-1.7B-Chat": pytest.approx(2.03e9, rel=2e-3),
+    "LLaDA2.0-mini": 16_255_643_392 - 19 * 256,  # The routers' biases are buffers.
+    "LLaDA-MoE-7B-A1B-Base": pytest.approx(7.36e9, rel=2e-3),
+    "Qwen3-0.6B-diffusion-mdlm-v0.1.RECONSTRUCTED": pytest.approx(0.596e9, rel=2e-3),
+}
+
+
+def test_real_configs_build_models_of_the_published_size(shared):
+    files = [file for file in (shared / "checkpoints/real_configs").iterdir() if "generation" not in file.name]
+    models = {file.stem: build_on_meta(file) for file in files}
+    assert {name: model.num_parameters() for name, model in models.items()} == PUBLISHED_SIZES
+    assert all(parameter.is_meta for model in models.values() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(("shape", "real"), [("LLaDA-8B", "LLaDA-8B-Instruct"), ("SDAR-8B", "SDAR-8B-Chat")])
+def test_benchmark_shapes_are_the_published_ones(shared, tmp_path, shape, real):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape][0]))
+    ours, theirs = build_on_meta(tmp_path), build_on_meta(shared / f"checkpoints/real_configs/{real}.json")
+    assert [p.shape for p in ours.parameters()] == [p.shape for p in theirs.parameters()]
+
+
+def test_random_model_runs_on_ids(monkeypatch, ids):
+    config, spec = SHAPES["SDAR-8B"]
+    monkeypatch.setitem(SHAPES, "narrow", ({**config, "hidden_size": 8, "intermediate_size": 8}, spec))
+    model = random_model("narrow", "bfloat16", "cpu", layers=1)
+    logits = model.logits(ids)
+    assert (logits.shape, logits.dtype) == ((2, 12, 151936), torch.bfloat16)
+    assert model.backbone.config.num_hidden_layers == 1
+    with pytest.raises(UserError, match="LLaDA-8B"):
+        random_model("LLaDA")

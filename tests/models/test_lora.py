@@ -1,0 +1,86 @@
+import peft
+import pytest
+import torch
+from torch.testing import assert_close
+
+from rl_dlm.errors import UserError
+from rl_dlm.models.export import export_model
+from rl_dlm.models.load import load_model
+from rl_dlm.models.lora import add_lora
+from rl_dlm.models.save import save_model
+
+
+def test_default_targets_are_every_projection_and_no_router(family):
+    targets = "all-linear" if family.facts["family"] == "llada_moe" else None  # It means the same.
+    model = load_model(family.folder, **family.options)
+    before = {name: tensor.clone() for name, tensor in model.backbone.state_dict().items()}
+    add_lora(model, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
+    after = model.backbone.merge_and_unload().state_dict()
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    matrices = {name for name, tensor in before.items() if ".layers." in name and tensor.ndim > 1}
+    assert changed == {name for name in matrices if not name.endswith("mlp.gate.weight")}
+
+
+def test_every_adapter_gets_a_float32_gradient_on_a_bfloat16_base(family, adapt):
+    model = adapt(load_model(family.folder, dtype="bfloat16", **family.options), dropout=0.5)
+    assert torch.equal(model.logits(family.ids), model.logits(family.ids))
+    model.train()
+    logits = model.logits(family.ids)
+    assert not torch.equal(model.logits(family.ids), logits)
+    logits.float().square().mean().backward()
+    for name, parameter in model.named_parameters():
+        assert parameter.requires_grad == ("lora_" in name)
+        assert not parameter.requires_grad or (parameter.dtype == torch.float32 and parameter.grad.any()), name
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (peft.LoraConfig(target_modules=["q_proj", "ff_proj"]), "ff_proj matches nothing.*gate_proj"),
+        (peft.LoraConfig(target_modules=".*attn_out"), "matches nothing"),
+        (peft.LoraConfig(modules_to_save=["head"]), "head matches nothing"),
+        (peft.LoraConfig(target_modules=["lm_head"]), "share one matrix"),
+        (peft.LoraConfig(target_modules=["mlp"]), "do not fit"),
+        (peft.LoraConfig(init_lora_weights="pissa"), "pissa"),
+        (peft.IA3Config(), "Only LoRA"),
+    ],
+)
+def test_bad_settings_are_refused(stock_folder, config, message):
+    model = load_model(stock_folder(tie_word_embeddings=True)[0], attention="bidirectional")
+    with pytest.raises(UserError, match=message):
+        add_lora(model, config)
+
+
+def test_merging_warns_when_bfloat16_rounds_the_update_away(stock_folder, adapt, tmp_path, recwarn):
+    folder, _ = stock_folder()
+    for name, std in (("large", 0.05), ("small", 0.003)):
+        save_model(adapt(load_model(folder, attention="bidirectional"), std=std), tmp_path / name)
+    load_model(tmp_path / "large", dtype="bfloat16")
+    load_model(tmp_path / "small", dtype="float32")
+    assert not [warning for warning in recwarn if "bfloat16" in str(warning.message)]
+    with pytest.warns(UserWarning, match="less than bfloat16 can hold"):
+        load_model(tmp_path / "small", dtype="bfloat16")
+
+
+@pytest.mark.parametrize("name", ["llada", "llada2"])
+def test_adapters_on_a_4_bit_base(published, adapt, tmp_path, name):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    reference = published(name)
+    model = load_model(reference.folder, load_in_4bit=True, **reference.options)
+    assert isinstance(model.backbone.model.layers[0].self_attn.k_proj, bitsandbytes.nn.Linear4bit)
+    assert 0.7 < torch.cosine_similarity(model.logits(reference.ids).flatten(), reference.logits.flatten(), 0) < 0.9999
+    with pytest.raises(UserError, match="only be saved as an adapter"):
+        save_model(model, tmp_path / "full")
+    for stage in range(2):
+        start = model.logits(reference.ids)
+        logits = adapt(model, seed=stage).logits(reference.ids)
+        logits.square().mean().backward()
+        assert all(parameter.grad.any() for parameter in model.parameters() if parameter.requires_grad)
+        with model.backbone.disable_adapter():
+            assert_close(model.logits(reference.ids), start)
+        save_model(model, tmp_path / str(stage))
+        model = load_model(tmp_path / str(stage))
+        assert_close(model.logits(reference.ids), logits, atol=5e-4, rtol=0)
+    export_model(str(tmp_path / "1"), tmp_path / "export")
+    unquantised = load_model(tmp_path / "1", load_in_4bit=False)
+    assert_close(load_model(tmp_path / "export").logits(reference.ids), unquantised.logits(reference.ids))
