@@ -20,7 +20,7 @@ class CodeGrader(TaskGrader[Tests]):
     columns = "`tests`, HumanEval's `test` and `entry_point`, MBPP's `test_list`, or `inputs` and `outputs`"
 
     def __init__(self, options: CodeOptions, timeout: float | None) -> None:
-        self._timeout = timeout or 10.0
+        self._timeout = timeout or 15.0
         self._pool = Pool(partial(start_worker, options, self._timeout), options.workers or cores())
 
     def read(self, row: Row) -> Tests | None:

@@ -62,7 +62,7 @@ def read_tests(row: Row) -> Tests | None:
         f"{_source(cell(row, 'test_setup_code'))}\n{_source(tests)}".lstrip("\n"),
         _source(_structured(cell(row, "test_imports"))),
         entry_point,
-        _prompt_text(row.get("prompt")) if entry_point else "",
+        _prompt_text(cell(row, "starter_code", "prompt")) if entry_point else "",
     )
 
 

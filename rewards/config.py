@@ -76,7 +76,7 @@ class RewardConfig(_Settings):
     options: dict[str, Any] = {}
     """A built-in reward's settings, or keyword arguments for your function."""
     timeout: float | None = Field(None, gt=0, le=86_400)
-    """Seconds for one sample of `math` (5) or `code` (10), or for one call of your function (60)."""
+    """Seconds for one sample of `math` (5) or `code` (15), or for one call of your function (60)."""
 
     @model_validator(mode="before")
     @classmethod

@@ -23,6 +23,7 @@ def call_within(function: Callable[[], Any], seconds: float) -> Any:
     if threading.current_thread() is threading.main_thread():
         return _interruptible(function, seconds)
     future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:

@@ -6,7 +6,7 @@ from pathlib import Path
 from .answers import final_answer
 from .base import FAIL, PASS, Fault, Outcome, Row, Score, TaskGrader, cell
 from .errors import excerpt
-from .math_text import expression, gold_expression, plain_number
+from .math_text import expression, gold_expression, plain_number, same_spelling, without_letter_unit
 from .workers import Pool, Worker, cores
 
 _OUTCOMES = {"equal": PASS, "different": FAIL, "timeout": Score(0.0, False, "timeout"), "bad_gold": None}
@@ -48,10 +48,10 @@ class MathGrader(TaskGrader[object]):
 def _settle(gold: str, answer: str) -> Score | None:
     """The verdict, where it needs no sympy."""
     if (expected := plain_number(gold)) is None:
-        return None
+        return {True: PASS, False: FAIL, None: None}[same_spelling(gold, answer)]
     if not answer:
         return Score(0.0, False, "no answer")
-    if (given := plain_number(answer)) is None:
+    if (given := plain_number(without_letter_unit(answer))) is None:
         return None
     if given == expected:
         return PASS

@@ -26,6 +26,14 @@ _QUALIFIER = re.compile(
     r"|n't\b",
     re.IGNORECASE,
 )
+_UNIT = re.compile(
+    r"(?<=[\d})a-z])(?:\s|\\[ ,;!]|~)*+"
+    r"(?:(?:\\(?:text\w*|mbox|mathrm)\s*\{(?![ei]\})[A-Za-z .'/\u00b0-]*\}(?:\^\{?[23]\}?|[\u00b2\u00b3])?[ /]*)++"
+    r"|(?<![a-z])(?:[ckm]m|[km]g|m[lL]|ft|mph|lbs?|oz|hrs?|km/h|m/s|(?<=\d )in)(?:\^\{?[23]\}?|[\u00b2\u00b3])?"
+    r"|(?<=[\d}] )(?!(?:sin|cos|tan|log)\b)[a-z]{4,}(?: [a-z]+)*)\Z"
+)
+_LETTER_UNIT = re.compile(r"(?<=\d)(?: [mgshL]|(?:\u00b0|\^\{?\\circ\}?) ?[CF])(?:\^\{?[23]\}?|[\u00b2\u00b3])?\Z")
+_BASE = re.compile(r"(\w+?)_\{?(\d+)\}?")
 _SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SCALED = re.compile(rf"({_NUMBER.pattern})\s*({'|'.join(_SCALES)})(?:\s+[a-z]+)?", re.IGNORECASE)
 
@@ -33,10 +41,12 @@ _SCALED = re.compile(rf"({_NUMBER.pattern})\s*({'|'.join(_SCALES)})(?:\s+[a-z]+)
 def gold_expression(gold: Any) -> str:
     """The reference answer, from a number, bare LaTeX or a whole worked solution."""
     if isinstance(gold, float):
-        return format(Decimal(repr(gold)), "f")
+        return format(Decimal(str(gold)), "f").replace("Infinity", r"\infty")
     if isinstance(gold, list | tuple):
         return ", ".join(map(gold_expression, gold))
     text = str(gold).strip()
+    if text.lower() in ("n/a", "#n/a", "nan", "null"):  # how tables say that it is missing
+        return ""
     if "####" in text:
         text = text.rpartition("####")[2]
     return expression(final_answer(text) or Answer(text, 0, boxed=True))
@@ -52,14 +62,47 @@ def expression(answer: Answer) -> str:
     if len(spans) == 1 and not re.search(r"[\d\\+=^-]", around) and not _QUALIFIER.search(around):
         text = spans[0]
     text = _CURRENCY.sub("", _DELIMITERS.sub("", text)).strip().removesuffix(".").strip()
-    words = re.sub(r"\\[ ,;!]|~", " ", _TEXT.sub(r" \1 ", text)).strip()
+    if re.fullmatch(r"-?\d{1,3}(?: \d{3})+", text):
+        return text.replace(" ", "")
+    words = _words(text)
+    if _NUMBER.fullmatch(words):
+        return words
     if scaled := _SCALED.fullmatch(words):
         return format(Decimal(scaled[1].replace(",", "")) * _SCALES[scaled[2].lower()], "f")
     if (amount := _AMOUNT_IN_WORDS.fullmatch(words)) and _WORD.search(words):
         if _QUALIFIER.search(re.sub(r"(?<=[a-z]) (?:squared|cubed)", "", words)):
             return rf"\text{{{words}}}"
         return amount[1] + ("%" if re.search(r"\d\s+per ?cent\b", words) else "")
+    unit = _UNIT.search(text)
+    if unit and re.search(r"\d|\\pi", text[: unit.start()]) and not _QUALIFIER.search(unit[0]) and not _is_time(words):
+        return text[: unit.start()]
     return text
+
+
+def _words(text: str) -> str:
+    return " ".join(re.sub(r"\\[ ,;!]|~", " ", _TEXT.sub(r" \1 ", text)).split())
+
+
+def _is_time(words: str) -> bool:
+    return re.fullmatch(r"\d\d?:\d\d ?[ap]\.?m\.?", words, re.IGNORECASE) is not None
+
+
+def without_letter_unit(text: str) -> str:
+    """Drops a unit such as the `m` of `5 m`. It could be a variable, so this suits only a gold that is a number."""
+    return _LETTER_UNIT.sub("", text)
+
+
+def same_spelling(gold: str, answer: str) -> bool | None:
+    """The verdict where sympy would misread the gold: a word as a product, a time as a ratio, a base as nothing."""
+    expected, given = _words(gold), _words(answer)
+    if (first := _BASE.fullmatch(expected)) and (second := _BASE.fullmatch(given)):
+        return first.groups() == second.groups()
+    if _is_time(expected):
+        expected, given = (re.sub(r"[ .]", "", each).lower() for each in (expected, given))
+        return given in (expected, expected[:-2])
+    if re.fullmatch(r"[A-Za-z]{3,}(?: [A-Za-z]+)*", expected) and (len(expected) > 3 or _TEXT.search(gold)):
+        return expected.lower() == given.lower()
+    return None
 
 
 def plain_number(text: str) -> Fraction | None:

@@ -14,14 +14,19 @@ import sympy
 from latex2sympy2_extended import NormalizationConfig, latex2sympy, normalize_latex
 from math_verify import verify
 from math_verify.grader import should_treat_as_complex
+from sympy.core.function import AppliedUndef
 
 _MEMORY = 2 << 30
-_NORMALIZATION = NormalizationConfig(basic_latex=True, units=True, malformed_operators=True, nits=True, boxed="none")
+_NORMALIZATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none")
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 # Spellings that the parser refuses, or reads as something else.
 _SPELLINGS: list[tuple[str, Any]] = [
-    (r"\\(?:mathrm|text|operatorname)\s*\{\s*([ei])\s*\}", r" \1 "),
-    (r"(?:\\?sqrt|√)\s*\(([^()]*)\)", r"\\sqrt{\1}"),
+    (r"\\(?:mathrm|text|operatorname)\s*\{\s*([ei])\s*\}", r"{\1}"),
+    (r"\\(?:text\w*|mbox)\s*\{[^{}]*:\s*\}(?=\s*\S)", ""),  # a label
+    (r"^([-+]?[\d.]+)e([-+]?\d+)$", r"\1 \\times 10^{\2}"),
+    (r"(?<![\d.])(\d+) +(\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
+    (r"(\d*)\.(\d*)\\overline\{(\d+)\}", lambda match: sympy.latex(_repeating(*match.groups()))),
+    (r"(?:\\?sqrt|√)\s*\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
     (r"√\s*(\d+|[a-z]|\{[^{}]*\})", r"\\sqrt{\1}"),
     (r"[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda match: f"^{{{match[0].translate(_SUPERSCRIPTS)}}}"),
     (r"π|(?<![\\a-z])pi\b", r"\\pi "),
@@ -34,29 +39,57 @@ _SPELLINGS: list[tuple[str, Any]] = [
 ]
 
 
-@lru_cache(maxsize=4096)
-def read(latex: str) -> Any:
-    """The whole text as one sympy object, or None. math-verify's own `parse` falls back on a number inside it."""
+def _repeating(whole: str, fixed: str, cycle: str) -> Any:
+    head = int(whole + fixed or 0)
+    return sympy.Rational(int(whole + fixed + cycle) - head, 10 ** len(fixed) * (10 ** len(cycle) - 1))
+
+
+def _respell(latex: str) -> str:
     for spelling, plain in _SPELLINGS:
         latex = re.sub(spelling, plain, latex)
+    return latex.strip()
+
+
+@lru_cache(maxsize=4096)
+def read(latex: str, is_real: bool) -> Any:
+    """The whole text as one sympy object, or None. math-verify's own `parse` falls back on a number inside it."""
+    if re.search(r"(?<![\w^_}])\d+ \d", re.sub(r"\\[dt]?frac ?\d", "", latex)):
+        return None  # the parser would add the two numbers up
+    if sign := re.search(r"\\(?:pm|mp)(?![a-z])", latex):
+        before, after = latex[: sign.start()], latex[sign.end() :]
+        both = [read(f"{before}{each}{after}", is_real) for each in "+-"]
+        if any(each is None or isinstance(each, sympy.MatrixBase) for each in both):
+            return None
+        return sympy.FiniteSet(
+            *(one for each in both for one in (each if isinstance(each, sympy.FiniteSet) else [each]))
+        )
     try:
-        latex = normalize_latex(latex.strip(), _NORMALIZATION)
-        return latex2sympy(latex, is_real=not should_treat_as_complex(latex), normalization_config=None)
+        latex = normalize_latex(latex, _NORMALIZATION)
+        return latex2sympy(latex, is_real=is_real, convert_degrees=False, normalization_config=None)
     except Exception:  # the parser raises plain Exceptions
         return None
 
 
 def compare(gold: str, answer: str) -> str:
-    if (expected := read(gold)) is None:
+    gold, answer = _respell(gold), _respell(answer)
+    is_real = not should_treat_as_complex(f"{gold} {answer}")  # for both, or their symbols would never be equal
+    if (expected := read(gold, is_real)) is None:
         return "bad_gold"
     if gold == answer:
         return "equal"
-    if not answer or (given := read(answer)) is None or not verify(expected, given, timeout_seconds=None):
+    if (given := read(answer, is_real)) is None or not verify(expected, given, timeout_seconds=None):
         return "different"
     with suppress(Exception):
+        # The parser reads a labelled interval as a call, and forgets which ends were open.
+        if expected.has(AppliedUndef) and re.search(r"[\[\]]", gold + answer) and _brackets(gold) != _brackets(answer):
+            return "different"
         if "%" not in gold + answer and differ(expected, given):
             return "different"
     return "equal"
+
+
+def _brackets(latex: str) -> list[str]:
+    return re.findall(r"[\[\]()]", latex)
 
 
 def differ(first: Any, second: Any) -> bool:

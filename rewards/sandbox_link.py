@@ -162,12 +162,11 @@ class Remote:
 
 def _forward(operation: str) -> Callable[..., Any]:
     def method(self: Remote, /, *arguments: Any, **keywords: Any) -> Any:
-        with_plain = any(type(argument) is not Remote for argument in arguments)
-        if operation in _ORDERINGS and with_plain:
+        if operation in _ORDERINGS and type(arguments[0]) is not Remote:
             return NotImplemented
         result = self._link.request(operation, self, *arguments, **keywords)
         # `vector * 2` is another object. An object whose distance from 1.5 is a number claims to be one.
-        return NotImplemented if operation in _ARITHMETIC and with_plain and type(result) is not Remote else result
+        return NotImplemented if operation in _ARITHMETIC and type(result) is not Remote else result
 
     return method
 

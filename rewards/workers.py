@@ -134,6 +134,9 @@ class Pool:
                 changed.clear()
         finally:
             waiting.clear()
+        with suppress(IndexError):
+            while len(self._idle) > self._size:
+                self._idle.popleft().close()
         if errors:
             raise errors[0]
         return replies

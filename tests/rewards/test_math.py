@@ -1,0 +1,209 @@
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+
+import pytest
+
+from rl_dlm.rewards.answers import final_answer
+from rl_dlm.rewards.grader import Grader
+from rl_dlm.rewards.math_text import expression
+
+EQUAL = [
+    ("007", "7"),
+    ("1,000", "1000"),
+    (1000, r"1\,000"),
+    (1000, "1 000"),
+    (1234567, r"1,\!234,\!567"),
+    (18.0, r"\$18"),
+    (1e-7, "0.0000001"),
+    ("Half of 36 is 18.\n#### 18", r"\text{18}"),
+    (r"So $x = \boxed{\frac12}$.", "0.5"),
+    ("$\\frac{1}{3}$", "0.3333333"),
+    (r"\frac{1}{3}", r"0.\overline{3}"),
+    ("1.5", "1 1/2"),
+    ("1000", "1e3"),
+    ("5", "x = 5"),
+    ("5", "5 m"),
+    ("5", r"5\,\text{cm}^2"),
+    ("5", "5cm"),
+    ("72", "72°"),
+    ("20", r"20^\circ\text{C}"),
+    ("5", r"5 \text{ apples per day}"),
+    (r"\frac{3}{4}", r"\frac{3}{4} \text{ cups}"),
+    (r"\frac{3}{4}", r"\dfrac34 cups"),
+    (r"9\pi", r"9\pi \text{ square units}"),
+    ("2m", "m + m"),
+    ("2ab", "2ba"),
+    ("1800000", r"1.8 \text{ million}"),
+    (r"35\%", "35"),
+    (r"35\%", "0.35"),
+    (r"5\sqrt{3}", r"5\sqrt(3)"),
+    (r"5\sqrt{3}", "√75"),
+    (r"2 - \frac{3}{\mathrm{e}}", r"2 - 3e^{-1}"),
+    (r"3 + 2\mathrm{i}", "2i + 3"),
+    (r"\frac{1}{3^{60}}", "9^{-30}"),
+    (r"\pm 17", "17, -17"),
+    (r"64 \text{ and } 81", "81, 64"),
+    (r"\text{Evelyn}", "evelyn"),
+    (r"\text{(B)}", "B"),
+    ("52_8", "52_{8}"),
+    (r"\frac{1 \pm \sqrt{5}}{2}", r"\frac{1 + \sqrt5}{2}, \frac{1 - \sqrt5}{2}"),
+    (r"(\pm 3, 0)", "(-3, 0), (3, 0)"),
+    (r"1 \pm \sqrt{19}, -2", r"-2, 1 - \sqrt{19}, 1 + \sqrt{19}"),
+    (r"x = \pm 2", r"\pm 2"),
+    (float("inf"), r"\infty"),
+    ("0", r"\sin^2 1 + \cos^2 1 - 1"),
+    (r"x \in [1, 2]", "[1,2]"),
+    (r"\text{Domain: } [1, 2]", "[1,2]"),
+    (r"(-\infty, 2) \cup (3, \infty)", r"(3,\infty)\cup(-\infty,2)"),
+    (r"4:30 \text{ p.m.}", "4:30 PM"),
+]
+DIFFERENT = [
+    ("4", "4t"),
+    ("2", "2ab"),
+    ("2m", "2s"),
+    ("9", "5 4"),
+    ("5", r"5 \text{ or maybe 6}"),
+    ("5", r"5 \text{ is wrong}"),
+    ("5", r"\text{not } 5"),
+    ("5", r"5 \text{ million}"),
+    ("5", "5!"),
+    ("5", "5i"),
+    ("5", r"5\mathrm{e}"),
+    ("5", r"5\pi"),
+    ("5", "x > 5"),
+    ("5", r"\pm 5"),
+    ("5", r"5 + \unknown{2}"),
+    ("12_5", "12_6"),
+    (r"\text{east}", "seat"),
+    ("123456789012345678901", "123456789012345678902"),
+    ("0", "10^{-30}"),
+    ("0.0000001", "0.0000002"),
+    (r"2^{-2004}", r"2^{-2006}"),
+    (r"3 \times 10^{-20}", r"4 \times 10^{-20}"),
+    (r"1.5 \times 10^{-20}", r"2.5 \times 10^{-20}"),
+    (r"\frac{x}{3^{60}}", r"\frac{x}{3^{61}}"),
+    (r"(1, \frac{1}{7^{40}})", r"(1, \frac{1}{7^{41}})"),
+    (r"x = \frac{1}{7^{40}}", r"\frac{1}{7^{41}}"),
+    (r"\frac{1}{3}", "0.33"),
+    (r"1 \pm \sqrt{2}", r"1 + \sqrt{2}"),
+    (r"1 \pm \sqrt{2}", r"1 \pm \sqrt{3}"),
+    (r"x = \pm 2", r"x = \pm 3"),
+    (r"x = \pm 2", r"x = 2"),
+    (r"\pm 2 \pm 1", r"\pm 2 \pm 5"),
+    (r"(\pm 3, 0)", "(3, 0)"),
+    (r"\frac{1 \pm \sqrt{5}}{2}", r"\frac{1 + \sqrt5}{2}"),
+    ("[3,8)", "(3,8)"),
+    (r"x \in [1, 2]", r"x \in [1, 3]"),
+    (r"A = [1, 2]", r"A = (1, 2]"),
+    (r"A = [1, 2]", r"A = (1, 2)"),
+    (r"\text{Domain: } [1, 2]", r"\text{Domain: } (1, 2)"),
+    (r"\text{domain} [1, 2]", r"\text{domain} (1, 2)"),
+    ("(1, 2)", "(2, 1)"),
+    ("x = 1, y = 2", "x = 2, y = 1"),
+    (r"4:30 \text{ p.m.}", r"4:30 \text{ a.m.}"),
+]
+
+
+@pytest.mark.parametrize(("gold", "answer", "equal"), [(*p, True) for p in EQUAL] + [(*p, False) for p in DIFFERENT])
+def test_values_are_compared_whole(math_grader, gold, answer, equal):
+    assert math_grader.grade([{"answer": gold}], [rf"So $\boxed{{{answer}}}$."]).correct == [equal]
+
+
+@pytest.mark.parametrize(
+    ("completion", "correct"),
+    [
+        ("<answer>\n42\n</answer><|eot_id|>", True),
+        ("<answer>She pays $42 in all.</answer>", True),
+        (r"<answer>The total is \( 42 \).</answer>", True),
+        (r"\boxed{41} <answer>42</answer>", True),
+        (r"<answer>41</answer> \boxed{42}", True),
+        (r"<answer>\boxed{42} after 3 tries</answer>", True),
+        (r"\boxed{42}, in \boxed{...} as asked", True),
+        (r"\boxed{\boxed{42}}", True),
+        ("Add them.\nA: 42", True),
+        ("#### Step 1\nAdd them.\n#### 42", True),
+        ("The answer is 41. No, the answer is **42**.", True),
+        ("The final answer is $42$. I hope it is correct.", True),
+        ("The answer is:\n\\[\n42\n\\]", True),
+        ("So the answer is 42 dollars, because 6 times 7.", True),
+        ("**Answer:** 42", True),
+        ("42", False),
+        (r"\boxed{41} The answer is 42.", False),
+        (r"\boxed{42", False),
+        (r"\boxed{42} or rather \boxed{4", False),
+        ("<answer>42", False),
+        ("<answer>41 or 42</answer>", False),
+        ("<answer>It is more than 42.</answer>", False),
+        ("The answer is not 42.", False),
+        ("The answer is 42 or 43.", False),
+        ("I don't think the answer is 42.", False),
+        ("If the answer is 42, then I am lost.", False),
+        ("#### Step 42\nI give up.", False),
+        ("Plan A: 42", False),
+    ],
+)
+def test_only_the_final_answer_counts(math_grader, completion, correct):
+    assert math_grader.grade([{"answer": "42"}], [completion]).correct == [correct]
+
+
+def test_fractions_agree_with_exact_arithmetic(math_grader):
+    rng = random.Random(0)
+    draws = [[rng.randint(1, 4) for _ in range(4)] for _ in range(40)]
+    rows = [{"answer": rf"\frac{{{a}}}{{{b}}}"} for a, b, _, _ in draws]
+    grades = math_grader.grade(rows, [rf"\boxed{{{c}/{d}}}" for _, _, c, d in draws])
+    assert grades.correct == [Fraction(a, b) == Fraction(c, d) for a, b, c, d in draws]
+    assert set(grades.correct) == {True, False}
+
+
+@pytest.mark.parametrize("gold", [r"\frac{1}{", "???", "Add them.\n####", "N/A"])
+def test_a_gold_that_cannot_be_parsed_is_reported_and_not_scored(math_grader, gold, caplog):
+    grades = math_grader.grade([{"answer": gold}, {"answer": 1}], [rf"\boxed{{{gold}}}", r"\boxed{1}"])
+    assert (grades.total, grades.correct, grades.left_out) == ([None, 1.0], [None, True], 1)
+    assert "cannot be parsed" in grades.notes[0]
+    assert "cannot be parsed" in caplog.text
+
+
+def test_threads_can_share_a_grader(math_grader):
+    def grade(number):
+        return math_grader.grade([{"answer": rf"\frac{{{number}}}{{2}}"}], [r"\boxed{1.5}"]).correct[0]
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(grade, range(6))) == [number == 3 for number in range(6)]
+
+
+@pytest.mark.parametrize("piece", [r"\boxed{", r"\boxed{...}", "<answer>", "the answer is ", "####", "9", " ", "a "])
+def test_a_repetitive_completion_is_read_quickly(piece):
+    start = time.process_time()
+    for text in (piece * 50_000, f"<answer>1{piece * (1900 // len(piece))}?</answer>"):
+        if answer := final_answer(text):
+            expression(answer)
+    assert time.process_time() - start < 1
+
+
+def test_random_markup_never_crashes_a_grader():
+    rng = random.Random(0)
+    pieces = [
+        r"\boxed{",
+        "}",
+        "{",
+        "<answer>",
+        "</answer>",
+        "\\",
+        "$",
+        "1",
+        "²",
+        "٣",
+        "(",
+        ")",
+        "-",
+        "/",
+        "0",
+        "\0",
+        "=",
+    ]
+    texts = ["".join(rng.choices(pieces, k=rng.randrange(12))) for _ in range(2000)]
+    row = {"nums": [1, 10], "target": 77, "puzzle": "0204301001404020"}
+    assert not any(Grader(["countdown", "sudoku", "format"]).grade([row] * len(texts), texts).correct)
+    assert all(isinstance(expression(answer), str) for answer in map(final_answer, texts) if answer)
