@@ -13,7 +13,7 @@ from rl_dlm.models.layout import to_authors
 from rl_dlm.models.load import load_model
 from rl_dlm.models.save import record_of, save_model, untied, write_shards
 from rl_dlm.models.source import is_adapter, read_record, write_files
-from rl_dlm.models.weights import open_tensors
+from rl_dlm.models.stored import open_tensors
 
 
 def _own_dtype(name: str) -> str:

@@ -17,8 +17,9 @@ from rl_dlm.models.families import find_family
 from rl_dlm.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, locate, read_json
 from rl_dlm.models.source import AUTHORS_FOLDER, MERGED_FOLDER, Base, Source, find_base, is_adapter, read_record
 from rl_dlm.models.spec import Attention, BlockOrigin
+from rl_dlm.models.stored import files_fingerprint, fingerprint
 from rl_dlm.models.tokenizer import has_tokenizer, load_tokenizer
-from rl_dlm.models.weights import files_fingerprint, fingerprint, load_backbone
+from rl_dlm.models.weights import load_backbone
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:

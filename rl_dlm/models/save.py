@@ -26,7 +26,8 @@ from rl_dlm.models.source import (
     is_adapter,
     write_files,
 )
-from rl_dlm.models.weights import check_tensors, files_fingerprint, gathered, open_tensors
+from rl_dlm.models.stored import files_fingerprint, open_tensors
+from rl_dlm.models.weights import check_tensors, gathered
 
 SHARD_SIZE = "5GB"
 

@@ -1,16 +1,14 @@
 """Weight files into a stock model: checked first, then read one tensor at a time."""
 
-import hashlib
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
@@ -20,57 +18,10 @@ from rl_dlm.models.backbone import skeleton
 from rl_dlm.models.families import Family
 from rl_dlm.models.files import no_progress_bars
 from rl_dlm.models.layout import split_experts, stock_names
+from rl_dlm.models.stored import StoredExperts, open_tensors
 
 # Buffers that older releases saved, and BERT's next-sentence head.
 _UNUSED = re.compile(r"(rotary_emb\.inv_freq|position_ids|\.attn\.(masked_)?bias)$|(^|\.)(pooler|seq_relationship)\.")
-_SAMPLED_VALUES = 64
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """A tensor, or some rows of one, that stays on disk until it is indexed."""
-
-    file: Any
-    name: str
-    rows: slice | None = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        shape = self.file.get_slice(self.name).get_shape()
-        return tuple(shape) if self.rows is None else (len(range(shape[0])[self.rows]), *shape[1:])
-
-    @property
-    def dtype(self) -> str:
-        return self.file.get_slice(self.name).get_dtype()
-
-    def __getitem__(self, index: Any) -> Tensor:
-        tensor = self.file.get_tensor(self.name)
-        return (tensor if self.rows is None else tensor[self.rows].clone())[index]
-
-
-def open_tensors(files: Sequence[Path], *, mapped: bool = False) -> dict[str, StoredTensor]:
-    """Unless `mapped`, reading copies: a model then neither depends on the files nor keeps their pages resident."""
-    tensors: dict[str, StoredTensor] = {}
-    for path in files:
-        try:
-            file = safe_open(path, "pt", backend="mmap" if mapped else "pread")
-        except (SafetensorError, OSError) as error:
-            raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from error
-        tensors |= {name: StoredTensor(file, name) for name in file.offset_keys()}
-    return tensors
-
-
-def fingerprint(tensors: Iterable[Tensor]) -> str:
-    """A hash of the first values of each tensor. Adapter folders store it, so it must never change."""
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(tensor.detach().flatten()[:_SAMPLED_VALUES].float().cpu().numpy().tobytes())
-    return digest.hexdigest()
-
-
-def files_fingerprint(files: Sequence[Path]) -> str:
-    tensors = open_tensors(files, mapped=True)
-    return fingerprint(tensors[name][...] for name in sorted(tensors))
 
 
 def gathered(parameters: Iterable[Tensor]) -> AbstractContextManager[Any]:
@@ -136,6 +87,14 @@ def stock_tensors(
     return tensors
 
 
+def _stack_experts(tensors: dict[str, Any], model: PreTrainedModel) -> None:
+    """transformers would read ahead of its own stacking, and so hold many experts twice."""
+    for name, stacked in model.state_dict().items():
+        if name not in tensors and name not in model.all_tied_weights_keys:
+            matrices = [tensors.pop(matrix) for matrix in split_experts({name: stacked})]
+            tensors[name] = StoredExperts(matrices, stacked.shape)
+
+
 def _nf4(dtype: torch.dtype) -> BitsAndBytesConfig:
     if not find_spec("bitsandbytes"):
         raise UserError("`load_in_4bit` needs bitsandbytes: pip install 'rl-dlm[4bit]'")
@@ -158,6 +117,8 @@ def load_backbone(
     if sharded:  # Rank 0 reads each tensor from the mapped files and scatters it; the others need only shapes.
         place = "cpu" if torch.distributed.get_rank() == 0 else "meta"
         tensors = {name: tensor[...].to(place) for name, tensor in tensors.items()}
+    else:
+        _stack_experts(tensors, model)
     with no_progress_bars():
         return type(model).from_pretrained(
             None,

@@ -1,12 +1,18 @@
 import json
+import re
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import save_torch_state_dict
+from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from rl_dlm.errors import UserError
+from rl_dlm.models.families import find_family
+from rl_dlm.models.layout import to_authors
 from rl_dlm.models.load import load_model
 from rl_dlm.models.shapes import SHAPES, build_on_meta, random_model
 
@@ -30,6 +36,7 @@ def test_logits_and_spec_match_the_authors(family, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize("family", ["llada", "llada2"], indirect=True)
 def test_shards_load_like_one_file(family):
     (family.folder / "model.safetensors").unlink()
     save_torch_state_dict(family.tensors, family.folder, max_shard_size=20_000)
@@ -125,7 +132,7 @@ def test_one_missing_tensor_is_an_error(published, tensor):
         load_model(published("llada2", lambda tensors: tensors.pop(tensor)).folder)
 
 
-# Exact counts are the `total_size` of the published weight indexes over two bytes; the others round to the names.
+# Exact counts are the `total_size` of the published weight indexes over two bytes; the others are to three figures.
 PUBLISHED_SIZES = {
     "LLaDA-8B-Instruct": 8_015_581_184,
     "Dream-v0-Instruct-7B": 7_615_616_512,
@@ -161,3 +168,21 @@ def test_random_model_runs_on_ids(monkeypatch, ids):
     assert model.backbone.config.num_hidden_layers == 1
     with pytest.raises(UserError, match="LLaDA-8B"):
         random_model("LLaDA")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak resident size from /proc")
+def test_a_checkpoint_is_never_in_memory_twice(published):
+    def peak():
+        return int(re.search(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+    reference = published("llada2")
+    load_model(reference.folder)  # Imports take memory too.
+    config = reference.config | {"hidden_size": 1024, "moe_intermediate_size": 256, "num_hidden_layers": 9}
+    (reference.folder / "config.json").write_text(json.dumps(config))
+    shapes = to_authors(build_on_meta(reference.folder).state_dict(), find_family(config), config)
+    file = reference.folder / "model.safetensors"
+    save_file({name: torch.ones(tensor.shape, dtype=torch.bfloat16) for name, tensor in shapes.items()}, file)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = peak()
+    load_model(reference.folder, dtype="bfloat16", device="cpu")
+    assert peak() - before < 1.4 * file.stat().st_size

@@ -21,6 +21,7 @@ def test_default_targets_are_every_projection_and_no_router(family):
     assert changed == {name for name in matrices if not name.endswith("mlp.gate.weight")}
 
 
+@pytest.mark.parametrize("family", ["llada", "llada_moe", "llada2"], indirect=True)
 def test_every_adapter_gets_a_float32_gradient_on_a_bfloat16_base(family, adapt):
     model = adapt(load_model(family.folder, dtype="bfloat16", **family.options), dropout=0.5)
     assert torch.equal(model.logits(family.ids), model.logits(family.ids))

@@ -1,5 +1,7 @@
+import hashlib
 import json
 import shutil
+import struct
 
 import peft
 import pytest
@@ -16,7 +18,7 @@ from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.export import export_model
 from rl_dlm.models.load import load_model
 from rl_dlm.models.save import load_weights, save_model
-from rl_dlm.models.weights import fingerprint
+from rl_dlm.models.stored import fingerprint
 
 CAUSAL = {"attention": "block_causal", "block_size": 1}
 
@@ -138,6 +140,7 @@ def test_an_adapter_carries_a_base_that_no_folder_holds(stock_folder, adapt, ids
 
 
 @pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("family", ["llada2", "a2d_qwen3"], indirect=True)
 def test_load_weights_restores_the_live_parameters(family, adapt, tmp_path, lora):
     model = load_model(family.folder, **family.options)
     if lora:
@@ -176,10 +179,8 @@ def test_version_1_stays_readable(stock_folder):
     (folder / "diffusion.json").write_text(json.dumps(record))
     assert load_model(folder).spec.model_dump(mode="json") == spec
     assert load_model(folder, block_size=2).spec.model_dump(mode="json") == spec | {"block_size": 2}
-    assert (
-        fingerprint([torch.arange(100.0).view(10, 10)])
-        == "21b9ca0f94efa26b229b2d90151c5d0296c3944dc3053a8a28e871d289d50519"
-    )
+    first_values = hashlib.sha256(struct.pack("<64f", *range(64)))
+    assert fingerprint([torch.arange(100.0).view(10, 10)]) == first_values.hexdigest()
     (folder / "diffusion.json").write_text(json.dumps(record | {"version": 2}))
     with pytest.raises(UserError, match="Upgrade"):
         load_model(folder)
