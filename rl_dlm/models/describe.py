@@ -16,8 +16,12 @@ _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|role_end|>")
 _TEXT_END = "<|endoftext|>"
 
 
-def _ids(value: int | list[int] | None) -> list[int]:
-    return [] if value is None else [value] if isinstance(value, int) else value
+def _ids(config: Config, key: str) -> list[int]:
+    value = config.get(key)
+    ids = value if isinstance(value, list) else [] if value is None else [value]
+    if not all(isinstance(token_id, int) and token_id >= 0 for token_id in ids):
+        raise UserError(f"{key} in config.json or generation_config.json is {value!r}. Write ids as whole numbers.")
+    return ids
 
 
 class _Tokens:
@@ -41,7 +45,7 @@ class _Tokens:
         return [self.vocabulary[token] for token in tokens if token in self.vocabulary]
 
     def _configured(self, key: str) -> list[int]:
-        return [token_id for config in self.configs for token_id in _ids(config.get(key))]
+        return [token_id for config in self.configs for token_id in _ids(config, key)]
 
     def _unused(self) -> str:
         roles = {*self.tokenizer.special_tokens_map.values(), *_TURN_ENDS, _TEXT_END}

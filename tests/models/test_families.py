@@ -115,6 +115,7 @@ def test_a_key_that_the_authors_ignore_is_ignored(published, name):
         ("llada_moe", {"clip_qkv": 8.0}, "clip_qkv"),
         ("sdar", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "sliding"),
         ("sdar", {"hidden_size": "wide"}, "hidden_size"),
+        ("llada", {"mask_token_id": "121"}, "mask_token_id.*whole numbers"),
         ("sdar", {"quantization_config": {}}, "already quantised"),
         ("sdar", {"num_hidden_layers": 3}, "11 missing: model.layers.2"),
         ("llada", {"n_layers": 1}, "9 unexpected: model.layers.1"),
