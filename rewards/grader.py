@@ -111,6 +111,9 @@ class Grader:
                 f"No row has the columns of its reward: {needs}. The columns are {columns}. "
                 "Rename or map the right one, or choose another reward."
             )
+        for grader in graders:
+            if not any(applies[grader]):
+                logger.warning("The %s reward applies to none of these rows: it needs %s.", grader.name, grader.columns)
         # A format reward applies to every row, which must not hide a row that lacks its answer.
         found = zip(*(each for reward, each in applies.items() if not isinstance(reward, FormatReward)), strict=True)
         for number, (row, rewards) in enumerate(zip(rows, found, strict=True), 1):

@@ -41,7 +41,8 @@ def start_worker(options: CodeOptions, timeout: float) -> Worker:
         raise RewardError(
             f"The code reward runs programs under bubblewrap, which does not work here. {error}\n"
             "Install it (`apt install bubblewrap`) and allow user namespaces. Or, if the programs may reach your files "
-            "and network, give the reward `options: {sandbox: limits_only}` (`--option sandbox=limits_only` to `score`)."
+            "and network, give the reward `options: {sandbox: limits_only}` "
+            "(for `score`, `--option sandbox=limits_only`)."
         ) from None
     return worker
 

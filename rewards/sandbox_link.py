@@ -24,7 +24,7 @@ class Link:
     """One end of the connection. It serves the other end's requests while it waits for a reply."""
 
     def __init__(self, reader: int, writer: int, limit: int) -> None:
-        self._reader, self._writer, self._limit = open(reader, "rb"), open(writer, "wb"), limit  # noqa: PTH123, SIM115
+        self._reader, self._writer, self._limit = open(reader, "rb"), open(writer, "wb"), limit  # noqa: SIM115
         self._mine: dict[int, Any] = {}
         self._theirs: dict[int, Any] = {}
 

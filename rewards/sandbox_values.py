@@ -50,7 +50,7 @@ _RECORDS: dict[str, tuple[type, Callable[[Any], list[Any]], Callable[..., Any]]]
 _BUILDERS: dict[str, Callable[..., Any]] = {
     **{tag: build for tag, (_, _, build) in _RECORDS.items()},
     **_COLLECTIONS,
-    **{tag: lambda pairs, kind=kind: kind(dict(pairs)) for tag, kind in _MAPPINGS.items()},  # type: ignore[misc]
+    **{tag: lambda pairs, kind=kind: kind(dict(pairs)) for tag, kind in _MAPPINGS.items()},
     "namedtuple": lambda fields, items: namedtuple("Record", fields, rename=True)(*items),
     "keys": lambda items: dict.fromkeys(items).keys(),
     "values": lambda items: dict(enumerate(items)).values(),
@@ -90,7 +90,7 @@ def _take_apart(value: Any, kind: type) -> tuple[str, list[Any]] | None:
             return tag, parts(value)
     if kind in _VIEWS:
         return _VIEWS[kind], [list(value)]
-    if kind is type and _TYPES.get(value.__name__) is value:
+    if kind is type and value in _TYPES.values():
         return "type", [value.__name__]
     numpy = sys.modules.get("numpy")
     if numpy and issubclass(kind, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufcU":

@@ -31,7 +31,8 @@ def grade_saved(rows: Sequence[Row], reward: Mapping[str, Any], source: str) -> 
             except RewardError as error:
                 raise RewardError(f"{source}, rows {start + 1} to {start + len(batch)}: {error}") from None
             for total, correct, note in zip(grades.total, grades.correct, grades.notes, strict=True):
-                note = note or ("the reward does not apply to it." if total is None else None)
+                if total is None and note is None:
+                    note = "the reward does not apply to it."
                 results.append({"reward": total, "correct": correct} | ({"note": note} if note else {}))
     unscored = [(number, result["note"]) for number, result in enumerate(results, 1) if result["reward"] is None]
     for number, note in unscored[:_MAX_LISTED]:

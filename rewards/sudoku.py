@@ -1,10 +1,11 @@
 """The `sudoku` reward: 4x4 and 9x9 grids, graded by the rules, so that every valid solution passes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 from itertools import islice
 from math import isqrt
+from operator import itemgetter, ne
 
 from .answers import final_answer, without_special_tokens
 from .base import FAIL, PASS, Outcome, Row, Score, TaskGrader, cell
@@ -36,13 +37,14 @@ class SudokuGrader(TaskGrader[str]):
         return [self._score(puzzle, _read_grid(text)) for puzzle, text in zip(problems, texts, strict=True)]
 
     def _score(self, puzzle: str, grid: str) -> Score:
-        if not _keeps_clues(puzzle, grid):
+        clues = _clue_getter(puzzle)
+        if len(grid) != len(puzzle) or clues(grid) != clues(puzzle):
             return FAIL
         if _is_solved(grid):
             return PASS
         if not self._partial or "0" not in puzzle:
             return FAIL
-        wrong = min((sum(map(str.__ne__, grid, solution)) for solution in _solutions(puzzle)), default=None)
+        wrong = min((sum(map(ne, grid, solution)) for solution in _solutions(puzzle)), default=None)
         return FAIL if wrong is None else Score(1 - wrong / puzzle.count("0"), False)
 
 
@@ -71,8 +73,11 @@ def _read_grid(text: str) -> str:
     return (grid.removesuffix(".") if len(grid) in (17, 82) else grid).translate(_BLANKS)
 
 
-def _keeps_clues(puzzle: str, grid: str) -> bool:
-    return len(grid) == len(puzzle) and all(clue in ("0", digit) for clue, digit in zip(puzzle, grid, strict=True))
+@lru_cache(maxsize=4096)
+def _clue_getter(puzzle: str) -> Callable[[str], object]:
+    """Picks from a grid the cells that hold this puzzle's clues."""
+    cells = [index for index, clue in enumerate(puzzle) if clue != "0"]
+    return itemgetter(*cells) if cells else len
 
 
 @cache

@@ -22,7 +22,10 @@ def warm_start(folder: Path, seed: int, overwrite: bool = False, overrides: Sequ
     from rl_dlm.models.save import save_model
     from rl_dlm.models.tiny import tiny_model
 
-    places = [path_override("model.name", folder / "untrained"), path_override("training.output_dir", folder / "warm-start")]
+    places = [
+        path_override("model.name", folder / "untrained"),
+        path_override("training.output_dir", folder / "warm-start"),
+    ]
     recipe = load_recipe(BUNDLED / "sudoku-tiny-sft.yaml", [*places, f"training.seed={seed}", *overrides])
     try:
         save_model(tiny_model(seed, **model), folder / "untrained")

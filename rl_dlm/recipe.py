@@ -61,7 +61,9 @@ class Recipe(Section):
         if self.lora is None and self.model.load_in_4bit:
             raise UserError("A 4-bit model can only be trained through LoRA. Add a `lora` section.")
         prompts = {key: getattr(self.data, key) for key in PromptConfig.model_fields}
-        return dict(self.training) | prompts | {"sampling": self.sampling, "estimator": self.estimator, "eval": self.eval}
+        return (
+            dict(self.training) | prompts | {"sampling": self.sampling, "estimator": self.estimator, "eval": self.eval}
+        )
 
     def rl_config(self) -> DiffusionGRPOConfig:
         if not self.rewards:
@@ -95,7 +97,7 @@ _Loader.add_implicit_resolver(
 )
 
 
-def _parse(text: str | bytes, origin: str) -> Any:
+def parse_yaml(text: str | bytes, origin: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -151,7 +153,7 @@ def _override(tree: dict[str, Any], text: str) -> None:
             # A bare name stands for a section with only that key.
             node[index] = {} if child is None else {"name": child} if isinstance(child, str) else child
             node = node[index]
-        node[int(last) if isinstance(node, list) else last] = _anchored(_parse(raw, key), key, Path.cwd())
+        node[int(last) if isinstance(node, list) else last] = _anchored(parse_yaml(raw, key), key, Path.cwd())
     except UserError:
         raise
     except (AttributeError, IndexError, TypeError, ValueError):
@@ -176,13 +178,21 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     path = _find(str(name))
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES:,} bytes, the limit for a recipe. Is it the right file?")
-    tree = _anchored(_parse(path.read_bytes(), str(path)), "", path.absolute().parent)
+    # A bundled recipe's inputs are the outputs of other bundled recipes, which lie under the working folder.
+    folder = Path.cwd() if path.resolve().parent == BUNDLED.resolve() else path.absolute().parent
+    tree = _anchored(parse_yaml(path.read_bytes(), str(path)), "", folder)
     if not isinstance(tree, dict):
         raise UserError(f"{path} holds no recipe: it needs at least the sections `model` and `data`.")
+    return build_recipe(tree, overrides, str(name))
+
+
+def build_recipe(tree: dict[str, Any], overrides: Sequence[str], name: str) -> Recipe:
     for text in overrides:
         _override(tree, text)
     try:
         # A section that is named and left empty keeps its defaults.
-        return Recipe.model_validate({key: v for key, v in tree.items() if v is not None or key not in Recipe.model_fields})
+        return Recipe.model_validate(
+            {key: v for key, v in tree.items() if v is not None or key not in Recipe.model_fields}
+        )
     except ValidationError as error:
         raise UserError(f"{name}:\n  " + explain(error, Recipe).replace("\n", "\n  ")) from None

@@ -20,7 +20,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train.demo, train.train, train.sft, generate.generate, score.score, export.export):
+for command in (
+    train.demo,
+    train.train,
+    train.sft,
+    generate.generate,
+    score.score,
+    export.export,
+    analyse.variance,
+    analyse.plot,
+):
     app.command()(command)
 app.command("eval")(analyse.evaluate)
 

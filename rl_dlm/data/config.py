@@ -67,6 +67,14 @@ class SourceConfig(Section):
         return _OPTIONS[self.task](**self.options) if self.task in _OPTIONS else None
 
     @property
+    def needs_hub(self) -> bool:
+        """Whether a split has to be downloaded. Local paths are absolute once a recipe is loaded."""
+        splits = (self.train, self.eval) if self.max_eval_rows != 0 and self.evaluates_on == "test" else (self.train,)
+        names = [source.name if isinstance(source, HubSource) else source for source in splits]
+        from_task = self.task is not None and self.task not in _OPTIONS
+        return any(from_task if name is None else not Path(name).is_absolute() for name in names)
+
+    @property
     def evaluates_on(self) -> Literal["test", "validation"]:
         return self.eval_split or ("validation" if self.holdout and not (self.task or self.eval) else "test")
 

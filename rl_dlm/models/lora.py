@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import peft
+import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 from transformers import Conv1D, PreTrainedModel
@@ -112,7 +113,7 @@ def lora_config(model: DiffusionLM, settings: LoraSettings) -> peft.LoraConfig:
     )
 
 
-def add_lora(model: DiffusionLM, config: peft.LoraConfig) -> None:
+def add_lora(model: DiffusionLM, config: peft.LoraConfig, seed: int = 0) -> None:
     """Wraps `model.backbone` in place. Adapters are float32 whatever the base's dtype."""
     if not isinstance(config, peft.LoraConfig):
         raise UserError(f"Only LoRA is supported, not {type(config).__name__}. Pass a peft.LoraConfig.")
@@ -127,4 +128,6 @@ def add_lora(model: DiffusionLM, config: peft.LoraConfig) -> None:
         model.source = replace(model.source, base=None, merged_adapters=())
     config = copy.deepcopy(config)
     config.task_type = None  # A task's wrapper adds next-token generation, which a masked LM lacks.
-    model.backbone = wrap(model.backbone, config)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)  # peft draws from the global generator
+        model.backbone = wrap(model.backbone, config)

@@ -51,7 +51,12 @@ def deepspeed_config(config: TrainingConfig) -> dict[str, Any] | None:
         return None
     if find_spec("deepspeed") is None:
         raise UserError("training.deepspeed is set, but DeepSpeed is not installed. Run: pip install '.[deepspeed]'")
-    automatic = ("gradient_clipping", "gradient_accumulation_steps", "train_batch_size", "train_micro_batch_size_per_gpu")
+    automatic = (
+        "gradient_clipping",
+        "gradient_accumulation_steps",
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+    )
     base: dict[str, Any] = {"bf16": {"enabled": "auto"}, **dict.fromkeys(automatic, "auto")}
     if config.deepspeed in ZERO_STAGES:
         zero: dict[str, Any] = {"stage": ZERO_STAGES[config.deepspeed]}

@@ -156,7 +156,9 @@ class DiffusionTrainer(CheckpointingTrainer):
         most = ranks.most if self._sharded else int
         return Scorer(model, temperature, self._config.positions_per_pass, most, dropout)
 
-    def _sample(self, config: SamplingConfig, examples: Sequence[Example], keys: Sequence[Key], count: int) -> list[Rollout]:
+    def _sample(
+        self, config: SamplingConfig, examples: Sequence[Example], keys: Sequence[Key], count: int
+    ) -> list[Rollout]:
         in_step = self._sharded and not self._config.gather_for_rollouts
         sampler = Sampler(self.policy, config, ranks.most if in_step else int)
         prompts = [example.prompt_ids for example in examples]
@@ -164,7 +166,9 @@ class DiffusionTrainer(CheckpointingTrainer):
         with naming_memory_keys("sampling"), ready:
             return self._infer(lambda: sampler.sample(prompts, keys, count))
 
-    def _grade(self, examples: Sequence[Example], rollouts: Sequence[Rollout]) -> tuple[list[list[Episode]], dict[str, float]]:
+    def _grade(
+        self, examples: Sequence[Example], rollouts: Sequence[Rollout]
+    ) -> tuple[list[list[Episode]], dict[str, float]]:
         """The global batch's groups, and what the rewards logged, averaged over the ranks that logged it."""
         grader = self._grader
         assert grader is not None
@@ -189,7 +193,9 @@ class DiffusionTrainer(CheckpointingTrainer):
         metrics = {**self._eval_metrics(), "seconds": time.perf_counter() - started}
         target = self._config.eval.stop_at_accuracy
         if target is not None and "accuracy" not in metrics:
-            raise UserError("eval.stop_at_accuracy needs a reward that gives verdicts: math, countdown, sudoku or code.")
+            raise UserError(
+                "eval.stop_at_accuracy needs a reward that gives verdicts: math, countdown, sudoku or code."
+            )
         if target is not None and self.state.global_step and metrics["accuracy"] >= target:
             self._ended_early = self.control.should_training_stop = self.control.should_save = True
         metrics = {f"eval_{name}": value for name, value in metrics.items()}
@@ -204,7 +210,9 @@ class DiffusionTrainer(CheckpointingTrainer):
         if self._grader is None:
             return {}
         examples, keys = ranks.share(self._eval_examples), ranks.share(self._eval_keys())
-        groups, logged = self._grade(examples, self._sample(self._eval_sampling, examples, keys, self._config.eval.samples))
+        groups, logged = self._grade(
+            examples, self._sample(self._eval_sampling, examples, keys, self._config.eval.samples)
+        )
         for episode, *_ in groups[:EVAL_SAMPLES_LOGGED]:
             self._samples.append({"split": "eval", "prompt": episode.row["prompt"], **episode.record()})
         return {**logged, **summarise(groups), "rows": len(groups)}

@@ -41,7 +41,9 @@ class CheckpointingTrainer(Trainer):
     def train(self, resume_from_checkpoint: bool | None = False, *, overwrite: bool = False) -> Any:
         """Runs to the end and writes `final/`. A resume continues from the output folder's newest checkpoint."""
         if not isinstance(resume_from_checkpoint, bool | None):
-            raise UserError("resume_from_checkpoint is True or False. To start from a checkpoint, pass it as the model.")
+            raise UserError(
+                "resume_from_checkpoint is True or False. To start from a checkpoint, pass it as the model."
+            )
         resume = bool(resume_from_checkpoint)
         try:
             for change in ranks.on_first(lambda: self._folder.check(self._recipe, resume, overwrite)):
@@ -62,7 +64,9 @@ class CheckpointingTrainer(Trainer):
         if checkpoint is not None:
             progress = read_progress(checkpoint)
             if self.is_deepspeed_enabled and progress["processes"] != ranks.world_size():
-                raise UserError(f"DeepSpeed saved {checkpoint} on {progress['processes']} processes. Resume on as many.")
+                raise UserError(
+                    f"DeepSpeed saved {checkpoint} on {progress['processes']} processes. Resume on as many."
+                )
             if progress["step"] > self.args.max_steps:
                 raise UserError(f"{checkpoint} is past training.max_steps ({self.args.max_steps}). Raise it.")
             self._ended_early = progress["ended_early"]

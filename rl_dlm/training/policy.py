@@ -40,9 +40,7 @@ def loaded(model: DiffusionLM | ModelConfig) -> DiffusionLM:
 
 def make_trainable(model: DiffusionLM, lora: Lora, config: TrainingConfig) -> None:
     if lora is not None:
-        with torch.random.fork_rng():
-            torch.manual_seed(config.seed)  # peft draws from the global generator
-            add_lora(model, lora_config(model, lora) if isinstance(lora, LoraSettings) else lora)
+        add_lora(model, lora_config(model, lora) if isinstance(lora, LoraSettings) else lora, config.seed)
     elif isinstance(model.backbone, peft.PeftModel):
         raise UserError("This model has a live adapter. Load the adapter's folder, and pass a peft_config.")
     elif getattr(model.backbone, "is_loaded_in_4bit", False):

@@ -103,7 +103,9 @@ class RunFolder:
         except BlockingIOError:
             raise UserError(f"Another run is writing to {self.path}. Stop it first.") from None
         except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Set another training.output_dir.") from None
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Set another training.output_dir."
+            ) from None
         for path in (self.path / DISCARDED, self.staging, *(self._own_files() if overwrite else ())):
             self._discard(path)
         self.staging.write_text(yaml.safe_dump(dict(recipe), sort_keys=False, allow_unicode=True), encoding="utf-8")

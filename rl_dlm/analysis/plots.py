@@ -1,0 +1,125 @@
+"""Figures: runs beside each other, and estimators beside each other."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from rl_dlm.errors import UserError
+
+Lines = list[dict[str, float]]
+PHASES = {"seconds/rollout": "0.25", "seconds/reward": "0.55", "seconds/update": "0.8"}
+# Names come from users, and a dollar sign in one is no formula.
+STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
+
+
+def read_metrics(run: Path) -> Lines:
+    try:
+        text = (run / "metrics.jsonl").read_text(encoding="utf-8")
+        # What follows the last newline is a line that a live run is still writing.
+        lines = [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
+    except (OSError, ValueError) as error:
+        raise UserError(f"{run} is no run folder with a readable metrics.jsonl: {error}") from None
+    if not any("loss" in line for line in lines):
+        raise UserError(f"{run} has not finished a step yet.")
+    return lines
+
+
+def _arms(runs: Sequence[Path]) -> dict[str, list[Lines]]:
+    """Runs whose recipes differ only in seeds and places are one arm, named after its first run."""
+    arms: dict[str, list[Path]] = defaultdict(list)
+    for run in runs:
+        recipe = (
+            yaml.safe_load((run / "recipe.yaml").read_bytes()) if (run / "recipe.yaml").exists() else {"": str(run)}
+        )
+        recipe["training"] = {**recipe.get("training", {}), "seed": None, "output_dir": None}
+        arms[json.dumps(recipe, sort_keys=True)].append(run.absolute())
+    for depth in range(1, 64):
+        names = ["/".join(paths[0].parts[-depth:]) for paths in arms.values()]
+        if len(set(names)) == len(names):
+            break
+    return {
+        name + (f" ({len(paths)} seeds)" if len(paths) > 1 else ""): [read_metrics(path) for path in paths]
+        for name, paths in zip(names, arms.values(), strict=True)
+    }
+
+
+def elapsed(lines: Lines) -> dict[float, float]:
+    """Training seconds by step, without evaluation."""
+    seconds = np.cumsum([sum(line.get(phase, 0) for phase in PHASES) for line in lines])
+    return {line["step"]: float(total) for line, total in zip(lines, seconds, strict=True)}
+
+
+def _band(axes: Axes, seeds: list[Lines], key: str, by_time: bool, **style: Any) -> None:
+    series = [{line["step"]: line[key] for line in lines if key in line} for lines in seeds]
+    steps = sorted(set.intersection(*map(set, series)))
+    values = np.array([[one[step] for step in steps] for one in series])
+    clocks = [elapsed(lines) for lines in seeds]
+    x = np.mean([[clock[step] for step in steps] for clock in clocks], axis=0) if by_time else steps
+    axes.plot(x, values.mean(0), marker="o" if len(steps) < 30 else None, markersize=3, linewidth=1.3, **style)
+    axes.fill_between(x, values.min(0), values.max(0), color=style["color"], alpha=0.15, linewidth=0)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path, dpi=130)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot write the figure {path}: {error}") from None
+
+
+@rc_context(STYLE)
+def plot_runs(runs: Sequence[Path], path: Path) -> None:
+    """Lines are means over seeds, and bands their range."""
+    arms = _arms(runs)
+    present = {key for seeds in arms.values() for lines in seeds for line in lines for key in line}
+    training = "reward" if "reward" in present else "loss"
+    held_out = next((key for key in ("eval/accuracy", "eval/reward", "eval/loss") if key in present), training)
+    figure = Figure(figsize=(11, 7.5), layout="constrained")
+    (by_step, by_time), (on_policy, phases) = figure.subplots(2, 2)
+    for index, (name, seeds) in enumerate(arms.items()):
+        _band(by_step, seeds, held_out, False, color=f"C{index}", label=name)
+        _band(by_time, seeds, held_out, True, color=f"C{index}")
+        _band(on_policy, seeds, training, False, color=f"C{index}")
+        left = 0.0
+        for phase, grey in PHASES.items():
+            mean = float(np.mean([line.get(phase, 0) for lines in seeds for line in lines if "loss" in line]))
+            phases.barh(index, mean, left=left, height=0.6, color=grey)
+            left += mean
+    label = held_out.replace("eval/", "held-out ")
+    by_step.set(xlabel="step", ylabel=label)
+    by_time.set(xlabel="training seconds", ylabel=label)
+    on_policy.set(xlabel="step", ylabel=f"training {training}")
+    phases.set(xlabel="seconds a step", yticks=range(len(arms)), yticklabels=list(arms), ylim=(len(arms) - 0.3, -1.2))
+    handles = [Patch(color=grey, label=phase.removeprefix("seconds/")) for phase, grey in PHASES.items()]
+    phases.legend(handles=handles, ncols=3, loc="upper left")
+    figure.legend(loc="outside upper center", ncols=3)
+    _save(figure, path)
+
+
+@rc_context(STYLE)
+def plot_variance(rows: Sequence[dict[str, Any]], path: Path) -> None:
+    figure = Figure(figsize=(13, 1.6 + 0.32 * len(rows)), layout="constrained")
+    panels = {
+        "gradient_variance": "gradient variance",
+        "cosine": "cosine to the ELBO's gradient",
+        "variance": "variance of the estimate",
+        "positions": "positions a completion",
+    }
+    colours = ["C0" if row["unbiased"] else "0.7" for row in rows]
+    for axes, (key, title) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
+        values, lows, highs = (np.array([row[name] for row in rows]) for name in (key, f"{key}_low", f"{key}_high"))
+        axes.barh([row["estimator"] for row in rows], values, xerr=[values - lows, highs - values], color=colours)
+        axes.set(xlabel=title, ylim=(len(rows) - 0.4, -0.6))
+        axes.locator_params(axis="x", nbins=4)
+    handles = [Patch(color="C0", label="unbiased for the block ELBO"), Patch(color="0.7", label="another quantity")]
+    figure.legend(handles=handles, loc="outside upper center", ncols=2, title="Bars are means, with 95% intervals")
+    _save(figure, path)

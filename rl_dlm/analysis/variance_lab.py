@@ -1,0 +1,72 @@
+"""The variance comparison on a recipe's own model, prompts and rewards."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rl_dlm.analysis.variance import DEFAULT_ESTIMATORS, Batch, Spread, measure_estimators
+from rl_dlm.data.load import load_rows
+from rl_dlm.episodes import encode_rows, grade
+from rl_dlm.estimators.config import EstimatorConfig
+from rl_dlm.estimators.scorer import Scorer
+from rl_dlm.models.load import load_model
+from rl_dlm.models.lora import add_lora, lora_config
+from rl_dlm.models.merging import lora_merged
+from rl_dlm.randomness import generator
+from rl_dlm.recipe import Recipe
+from rl_dlm.rewards.grader import Grader
+from rl_dlm.rollout.sampler import Sampler
+
+
+def run_lab(recipe: Recipe, estimators: Sequence[Any] | None, repeats: int, fresh: int) -> list[dict[str, Any]]:
+    """Rows for the estimators on one batch. With `fresh` more batches of rollouts, also the total gradient variance."""
+    config = recipe.rl_config()
+    seed, size = config.seed, config.objective.group_size
+    chosen = [EstimatorConfig.model_validate(each) for each in estimators or (*DEFAULT_ESTIMATORS, config.estimator)]
+    configs = {each.label: each for each in chosen}
+    rows = load_rows(recipe.data, "train")
+    rows = [rows[index] for index in generator("data order", (seed, 0, 0)).permutation(len(rows))]
+    with Grader(recipe.rewards, config.on_reward_error) as grader:
+        grader.check(rows)
+        model = load_model(**recipe.model.model_dump())
+        if recipe.lora is not None:
+            add_lora(model, lora_config(model, recipe.lora), seed)
+        if config.activation_checkpointing:
+            model.backbone.activation_checkpointing_enable()
+            model.train().switch_dropout_off()
+        examples = encode_rows(rows, model.tokenizer, config)[: config.prompts_per_step]
+        sampler = Sampler(model, config.sampling)
+        scorer = Scorer(model, config.sampling.temperature, config.positions_per_pass)
+
+        def batch(number: int) -> Batch:
+            keys = [(seed, number + 1, index) for index in range(len(examples))]
+            with lora_merged(model):
+                rollouts = sampler.sample([example.prompt_ids for example in examples], keys, size)
+            rewards = [episode.reward for group in grade(grader, examples, rollouts)[0] for episode in group]
+            return Batch(scorer, rollouts, np.array(rewards, dtype=float), config.objective)
+
+        fixed = batch(0)
+        if not fixed.coefficients.any():
+            print(
+                "No group's rewards differ, so every gradient is zero. Raise training.prompts_per_step.",
+                file=sys.stderr,
+            )
+        results = []
+        for row in measure_estimators(fixed, list(configs.values()), repeats, seed):
+            results.append(row)
+            print(f"{len(results)}/{len(configs)}  {row['estimator']}", file=sys.stderr)
+        batches = [batch(number) for number in range(1, fresh + 1)]
+    for row in results if batches else ():
+        spread = Spread()
+        for number, other in enumerate(batches):
+            spread.add(other.draw(configs[row["estimator"]], seed, repeats + 1 + number).gradient)
+        row |= spread.variance().columns("total_gradient_variance")
+    return results
+
+
+def best_for_its_cost(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """Among unbiased estimators that draw masks: averaging k estimates divides the variance by k, at k times the cost."""
+    rivals = [row for row in rows if row["unbiased"] and row["gradient_variance"] > 0 and row["estimator"] != "exact"]
+    return min(rivals, key=lambda row: row["gradient_variance"] * row["positions"], default=None)

@@ -1,0 +1,108 @@
+"""`rl-dlm eval`, `variance` and `plot`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rl_dlm.cli.common import AsJson, Overrides, RecipeName, print_json, print_table, quiet_stdout
+from rl_dlm.errors import UserError
+
+
+def evaluate(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    trained: Annotated[
+        str | None, typer.Option(help="A model or adapter to evaluate beside the recipe's, with paired intervals.")
+    ] = None,
+    output_dir: Annotated[Path | None, typer.Option(help="For the generations. Default: OUTPUT_DIR/eval.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Evaluate on the recipe's held-out rows."""
+    from rl_dlm.analysis.evaluation import evaluate
+    from rl_dlm.analysis.intervals import describe
+    from rl_dlm.recipe import load_recipe
+
+    with quiet_stdout():
+        reports = evaluate(load_recipe(recipe, overrides or ()), trained, output_dir)
+    if as_json:
+        return print_json(reports)
+    last = reports[-1]
+    names = [name for name in last if f"{name}_low" in last and not name.endswith("_change")]
+    names = [name for name in names if name != "pass@1"] + ["tokens_per_pass", "truncated_share", "seconds"]
+    header = ["", "base", "trained", "change"] if trained else ["", "mean [95% interval]"]
+    changes = {name: [describe(last, f"{name}_change", "+.3f")] if trained else [] for name in names}
+    print_table(header, ([name, *(describe(row, name, ".3f") for row in reports), *changes[name]] for name in names))
+    return print(f"{last['n']:,} prompts. Generations: " + ", ".join(row["generations"] for row in reports))
+
+
+def _estimator(text: str) -> Any:
+    from pydantic import ValidationError
+
+    from rl_dlm.estimators.config import EstimatorConfig
+    from rl_dlm.recipe import parse_yaml
+    from rl_dlm.section import explain
+
+    try:
+        return EstimatorConfig.model_validate(parse_yaml(text, "--estimator"))
+    except ValidationError as error:
+        raise UserError(f"--estimator {text}: {explain(error, EstimatorConfig)}") from None
+
+
+def variance(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    estimator: Annotated[
+        list[str] | None, typer.Option(help="A name, or an `estimator` section in YAML. Can be repeated.")
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=3, help="Draws of the masks on the fixed rollouts.")] = 16,
+    fresh: Annotated[int, typer.Option(min=0, help="New batches of rollouts, for the total variance; or 0.")] = 8,
+    output_dir: Annotated[Path | None, typer.Option(help="For the JSON and figure. Default: OUTPUT_DIR.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare estimators on the recipe's model and one batch of its rollouts."""
+    from rl_dlm.recipe import load_recipe
+
+    loaded, chosen = load_recipe(recipe, overrides or ()), [_estimator(text) for text in estimator or ()]
+    loaded.rl_config()
+    if fresh in (1, 2):
+        raise UserError(f"--fresh is {fresh}, but a variance with an interval needs at least 3 batches. 0 skips it.")
+    from rl_dlm.analysis.intervals import describe
+    from rl_dlm.analysis.plots import plot_variance
+    from rl_dlm.analysis.variance_lab import best_for_its_cost, run_lab
+
+    with quiet_stdout():
+        rows = run_lab(loaded, chosen, repeats, fresh)
+    if as_json:
+        print_json(rows)
+    else:
+        figures = ["bias", "variance", "variance_between", "gradient_variance", "total_gradient_variance", "cosine"]
+        costs = ["views", "positions", "seconds"]
+        print_table(
+            ["estimator", *(name.replace("_", " ") for name in figures + costs)],
+            (
+                [row["estimator"] + " *" * (not row["unbiased"])]
+                + [describe(row, name) for name in figures]
+                + [f"{row[name]:.4g}" for name in costs]
+                for row in rows
+            ),
+        )
+        print("Means [95% intervals]. * estimates another quantity than the block ELBO.")
+        if best := best_for_its_cost(rows):
+            print(f"Least gradient variance for its cost, among the unbiased: {best['estimator']}")
+    folder = output_dir or Path(loaded.training.output_dir).expanduser()
+    plot_variance(rows, folder / "variance.png")
+    (folder / "variance.json").write_text(json.dumps(rows, indent=2) + "\n")
+    typer.echo(f"Wrote variance.json and variance.png in {folder}", err=True)
+
+
+def plot(
+    runs: Annotated[list[Path], typer.Argument(help="Run folders. Those that differ only in seed share a band.")],
+    output: Annotated[Path, typer.Option(help="A .png, .pdf or .svg file.")] = Path("runs.png"),
+) -> None:
+    """Draw one figure that compares runs."""
+    from rl_dlm.analysis.plots import plot_runs
+
+    plot_runs(runs, output)
+    print(f"Wrote {output}")

@@ -1,0 +1,149 @@
+"""Tiny models, and slow plain versions of the sampler and the ELBO that run on stock attention."""
+
+import copy
+from contextlib import contextmanager
+from itertools import combinations
+from math import comb
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM, ModernBertConfig, ModernBertForMaskedLM
+
+from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.spec import DiffusionSpec
+from rl_dlm.models.tiny import tiny_model
+
+STOP, MASK, VOCAB = 10, 11, 13
+KINDS = {
+    "block_causal": ("block_causal", "sequence_start", False),
+    "block_causal_shifted": ("block_causal", "sequence_start", True),
+    "block_causal_from_prompt_end": ("block_causal", "prompt_end", False),
+    "bidirectional": ("bidirectional", "prompt_end", False),
+    "bidirectional_shifted": ("bidirectional", "prompt_end", True),
+    "encoder": ("bidirectional", "prompt_end", False),
+}
+# Shorter than a block, on a border, and ending mid-block.
+PROMPTS = [[3, 1], [4, 1, 5, 9], [2, 6, 5, 3, 5, 8, 9], [7, 9, 3, 2, 3, 8, 4, 6], [2, 6, 4, 3, 3, 8, 3, 2, 7]]
+
+
+def make_model(kind="block_causal", block_size=4, seed=0):
+    attention, origin, shift = KINDS[kind]
+    sizes = dict(vocab_size=VOCAB, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        if kind == "encoder":
+            ids = dict.fromkeys(("pad_token_id", "eos_token_id", "bos_token_id", "cls_token_id", "sep_token_id"), STOP)
+            backbone = ModernBertForMaskedLM(ModernBertConfig(**sizes, **ids, local_attention=8, initializer_range=0.3))
+        else:
+            backbone = LlamaForCausalLM(LlamaConfig(**sizes, num_key_value_heads=2, initializer_range=0.2))
+    spec = DiffusionSpec(
+        attention=attention,
+        block_size=block_size,
+        block_origin=origin,
+        logit_shift=shift,
+        mask_id=MASK,
+        stop_ids=(STOP,),
+    )
+    return DiffusionLM(backbone, tiny_model(0, layers=1, width=4).tokenizer, spec).eval()
+
+
+@contextmanager
+def counting(model):
+    """The positions of each call of the body, and of each call of the head."""
+    body, head = [], []
+    hooks = [
+        model.backbone.get_input_embeddings().register_forward_hook(lambda _, x, y: body.append(x[0].numel())),
+        model.backbone.get_output_embeddings().register_forward_hook(lambda _, x, y: head.append(y[..., 0].numel())),
+    ]
+    yield body, head
+    for hook in hooks:
+        hook.remove()
+
+
+class Plain:
+    """One sequence at a time, with no cache and no packing."""
+
+    def __init__(self, model):
+        self.spec, self.size = model.spec, model.spec.block_size
+        self.backbone = copy.deepcopy(model.backbone)
+        self.backbone.set_attn_implementation("eager")
+
+    def block_of(self, prompt, position):
+        return (position - (len(prompt) if self.spec.block_origin == "prompt_end" else 0)) // self.size
+
+    def log_probs(self, prompt, ids, temperature=1.0):
+        blocks = torch.tensor([self.block_of(prompt, i) for i in range(len(ids))])
+        hidden = (blocks[None, :] > blocks[:, None]) & self.spec.block_causal
+        mask = None if "Bert" in type(self.backbone).__name__ else (hidden * -1e30)[None, None]
+        logits = self.backbone(input_ids=torch.tensor([ids]), attention_mask=mask).logits[0]
+        if self.spec.logit_shift:
+            logits = logits.roll(1, 0)
+        return (logits.index_fill(1, torch.tensor([MASK]), -torch.inf) / temperature).log_softmax(-1)
+
+    def blocks(self, prompt, length):
+        positions = range(len(prompt), len(prompt) + length)
+        numbers = sorted({self.block_of(prompt, i) for i in positions})
+        return [[i for i in positions if self.block_of(prompt, i) == number] for number in numbers]
+
+    @torch.no_grad()
+    def greedy(self, prompt, new_tokens, steps, order="confidence", threshold=None, stop=True):
+        """The response, and the step that revealed each token."""
+        length = new_tokens
+        while self.spec.block_causal and self.block_of(prompt, len(prompt) + length) == self.block_of(
+            prompt, len(prompt) + length - 1
+        ):
+            length += 1
+        ids, revealed, step = prompt + [MASK] * length, {}, 0
+        for block in self.blocks(prompt, length):
+            total = self.size if self.spec.block_causal else len(block)
+            for count in (total // steps + (i < total % steps) for i in range(steps)):
+                if not (masked := [i for i in block if i not in revealed]):
+                    break
+                p = self.log_probs(prompt, ids).exp()
+                top = p.topk(2).values
+                score = {
+                    "entropy": -torch.special.entr(p).sum(-1),
+                    "margin": top[:, 0] - top[:, 1],
+                    "left_to_right": -torch.arange(len(ids)),
+                }.get(order, top[:, 0]).tolist()
+                opens = [i for i in masked if self.block_of(prompt, i) != self.block_of(prompt, i - 1)]
+                forced = opens if self.spec.block_causal and self.spec.logit_shift else []
+                chosen = (forced + sorted(set(masked) - set(forced), key=score.__getitem__, reverse=True))[:count]
+                above = [i for i in masked if threshold is not None and (top[i, 0] > threshold or i in forced)]
+                for i in above if len(above) >= len(chosen) else chosen:
+                    ids[i], revealed[i] = int(p[i].argmax()), step
+                step += 1
+            if stop and STOP in ids[len(prompt) :]:
+                break
+        return [ids[i] for i in sorted(revealed)], [revealed[i] for i in sorted(revealed)]
+
+    def view_score(self, prompt, response, block, masked, canvas=None, temperature=1.0):
+        """The summed log-probability of the masked positions of one block."""
+        text = prompt + response
+        ids = [MASK if i in masked else token for i, token in enumerate(text[: block[-1] + 1])]
+        ids += [MASK] * (len(prompt) + (canvas or len(response)) - len(ids))
+        log_probs = self.log_probs(prompt, ids, temperature)
+        return sum(log_probs[i, text[i]] for i in masked)
+
+    def block_terms(self, prompt, response, **settings):
+        """For each block, every mask with its probability and its l_b."""
+        return [
+            [
+                (
+                    mask,
+                    1 / (len(block) * comb(len(block), m)),
+                    len(block) / m * self.view_score(prompt, response, block, mask, **settings),
+                )
+                for m in range(1, len(block) + 1)
+                for mask in combinations(block, m)
+            ]
+            for block in self.blocks(prompt, len(response))
+        ]
+
+    def elbo(self, prompt, response, **settings):
+        return sum(
+            chance * value for terms in self.block_terms(prompt, response, **settings) for _, chance, value in terms
+        )
+
+
+def gradient(value, backbone):
+    return torch.cat([g.flatten() for g in torch.autograd.grad(value, list(backbone.parameters()), retain_graph=True)])

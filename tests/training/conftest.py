@@ -1,0 +1,46 @@
+import pytest
+import yaml
+from oracles import make_model
+
+from rl_dlm.models.save import save_model
+
+REWARDS = '''
+import os, signal, time
+
+def digits(completions, **_):
+    return [sum(map(int, text)) / 10 for text in completions]
+
+def faulty(completions, trainer_state, step, fault, **_):
+    """Misbehaves once `step` updates are done, on the last rank, unless HEALTHY is set."""
+    last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+    if trainer_state.global_step == step and last and "HEALTHY" not in os.environ:
+        if fault == "raise":
+            raise KeyError("boom")
+        if fault == "huge":
+            return [1e300 * index for index in range(len(completions))]
+        os.kill(os.getpid(), getattr(signal, fault))
+    return [0.0] * len(completions)
+'''
+
+
+@pytest.fixture(scope="session")
+def workshop(tmp_path_factory):
+    """A folder with two tiny models, prompts of unequal length, rewards, and a recipe for them."""
+    folder = tmp_path_factory.mktemp("workshop")
+    for kind in ("block_causal", "bidirectional"):
+        save_model(make_model(kind), folder / kind)
+    rows = [f"{'31415926535'[: 1 + i % 9]},{'2718281828'[: 2 + i % 7]}" for i in range(11)]
+    (folder / "train.csv").write_text("\n".join(["prompt,completion", *rows]))
+    (folder / "eval.csv").write_text("\n".join(["prompt,completion", *rows[:5]]))
+    (folder / "rewards.py").write_text(REWARDS)
+    recipe = {
+        "model": {"name": "block_causal"},
+        "lora": {"r": 2},
+        "data": {"train": "train.csv", "eval": "eval.csv"},
+        "rewards": ["rewards.py:digits"],
+        "sampling": {"max_new_tokens": 10, "steps_per_block": 2},
+        "objective": {"group_size": 3, "updates_per_batch": 2, "kl_weight": 0.1},
+        "training": {"prompts_per_step": 3, "learning_rate": 0.01, "max_steps": 4, "save_steps": 1},
+    }
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    return folder
