@@ -13,5 +13,5 @@ training:
   learning_rate: 1e-3
   lr_scheduler_type: linear
   warmup_steps: 5
-  max_steps: 90
-  save_steps: 30
+  max_steps: 150
+  save_steps: 50

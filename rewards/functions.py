@@ -170,7 +170,7 @@ class FunctionReward(Reward):
             "prompts": prompts,
             "completions": [
                 [{"role": "assistant", "content": batch.texts[index]}]
-                if isinstance(prompt, list)
+                if isinstance(prompt, list) and any(isinstance(message, dict) for message in prompt[:1])
                 else batch.texts[index]
                 for index, prompt in zip(indices, prompts, strict=True)
             ],

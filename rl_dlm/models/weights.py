@@ -97,7 +97,7 @@ def _stack_experts(tensors: dict[str, Any], model: PreTrainedModel) -> None:
 
 def _nf4(dtype: torch.dtype) -> BitsAndBytesConfig:
     if not find_spec("bitsandbytes"):
-        raise UserError("`load_in_4bit` needs bitsandbytes: pip install 'rl-dlm[4bit]'")
+        raise UserError("`load_in_4bit` needs bitsandbytes: in your clone, run pip install '.[4bit]'")
     if is_deepspeed_zero3_enabled():
         raise UserError("ZeRO-3 cannot shard a 4-bit model. Use ZeRO-2, or leave `load_in_4bit` off.")
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
@@ -120,7 +120,7 @@ def load_backbone(
     else:
         _stack_experts(tensors, model)
     with no_progress_bars():
-        return type(model).from_pretrained(
+        backbone = type(model).from_pretrained(
             None,
             config=config,
             state_dict=tensors,
@@ -130,3 +130,8 @@ def load_backbone(
             generation_config=GenerationConfig(),
             use_kernels=False,
         )
+    for module in backbone.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            # Otherwise bitsandbytes repacks the weight at the first sampling pass, into a form with no backward.
+            module.support_avx512bf16_for_cpu = False
+    return backbone

@@ -32,7 +32,7 @@ def test_a_resume_between_two_updates_on_one_batch_equals_an_unbroken_run(worksh
         ("SIGTERM", Interrupted, "after step 3, and saved", 3),
         ("SIGINT", Interrupted, "after step 3, and saved", 3),
         ("raise", UserError, "(?s)faulty failed on sample.*boom.*checkpoint-2", 2),
-        ("huge", UserError, "(?s)not finite in step 3.*checkpoint-2", 2),
+        ("huge", UserError, r"(?s)faulty failed.*1e\+300.*checkpoint-2", 2),
     ],
 )
 def test_a_stopped_run_saves_and_resumes(workshop, tmp_path, monkeypatch, fault, error, message, saved):

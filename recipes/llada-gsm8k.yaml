@@ -1,0 +1,23 @@
+# LLaDA-8B-Instruct on GSM8K. Not run at full size.
+model: {name: GSAI-ML/LLaDA-8B-Instruct, dtype: bfloat16}
+lora: {r: 128, alpha: 64}
+data: {task: gsm8k}
+rewards:
+  - math
+  - {name: format, weight: 0.1}
+sampling: {max_new_tokens: 256, block_size: 32, steps_per_block: 16, temperature: 0.9, order: random}
+estimator: {name: full_block, shared: true, options: {views: 2, mirrored: true, focus: 0.8}}
+objective: {name: grpo, group_size: 8, updates_per_batch: 2}
+training:
+  output_dir: runs/llada-gsm8k
+  prompts_per_step: 16
+  learning_rate: 3e-6
+  weight_decay: 0.1
+  max_grad_norm: 0.2
+  max_steps: 2000
+  eval_steps: 200
+  save_total_limit: 3
+  activation_checkpointing: true
+  deepspeed: zero2
+eval:
+  sampling: {temperature: 0, order: confidence}

@@ -1,0 +1,48 @@
+"""What the benchmark compares with: sampling and scoring as they are plainly written, for prompts of whole blocks."""
+
+import torch
+from torch import Tensor
+
+from rl_dlm.analysis.meter import clock
+from rl_dlm.models.diffusion_lm import DiffusionLM
+
+
+def _block_logits(model: DiffusionLM, logits: Tensor, block: slice) -> Tensor:
+    mask_id = torch.tensor([model.spec.mask_id], device=logits.device)
+    return logits[:, block].float().index_fill(2, mask_id, -torch.inf)
+
+
+@torch.no_grad()
+def uncached_sampling(
+    model: DiffusionLM, prompts: Tensor, new_tokens: int, block_size: int, steps: int, rng: torch.Generator | None
+) -> tuple[Tensor, float]:
+    """Confidence order over the full canvas; greedy without `rng`. Also returns the seconds of the bare passes."""
+    mask_id = model.spec.mask_id
+    canvas = torch.cat([prompts, prompts.new_full((len(prompts), new_tokens), mask_id)], dim=1)
+    bare = 0.0
+    for start in range(prompts.shape[1], canvas.shape[1], block_size):
+        block = slice(start, start + block_size)
+        for step in range(steps):
+            started = clock(model.device)
+            logits = model.logits(canvas)
+            bare += clock(model.device) - started
+            probabilities = _block_logits(model, logits, block).softmax(-1)
+            if rng is None:
+                tokens = probabilities.argmax(-1)
+            else:
+                mass = probabilities.cumsum(-1)
+                point = torch.rand(*mass.shape[:2], 1, generator=rng, device=mass.device) * mass[..., -1:]
+                tokens = torch.searchsorted(mass, point)[..., 0]
+            confidence = probabilities.gather(2, tokens[..., None])[..., 0].masked_fill(canvas[:, block] != mask_id, -1)
+            chosen = confidence.topk(block_size // steps + (step < block_size % steps)).indices
+            canvas[:, block].scatter_(1, chosen, tokens.gather(1, chosen))
+    return canvas, bare
+
+
+def block_pass(model: DiffusionLM, texts: Tensor, block: slice, masked: Tensor) -> Tensor:
+    """l_b for [batch, length] texts, from one full pass with the [batch, block] positions `masked`."""
+    ids = texts.clone()
+    ids[:, block.stop :] = model.spec.mask_id
+    ids[:, block].masked_fill_(masked, model.spec.mask_id)
+    log_probs = _block_logits(model, model.logits(ids), block).log_softmax(-1).gather(2, texts[:, block, None])[..., 0]
+    return (log_probs * masked).sum(1) * masked.shape[1] / masked.sum(1)

@@ -1,0 +1,192 @@
+"""Rollout, scoring and the whole step, each beside its baseline and its floor. docs/performance.md has the method."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_dlm.analysis.baselines import block_pass, uncached_sampling
+from rl_dlm.analysis.config import BenchConfig
+from rl_dlm.analysis.meter import Reading, measure
+from rl_dlm.estimators.config import EstimatorConfig
+from rl_dlm.estimators.plan import Plan, Response
+from rl_dlm.estimators.planning import plan_group
+from rl_dlm.estimators.scorer import Scorer
+from rl_dlm.models.config import LoraSettings
+from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.families import find_family
+from rl_dlm.models.files import locate, read_json
+from rl_dlm.models.load import load_model
+from rl_dlm.models.lora import add_lora, lora_config
+from rl_dlm.models.merging import lora_merged
+from rl_dlm.models.shapes import SHAPES, random_model
+from rl_dlm.models.source import read_record
+from rl_dlm.objectives.config import ObjectiveConfig
+from rl_dlm.objectives.losses import LossInputs, grpo
+from rl_dlm.rollout.config import SamplingConfig
+from rl_dlm.rollout.rollout import Rollout
+from rl_dlm.rollout.sampler import generate
+
+Floor = tuple[int, int]
+"""Positions through the body and through the head."""
+
+
+@dataclass
+class Workload:
+    """Random prompts, completions and advantages: none of them changes what a step costs."""
+
+    model: DiffusionLM
+    config: BenchConfig
+
+    def __post_init__(self) -> None:
+        config, rng = self.config, np.random.default_rng(0)
+        self.rows, self.blocks = config.prompts * config.group_size, config.new_tokens // config.block_size
+        vocabulary = np.setdiff1d(np.arange(self.model.backbone.config.vocab_size), [self.model.spec.mask_id])
+        self.prompts = rng.choice(vocabulary, (config.prompts, config.prompt_tokens))
+        completions = rng.choice(vocabulary, (self.rows, config.new_tokens))
+        self.texts = np.concatenate([self.prompts.repeat(config.group_size, axis=0), completions], axis=1)
+        self.advantages = torch.tensor(rng.normal(size=self.rows), dtype=torch.float32, device=self.model.device)
+        self.rng = torch.Generator(self.model.device).manual_seed(0)
+        self.bare_seconds: list[float] = []
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.model.device)
+
+    def rollout(self, cache: Any = "exact") -> list[Rollout]:
+        config = self.config
+        lengths = {"max_new_tokens": config.new_tokens, "block_size": config.block_size, "batch_size": self.rows}
+        sampling = SamplingConfig(**lengths, steps_per_block=config.steps_per_block, stop_at_eos=False, cache=cache)
+        with lora_merged(self.model):
+            return generate(self.model, self.prompts.tolist(), sampling, config.group_size)
+
+    def plain_rollout(self) -> Tensor:
+        config = self.config
+        prompts = self.tensor(self.texts[:, : config.prompt_tokens])
+        texts, bare = uncached_sampling(
+            self.model, prompts, config.new_tokens, config.block_size, config.steps_per_block, self.rng
+        )
+        self.bare_seconds.append(bare)
+        return texts
+
+    def plans(self, texts: Sequence[Any]) -> list[Plan]:
+        config, size = self.config, self.config.group_size
+        responses = [Response(self.model.spec, np.array(t), config.prompt_tokens, config.block_size, len(t)) for t in texts]
+        groups = (responses[first : first + size] for first in range(0, self.rows, size))
+        return [plan for i, group in enumerate(groups) for plan in plan_group(EstimatorConfig(), group, (0, 0, i))]
+
+    def score(self, texts: Sequence[Any]) -> None:
+        self.model.zero_grad()
+        scores = Scorer(self.model, positions_per_pass=self.config.positions_per_pass)(self.plans(texts))
+        inputs = LossInputs(scores, scores.with_log_probs(scores.log_probs.detach()), None, self.advantages)
+        grpo(inputs, ObjectiveConfig()).total.backward()
+
+    def plain_score(self, texts: Tensor, width: int) -> None:
+        """A pass and its backward for every `width` tokens of the completions."""
+        self.model.zero_grad()
+        for start in range(self.config.prompt_tokens, texts.shape[1], width):
+            noise = torch.rand(self.rows, width, generator=self.rng, device=texts.device)
+            masked = noise <= noise[:, :1]  # a size that is uniform from 1 to the width
+            (block_pass(self.model, texts, slice(start, start + width), masked) @ self.advantages).backward()
+
+    def step(self, plain: bool) -> None:
+        optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad], lr=1e-6)
+        if plain:
+            self.plain_score(self.plain_rollout(), self.config.block_size)
+        else:
+            self.score([rollout.prompt_ids + rollout.response_ids for rollout in self.rollout()])
+        optimizer.step()
+
+    def rollout_floor(self, cache: str = "exact") -> Floor:
+        config = self.config
+        size, steps, length = config.block_size, config.steps_per_block, self.texts.shape[1]
+        masked = sum(size - step * (size // steps) - min(step, size % steps) for step in range(steps))
+        if self.model.spec.block_causal:
+            body = config.prompts * config.prompt_tokens + self.rows * ((steps + 1) * config.new_tokens - size)
+        else:
+            later = {"exact": length, "prefix": (config.new_tokens + size) / 2, "dual": size}[cache]
+            body = round(self.rows * self.blocks * (length + (steps - 1) * later))
+        return body, self.rows * self.blocks * masked
+
+    @cached_property
+    def scoring_floor(self) -> Floor:
+        config = self.config
+        head = sum(len(view.scored) for plan in self.plans(self.texts) for view in plan.views)
+        if self.model.spec.block_causal:
+            return config.prompts * config.prompt_tokens + self.rows * (2 * config.new_tokens - config.block_size), head
+        return self.texts.size * self.blocks, head
+
+
+def _row(work: Workload, name: str, ours: Reading, baseline_name: str, baseline: Reading, floor: Floor) -> dict[str, Any]:
+    return {
+        "measurement": name,
+        "attention": work.model.spec.attention,
+        **ours._asdict(),
+        "floor_positions": floor[0],
+        "floor_head_positions": floor[1],
+        "baseline": baseline_name,
+        **{f"baseline_{key}": value for key, value in baseline._asdict().items()},
+        "speedup": baseline.seconds / ours.seconds,
+    }
+
+
+def measure_model(model: DiffusionLM, config: BenchConfig) -> Iterator[dict[str, Any]]:
+    work = Workload(model, config)
+    model.check_length(work.texts.shape[1])
+
+    def read(function: Callable[[], object]) -> Reading:
+        return measure(model, function, config.repeats)
+
+    with torch.no_grad():
+        model.logits(work.tensor(work.texts[:1]))  # the first call sets kernels up
+    if "rollout" in config.only:
+        plain = read(work.plain_rollout)
+        seconds = work.bare_seconds
+        bare = plain._replace(seconds=median(seconds), seconds_range=(min(seconds), max(seconds)))
+        exact = read(work.rollout)
+        yield _row(work, "rollout", exact, "uncached sampling", plain, work.rollout_floor())
+        yield _row(work, "rollout", exact, "bare passes", bare, work.rollout_floor())
+        for cache in () if model.spec.block_causal or model.is_encoder else ("prefix", "dual"):
+            cached = read(lambda: work.rollout(cache))  # noqa: B023
+            yield _row(work, f"rollout, {cache} cache", cached, "bare passes", bare, work.rollout_floor(cache))
+    if config.lora_rank:
+        add_lora(model, lora_config(model, LoraSettings(r=config.lora_rank)))
+    if {"scoring", "one_pass"} & set(config.only):
+        ours = read(lambda: work.score(work.texts))
+        baselines = {"one_pass": ("one plain pass", config.new_tokens), "scoring": ("a pass a block", config.block_size)}
+        for name, width in (baselines[key] for key in baselines if key in config.only):
+            plain = read(lambda: work.plain_score(work.tensor(work.texts), width))  # noqa: B023
+            yield _row(work, "scoring", ours, name, plain, work.scoring_floor)
+    if "step" in config.only:
+        body, head = map(sum, zip(work.rollout_floor(), work.scoring_floor, strict=True))
+        yield _row(work, "step", read(lambda: work.step(False)), "plain step", read(lambda: work.step(True)), (body, head))
+
+
+def _models(config: BenchConfig) -> Iterator[DiffusionLM]:
+    """A plain causal LM is measured under both patterns, unless one is named."""
+    if config.model in SHAPES:
+        model = random_model(config.model, config.dtype, config.device, config.layers)
+        attention = config.attention or model.spec.attention
+        changes = {"attention": attention, "block_size": config.block_size, "block_origin": "prompt_end"}
+        model.spec = model.spec.model_copy(update=changes)
+        yield model
+        return
+    folder = locate(config.model).folder
+    described = read_record(folder) or find_family(read_json(folder / "config.json")).attention
+    patterns: Any = [config.attention] if config.attention or described else ["block_causal", "bidirectional"]
+    settings: dict[str, Any] = {"dtype": config.dtype, "device": config.device, "block_size": config.block_size}
+    # Which token is the mask changes no cost, and neither does the shift, which the baselines' order does not know.
+    settings |= {"block_origin": "prompt_end", "logit_shift": False, "mask_token": 1, "stop_tokens": [0]}
+    for attention in patterns:
+        yield load_model(config.model, attention=attention, **settings)
+
+
+def run_bench(config: BenchConfig) -> Iterator[dict[str, Any]]:
+    for model in _models(config):
+        dtype = str(model.backbone.get_input_embeddings().weight.dtype).removeprefix("torch.")
+        setting = {"model": config.model, "device": str(model.device), "dtype": dtype, "threads": torch.get_num_threads()}
+        yield from (row | setting for row in measure_model(model, config))

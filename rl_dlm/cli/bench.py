@@ -1,0 +1,66 @@
+"""`rl-dlm bench`."""
+
+from typing import Annotated, Any
+
+import typer
+from pydantic import ValidationError
+
+from rl_dlm.analysis.config import BenchConfig
+from rl_dlm.cli.common import AsJson, print_json, print_table, quiet_stdout
+from rl_dlm.errors import UserError
+from rl_dlm.models.config import Dtype
+from rl_dlm.models.spec import Attention
+from rl_dlm.section import explain
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    def both(key: str, style: str) -> str:
+        return " / ".join("-" if row[k] is None else format(row[k], style) for k in (key, f"baseline_{key}"))
+
+    return [
+        *(row[key] for key in ("attention", "measurement", "baseline")),
+        both("seconds", ".3g"),
+        f"{row['speedup']:.2f}x",
+        *(f"{both(key, ',')} / {row[f'floor_{key}']:,}" for key in ("positions", "head_positions")),
+        both("peak_memory_mb", ",.0f"),
+    ]
+
+
+def bench(
+    model: Annotated[
+        str, typer.Option(help="A hub id, a folder, or random weights of a shape: LLaDA-8B or SDAR-8B.")
+    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    attention: Annotated[Attention | None, typer.Option(help="Default: the model's; both for a causal LM.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="rollout, scoring, one_pass or step. Can be repeated.")] = None,
+    dtype: Dtype = "bfloat16",
+    device: str | None = None,
+    layers: Annotated[int | None, typer.Option(help="Fewer layers, for a shape.")] = None,
+    prompts: int = 1,
+    group_size: int = 8,
+    prompt_tokens: int = 128,
+    new_tokens: int = 128,
+    block_size: int = 32,
+    steps_per_block: int = 8,
+    lora_rank: Annotated[int, typer.Option(help="0 trains all weights.")] = 16,
+    positions_per_pass: int = 8192,
+    repeats: int = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Time rollout, scoring and the whole step, each beside a plain baseline."""
+    settings = {key: value for key, value in locals().items() if key != "as_json" and value is not None}
+    try:
+        config = BenchConfig(**settings)
+    except ValidationError as error:
+        raise UserError(explain(error, BenchConfig)) from None
+    rows = []
+    with quiet_stdout():
+        from rl_dlm.analysis.bench import run_bench
+
+        for row in run_bench(config):
+            rows.append(row)
+            print(f"{row['attention']}, {row['measurement']}: {row['speedup']:.2f}x against {row['baseline']}")
+    if as_json:
+        return print_json(rows)
+    header = ["attention", "measurement", "baseline", "seconds", "speed-up", "body positions", "head positions", "peak MB"]
+    print_table(header, map(_cells, rows))
+    return print("Ours / the baseline's / the floor. {model} on {device}, {dtype}, {threads} threads.".format(**rows[0]))

@@ -1,0 +1,149 @@
+"""Real processes, on loopback."""
+
+import json
+import random
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+from runs import assert_same_run, faulty, lines, metrics, start, train, weights
+
+from rl_dlm import load_model
+
+# A larger epsilon keeps Adam from blowing rounding noise in a zero gradient up to a full step.
+STEADY = "training.extra.adam_epsilon=1e-4"
+BIDIRECTIONAL = ["model.name={workshop}/bidirectional", "training.positions_per_pass=40"]
+
+
+def launch(workshop, folder, *arguments, verb="train", **options):
+    return start(verb, workshop / "recipe.yaml", f"training.output_dir={folder}", *arguments, **options)
+
+
+def finish(process, code=0):
+    try:
+        output, errors = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == code, errors
+    return output, errors
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline, finish(process)
+        time.sleep(0.001)
+
+
+def logged_steps(folder):
+    return (folder / "metrics.jsonl").read_text().count("\n") if (folder / "metrics.jsonl").exists() else 0
+
+
+def assert_gone(processes):
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 10
+    while any(map(alive, processes)):
+        assert time.monotonic() < deadline, "a process was left behind"
+        time.sleep(0.02)
+
+
+@pytest.fixture
+def zero3(tmp_path):
+    """The preset would keep all of a tiny model's tensors whole on every rank."""
+    path = tmp_path / "zero3.json"
+    path.write_text(json.dumps({"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("verb", "common", "spread"),
+    [
+        ("train", ["training.prompts_per_step=1"], ["training.gradient_accumulation_steps=2"]),
+        ("train", ["lora=null"], ["training.deepspeed=zero1", "training.offload_optimizer=true"]),
+        ("train", [], ["training.deepspeed=zero2", "training.gradient_accumulation_steps=2"]),
+        ("train", [], ["training.deepspeed={zero3}", "training.activation_checkpointing=true"]),
+        ("train", ["lora=null", "sampling.batch_size=3"], ["training.deepspeed={zero3}", "training.gather_for_rollouts=false"]),
+        ("train", [*BIDIRECTIONAL, "objective.kl_weight=0"], ["training.deepspeed=zero3"]),
+        ("sft", ["objective=null"], ["training.deepspeed={zero3}", "training.gradient_accumulation_steps=2"]),
+    ],
+    ids=["ddp-idle-rank", "zero1-offload", "zero2", "zero3", "zero3-sharded", "zero3-bidirectional", "zero3-sft"],
+)
+def test_two_processes_give_the_weights_of_one(workshop, tmp_path, zero3, verb, common, spread):
+    common, spread = ([text.format(workshop=workshop, zero3=zero3) for text in part] for part in (common, spread))
+    process = launch(workshop, tmp_path / "two", STEADY, *common, *spread, "--processes", 2, "--json", verb=verb)
+    one = train(workshop, tmp_path / "one", STEADY, *common, verb=verb)
+    output, _ = finish(process)
+
+    assert list(map(json.loads, output.splitlines())) == lines(tmp_path / "two/metrics.jsonl")
+    torch.testing.assert_close(weights(tmp_path / "two/final"), weights(one / "final"), atol=2e-5, rtol=0)
+    assert metrics(tmp_path / "two") == [pytest.approx(line, rel=1e-3, abs=1e-5) for line in metrics(one)]
+    assert metrics(one)[0]["eval/rows"] == 5
+    assert len({len(sample["completion"]) for sample in lines(one / "samples.jsonl")}) > 1
+    ids = torch.tensor([[3, 1, 4, 1]])
+    torch.testing.assert_close(*(load_model(tmp_path / name / "final").logits(ids) for name in ("two", "one")), atol=1e-3, rtol=0)
+
+
+def test_bfloat16_under_zero_keeps_updates_below_its_resolution(workshop, tmp_path):
+    settings = ["model.dtype=bfloat16", "training.deepspeed=zero2", "training.learning_rate=1e-7"]
+    finish(launch(workshop, tmp_path, *settings))
+    states = [next(tmp_path.glob(f"checkpoint-{step}/*/*optim_states.pt")) for step in (1, 4)]
+    first, last = (
+        torch.load(path, weights_only=False)["optimizer_state_dict"]["single_partition_of_fp32_groups"][0]
+        for path in states
+    )
+    assert (first != last).float().mean() > 0.5
+    assert torch.allclose(first, last, atol=1e-6)
+
+
+@pytest.mark.parametrize("spread", [[], ["training.deepspeed={zero3}", "--processes=2"]], ids=["one", "zero3"])
+def test_killed_runs_resume_bit_for_bit(workshop, tmp_path, zero3, spread):
+    arguments = ["training.max_steps=14", "training.save_steps=3", *(text.format(zero3=zero3) for text in spread)]
+    finish(launch(workshop, tmp_path / "unbroken", *arguments))
+    folder, rng = tmp_path / "broken", random.Random(0)
+    for in_save in (False, True):
+        process = launch(workshop, folder, *arguments, "--resume")
+        steps = logged_steps(folder) + rng.randint(2, 5) + 3 * (not in_save)
+        wait_for(lambda steps=steps: logged_steps(folder) >= steps, process)
+        everyone = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+        if in_save:
+            wait_for(lambda: any(folder.glob(".saving/*/*")), process)
+            for each in reversed(everyone):
+                each.kill()
+        else:
+            time.sleep(rng.uniform(0, 0.05))
+            process.kill()  # the launcher alone, where there is one
+        assert_gone(everyone)
+        process.communicate()
+        assert not (folder / "final").exists()
+    finish(launch(workshop, folder, *arguments, "--resume"))
+    assert_same_run(folder, tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "message"),
+    [("raise", 1, "boom"), ("SIGKILL", 1, "Process 1 was killed by SIGKILL"), ("SIGTERM", 1, "step 3, and saved")],
+)
+def test_trouble_on_one_rank_ends_all_with_its_cause(workshop, tmp_path, fault, code, message):
+    process = launch(workshop, tmp_path, faulty(workshop, 2, fault), "training.save_steps=100", "--processes=2")
+    wait_for(lambda: logged_steps(tmp_path), process)
+    workers = psutil.Process(process.pid).children(recursive=True)
+    _, errors = finish(process, code)
+    assert message in errors
+    assert "Traceback" not in errors
+    assert_gone(workers)
+    assert len(list(tmp_path.glob("checkpoint-*"))) == (fault != "SIGKILL")
+
+
+def test_ctrl_c_at_the_launcher_saves_then_stops(workshop, tmp_path):
+    process = launch(workshop, tmp_path, "training.max_steps=9999", "training.save_steps=9999", "--processes=2")
+    wait_for(lambda: logged_steps(tmp_path) > 2, process)
+    process.send_signal(signal.SIGINT)
+    finish(process, 130)
+    assert (tmp_path / f"checkpoint-{metrics(tmp_path)[-1]['step']}").exists()
