@@ -1,24 +1,34 @@
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/.ready
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+SEEDS ?=
+EXPERIMENTS := $(subst _,-,$(basename $(notdir $(filter-out experiments/_%,$(wildcard experiments/*.py)))))
 
-.PHONY: demo test lint
+.PHONY: demo test lint $(addprefix experiment-,$(EXPERIMENTS))
 
-$(READY): pyproject.toml constraints.txt
+.venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[4bit,deepspeed,tensorboard,dev]"
+	$(INSTALL) torch
+	$(INSTALL) --editable .
 	touch $@
 
-demo: $(READY)
-	$(BIN)/rl-dlm demo
+.venv/.all: .venv/.base
+	$(INSTALL) --editable ".[4bit,continuous,deepspeed,tensorboard,dev]"
+	touch $@
 
-test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+demo: .venv/.base
+	$(BIN)/rl-dlm demo --overwrite
+
+test: .venv/.all
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # mypy cannot follow setuptools' package-dir, so it checks a copy in the installed layout.
-lint: $(READY)
+lint: .venv/.all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	tree=$$(mktemp -d) && trap 'rm -r $$tree' EXIT && cp -rp rl_dlm $$tree && cp -rp rewards recipes $$tree/rl_dlm && \
 	cd $$tree && $(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache rl_dlm
+
+# Each writes runs/NAME/summary.json. ARGS go to its script.
+$(addprefix experiment-,$(EXPERIMENTS)): experiment-%: .venv/.all
+	$(BIN)/python -m experiments.$(subst -,_,$*) $(if $(SEEDS),--seeds $(SEEDS)) $(ARGS)

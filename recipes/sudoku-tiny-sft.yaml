@@ -1,6 +1,6 @@
-# The demo's warm start: a few supervised steps on 4x4 Sudoku. `rl-dlm demo` makes the untrained model first.
-model: {name: runs/demo/untrained}
-data: {task: sudoku, options: {bare: true, train_rows: 10000}, eval_split: validation}
+# The demo's warm start: a few supervised steps on 4x4 Sudoku.
+model: {name: tiny}
+data: {task: sudoku, options: {bare: true, train_rows: 10000, validation_rows: 200}, eval_split: validation}
 rewards: [sudoku]
 sampling: {max_new_tokens: 16, order: random, batch_size: 512}
 training:

@@ -4,17 +4,17 @@ lora: {r: 16}
 data: {task: sudoku, options: {bare: true, train_rows: 10000, test_rows: 1000}}
 rewards:
   - {name: sudoku, options: {partial: true}}
-sampling: {max_new_tokens: 16, order: random, batch_size: 512}
-estimator: {name: full_block}
-objective: {name: grpo, group_size: 8}
+sampling: {max_new_tokens: 16, temperature: 0.5, order: random, batch_size: 512}
+estimator: {name: full_block, shared: true, options: {views: 2, mirrored: true, focus: 0.8}}
+objective: {name: grpo, group_size: 4}
 training:
   output_dir: runs/sudoku-tiny
   prompts_per_step: 32
   learning_rate: 1e-3
   lr_scheduler_type: linear
   warmup_steps: 10
-  max_steps: 200
-  eval_steps: 25
+  max_steps: 240
+  eval_steps: 40
   save_steps: 100
 eval:
   sampling: {temperature: 0, order: confidence}

@@ -45,6 +45,8 @@ class Batch:
     texts: Sequence[str]
     ids: Sequence[Sequence[int]] | None = None
     trainer_state: Any = None
+    tokens_per_pass: Sequence[float] = ()
+    correct: Sequence[bool | None] = ()
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)
 

@@ -21,6 +21,11 @@ class SudokuOptions(_Settings):
     """Reward the share of blank cells that are right. A changed clue still earns zero."""
 
 
+class MatchOptions(_Settings):
+    partial: bool = False
+    """Reward the share of places that hold the right character."""
+
+
 class FormatOptions(_Settings):
     style: Literal["any", "boxed", "answer_tag", "hashes"] = "any"
     """How the answer must be marked. `any` is a box or an `<answer>` tag, and `hashes` is GSM8K's `####`."""
@@ -61,9 +66,11 @@ OPTIONS: dict[str, type[_Settings]] = {
     "countdown": NoOptions,
     "sudoku": SudokuOptions,
     "code": CodeOptions,
+    "match": MatchOptions,
     "format": FormatOptions,
+    "speed": NoOptions,
 }
-_NEVER_SLOW = ("countdown", "sudoku", "format")
+_NEVER_SLOW = ("countdown", "sudoku", "match", "format", "speed")
 
 
 class RewardConfig(_Settings):

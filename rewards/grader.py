@@ -11,13 +11,15 @@ from pydantic import ValidationError
 
 from .base import Batch, Fault, Reward, Row, Score, TaskGrader
 from .code_grader import CodeGrader
-from .config import CodeOptions, FormatOptions, RewardConfig, SudokuOptions, explain
+from .config import CodeOptions, FormatOptions, MatchOptions, RewardConfig, SudokuOptions, explain
 from .countdown import CountdownGrader
 from .errors import RewardError, excerpt
 from .formatting import FormatReward
 from .functions import FunctionReward
+from .matching import MatchGrader
 from .math_grader import MathGrader
 from .plugins import load_function
+from .speed import SpeedReward
 from .sudoku import SudokuGrader
 
 logger = logging.getLogger(__name__)
@@ -62,8 +64,12 @@ class Grader:
         self._stop = on_error == "stop"
         self._rewards: dict[str, tuple[Reward, float]] = {}
         self._warn, self._warned = warn, set[str]()
-        for entry in rewards:
-            reward, weight = self._build(entry)
+        built = sorted(map(self._build, rewards), key=lambda pair: isinstance(pair[0], SpeedReward))
+        if isinstance(built[-1][0], SpeedReward) and not any(isinstance(reward, TaskGrader) for reward, _ in built):
+            raise RewardError(
+                "The speed reward is paid on correct answers, in a run that has a task's grader too. Add one."
+            )
+        for reward, weight in built:
             name, copies = reward.name, 1
             while name in self._rewards:
                 copies += 1
@@ -88,6 +94,10 @@ class Grader:
                 reward = SudokuGrader(SudokuOptions(**config.options))
             case "code":
                 reward = CodeGrader(CodeOptions(**config.options), config.timeout)
+            case "match":
+                reward = MatchGrader(MatchOptions(**config.options))
+            case "speed":
+                reward = SpeedReward()
             case "format":
                 reward = FormatReward(FormatOptions(**config.options))
             case reference:
@@ -115,7 +125,10 @@ class Grader:
             if not any(applies[grader]):
                 logger.warning("The %s reward applies to none of these rows: it needs %s.", grader.name, grader.columns)
         # A format reward applies to every row, which must not hide a row that lacks its answer.
-        found = zip(*(each for reward, each in applies.items() if not isinstance(reward, FormatReward)), strict=True)
+        found = zip(
+            *(each for reward, each in applies.items() if not isinstance(reward, FormatReward | SpeedReward)),
+            strict=True,
+        )
         for number, (row, rewards) in enumerate(zip(rows, found, strict=True), 1):
             if each_row and not any(rewards):
                 raise RewardError(
@@ -129,15 +142,16 @@ class Grader:
         completions: Sequence[str],
         completion_ids: Sequence[Sequence[int]] | None = None,
         trainer_state: Any = None,
+        tokens_per_pass: Sequence[float] = (),
     ) -> Grades:
         """Grades each completion against its row, which holds `prompt` and every data column."""
         count = len(completions)
         if len(rows) != count:
             raise ValueError(f"Give one row per completion, not {len(rows)} for {count}.")
-        batch = Batch(rows, completions, completion_ids, trainer_state)
+        correct: list[bool | None] = [None] * count
+        batch = Batch(rows, completions, completion_ids, trainer_state, tokens_per_pass, correct)
         started = [reward.start(batch) for reward, _ in self._rewards.values()]
         total: list[float | None] = [None] * count
-        correct: list[bool | None] = [None] * count
         notes: list[str | None] = [None] * count
         by_function: dict[str, list[float | None]] = {}
         faults: dict[int, str] = {}

@@ -35,7 +35,7 @@ def grade_saved(rows: Sequence[Row], reward: Mapping[str, Any], source: str) -> 
                     note = "the reward does not apply to it."
                 results.append({"reward": total, "correct": correct} | ({"note": note} if note else {}))
     unscored = [(number, result["note"]) for number, result in enumerate(results, 1) if result["reward"] is None]
-    for number, note in unscored[:_MAX_LISTED]:
+    for number, reason in unscored[:_MAX_LISTED]:
         logger.warning("%s, row %d is not scored: %s", source, number, note)
     if len(unscored) > _MAX_LISTED:
         logger.warning("In all, %d rows are not scored.", len(unscored))

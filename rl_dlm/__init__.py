@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rl_dlm.analysis.variance import compare_estimators
+    from rl_dlm.continuous.autoencoder import decode_latents, encode_latents
     from rl_dlm.estimators.likelihood import estimate_log_likelihood
     from rl_dlm.models.diffusion_lm import DiffusionLM
     from rl_dlm.models.load import load_model
     from rl_dlm.rollout.config import SamplingConfig
     from rl_dlm.rollout.rollout import Rollout
-    from rl_dlm.rollout.sampler import generate
+    from rl_dlm.samplers import generate
     from rl_dlm.training.config import DiffusionGRPOConfig
     from rl_dlm.training.grpo import DiffusionGRPOTrainer
 
@@ -21,6 +22,8 @@ __all__ = [
     "Rollout",
     "SamplingConfig",
     "compare_estimators",
+    "decode_latents",
+    "encode_latents",
     "estimate_log_likelihood",
     "generate",
     "load_model",
@@ -34,8 +37,10 @@ _MODULES = {
     "Rollout": "rollout.rollout",
     "SamplingConfig": "rollout.config",
     "compare_estimators": "analysis.variance",
+    "decode_latents": "continuous.autoencoder",
+    "encode_latents": "continuous.autoencoder",
     "estimate_log_likelihood": "estimators.likelihood",
-    "generate": "rollout.sampler",
+    "generate": "samplers",
     "load_model": "models.load",
 }
 

@@ -17,23 +17,6 @@ def path_override(key: str, path: Path) -> str:
     return f"{key}={json.dumps(str(path.absolute()), ensure_ascii=False)}"
 
 
-def warm_start(folder: Path, seed: int, overwrite: bool = False, overrides: Sequence[str] = (), **model: Any) -> Path:
-    """Makes a tiny model in `folder`, trains it on reference answers, and returns where the result is."""
-    from rl_dlm.models.save import save_model
-    from rl_dlm.models.tiny import tiny_model
-
-    places = [
-        path_override("model.name", folder / "untrained"),
-        path_override("training.output_dir", folder / "warm-start"),
-    ]
-    recipe = load_recipe(BUNDLED / "sudoku-tiny-sft.yaml", [*places, f"training.seed={seed}", *overrides])
-    try:
-        save_model(tiny_model(seed, **model), folder / "untrained")
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output-dir.") from None
-    return run(recipe, "sft", overwrite=overwrite) / "final"
-
-
 def run_demo(folder: Path, seed: int, overwrite: bool, overrides: Sequence[str] = ()) -> dict[str, Any]:
     names = ("summary.json", "recipe.yaml", "warm-start", "rl")
     if not overwrite and any((folder / name).exists() for name in names):
@@ -45,7 +28,8 @@ def run_demo(folder: Path, seed: int, overwrite: bool, overrides: Sequence[str] 
     recipe.rl_config()
 
     print("1/2  Warm start: supervised training of a tiny model on 4x4 Sudoku", file=sys.stderr)
-    warm_start(folder, seed, overwrite)
+    place = path_override("training.output_dir", folder / "warm-start")
+    run(load_recipe(BUNDLED / "sudoku-tiny-sft.yaml", [place, f"training.seed={seed}"]), "sft", overwrite=overwrite)
     text = yaml.safe_dump(saved.model_dump(mode="json", exclude_unset=True), sort_keys=False, allow_unicode=True)
     (folder / "recipe.yaml").write_text(text, encoding="utf-8")
     print("2/2  GRPO with LoRA", file=sys.stderr)

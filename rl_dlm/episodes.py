@@ -47,7 +47,14 @@ class Episode:
 def as_model_prompt(prompt: Any, tokenizer: Any, chat: bool | None) -> Any:
     if chat is None:
         chat = getattr(tokenizer, "chat_template", None) is not None
-    return [{"role": "user", "content": prompt}] if chat and isinstance(prompt, str) else prompt
+    return [{"role": "user", "content": prompt}] if chat and prompt and isinstance(prompt, str) else prompt
+
+
+def reference_text(row: Row) -> str | None:
+    completion = row.get("completion")
+    if isinstance(completion, list):  # a chat's reply
+        return "".join(message["content"] for message in completion)
+    return None if completion is None else str(completion)
 
 
 def encode_rows(rows: Sequence[Row], tokenizer: Any, config: PromptConfig) -> list[Example]:
@@ -69,7 +76,7 @@ def grade(
     size = len(rollouts) // len(examples)
     rows = [example.row for example in examples for _ in range(size)]
     texts, ids = [rollout.text for rollout in rollouts], [rollout.completion_ids for rollout in rollouts]
-    grades = grader.grade(rows, texts, ids, trainer_state)  # type: ignore[arg-type]
+    grades = grader.grade(rows, texts, ids, trainer_state, [rollout.tokens_per_pass for rollout in rollouts])
     episodes = [
         Episode(
             row,
@@ -96,7 +103,7 @@ def summarise(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
         "accuracy": [episode.correct for episode in episodes],
         "completion_length": [len(episode.rollout.completion_ids) for episode in episodes],
         "truncated_share": [episode.rollout.truncated for episode in episodes],
-        "tokens_per_pass": [len(episode.rollout.response_ids) / episode.rollout.passes for episode in episodes],
+        "tokens_per_pass": [episode.rollout.tokens_per_pass for episode in episodes],
     }
     known = {name: [value for value in values if value is not None] for name, values in columns.items()}
     means = {name: sum(values) / len(values) for name, values in known.items() if values}

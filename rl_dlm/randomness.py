@@ -9,7 +9,7 @@ from rl_dlm.errors import UserError
 Key = tuple[int, int, int]
 """Seed, step and prompt."""
 
-Purpose = Literal["rollout", "masks", "shared masks", "data order"]
+Purpose = Literal["rollout", "masks", "shared masks", "data order", "latent", "corruption"]
 
 
 def generator(purpose: Purpose, key: Key, sample: int = 0) -> np.random.Generator:

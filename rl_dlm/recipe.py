@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import yaml
 from pydantic import ValidationError, field_validator, model_validator
@@ -15,6 +15,7 @@ from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.models.config import LoraSettings, ModelConfig
 from rl_dlm.objectives.config import ObjectiveConfig
+from rl_dlm.objectives.supervised import SupervisedObjective
 from rl_dlm.rewards.config import RewardConfig
 from rl_dlm.rollout.config import SamplingConfig
 from rl_dlm.section import Section, explain, suggest
@@ -25,8 +26,15 @@ MAX_BYTES = 100_000
 MAX_VALUES = 10_000
 
 # Keys whose values are input paths; * stands for any index of a list.
-_SOURCE = r"data\.(mix\.\d+\.)?(train|eval)(\.name)?|model(\.name|\.base)?"
+_SOURCE = r"data\.(mix\.\d+\.)?(train|eval)(\.name)?"
+_MODEL = r"model(\.name|\.base)?|objective\.encoder|eval\.perplexity_model"
 _FUNCTION = r"(rewards\.\d+|estimator)(\.name)?"
+
+_OBJECTIVES = {
+    name: section
+    for section in (ObjectiveConfig, *get_args(SupervisedObjective))
+    for name in get_args(section.model_fields["name"].annotation)
+}
 
 
 class Recipe(Section):
@@ -37,8 +45,8 @@ class Recipe(Section):
     rewards: list[RewardConfig] = []
     sampling: SamplingConfig = SamplingConfig()
     estimator: EstimatorConfig = EstimatorConfig()
-    objective: ObjectiveConfig | None = None
-    """For `train`, where it defaults to GRPO."""
+    objective: ObjectiveConfig | SupervisedObjective | None = None
+    """By default GRPO for `train`, and the estimator's likelihood for `sft`."""
     training: TrainingConfig = TrainingConfig()
     eval: EvalConfig = EvalConfig()
 
@@ -46,6 +54,18 @@ class Recipe(Section):
     @classmethod
     def _from_name(cls, value: Any) -> Any:
         return {"name": value} if isinstance(value, str) else value
+
+    @field_validator("objective", mode="before")
+    @classmethod
+    def _by_name(cls, value: Any) -> Any:
+        """Not left to the union, which would report a mistake once for each of its members."""
+        value = {"name": value} if isinstance(value, str) else value
+        if value is None or isinstance(value, Section):
+            return value
+        name = value.get("name", "grpo") if isinstance(value, dict) else None
+        if not isinstance(name, str) or name not in _OBJECTIVES:
+            raise ValueError(f"unknown objective {name or value!r}.{suggest(str(name), _OBJECTIVES)}")
+        return _OBJECTIVES[name].model_validate(value)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -66,14 +86,16 @@ class Recipe(Section):
         )
 
     def rl_config(self) -> DiffusionGRPOConfig:
+        if not isinstance(self.objective, ObjectiveConfig | None):
+            raise UserError(f"objective: {self.objective.name} is for `rl-dlm sft`. For `train`, set objective=grpo.")
         if not self.rewards:
             raise UserError("RL needs a reward. List at least one under `rewards`, or run `rl-dlm sft`.")
         return DiffusionGRPOConfig(**self._trainer_settings(), objective=self.objective or ObjectiveConfig())
 
     def supervised_config(self) -> SupervisedConfig:
-        if self.objective is not None:
+        if isinstance(self.objective, ObjectiveConfig):
             raise UserError(f"objective: {self.objective.name} is for `rl-dlm train`. For `sft`, set objective=null.")
-        return SupervisedConfig(**self._trainer_settings())
+        return SupervisedConfig(**self._trainer_settings(), objective=self.objective)
 
     def resolved(self) -> dict[str, Any]:
         """Every key, in a form that loads as an equal recipe from any folder."""
@@ -115,7 +137,7 @@ def _anchor_path(key: str, value: str, folder: Path) -> str:
         return absolute(match[1]) + match[2]
     if key == "training.deepspeed" and value.endswith(".json"):
         return absolute(value)
-    if key.startswith("model") and re.fullmatch(_SOURCE, key):
+    if re.fullmatch(_MODEL, key):
         # A hub id may hold dots, or have no owner.
         return absolute(value) if (folder / value).exists() or value.startswith((".", "~")) else value
     return absolute(value) if re.fullmatch(_SOURCE, key) and value and not is_hub_id(value, folder) else value
@@ -148,7 +170,7 @@ def _override(tree: dict[str, Any], text: str) -> None:
     node: Any = tree
     try:
         for part in parents:
-            index = int(part) if isinstance(node, list) else part
+            index: Any = int(part) if isinstance(node, list) else part
             child = node[index] if isinstance(node, list) else node.get(index)
             # A bare name stands for a section with only that key.
             node[index] = {} if child is None else {"name": child} if isinstance(child, str) else child
@@ -174,7 +196,7 @@ def _find(name: str) -> Path:
 
 
 def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
-    """`name` is a path or a bundled name. Paths count from the file's folder, and in an override from the working one."""
+    """`name` is a path or a bundled name. Paths count from its folder; in an override, from the working one."""
     path = _find(str(name))
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES:,} bytes, the limit for a recipe. Is it the right file?")
@@ -183,10 +205,17 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     tree = _anchored(parse_yaml(path.read_bytes(), str(path)), "", folder)
     if not isinstance(tree, dict):
         raise UserError(f"{path} holds no recipe: it needs at least the sections `model` and `data`.")
-    return build_recipe(tree, overrides, str(name))
+    return _build(tree, overrides, str(name))
 
 
-def build_recipe(tree: dict[str, Any], overrides: Sequence[str], name: str) -> Recipe:
+def load_recipe_or_model(source: str, overrides: Sequence[str]) -> Recipe:
+    """For commands that read no data, a model's name stands for a recipe with that model alone."""
+    if source in bundled_names() or Path(source).is_file() or Path(source).suffix in (".yaml", ".yml"):
+        return load_recipe(source, overrides)
+    return _build({"model": source, "data": {"train": "unused.jsonl"}}, overrides, source)
+
+
+def _build(tree: dict[str, Any], overrides: Sequence[str], name: str) -> Recipe:
     for text in overrides:
         _override(tree, text)
     try:

@@ -46,8 +46,11 @@ def _key_paths(root: type[BaseModel]) -> Iterator[tuple[str, ...]]:
 
 def _unknown_key(location: tuple[str, ...], root: type[BaseModel]) -> str:
     paths = list(dict.fromkeys(_key_paths(root)))
+    if location in paths:
+        return "unknown key. It belongs to another choice of this section's `name`."
     if elsewhere := [path for path in paths if path[-1] == location[-1]]:
-        return f"unknown key. Did you mean {'.'.join(min(elsewhere, key=len))!r}?"
+        shortest = min(elsewhere, key=len)
+        return f"unknown key. Did you mean {'.'.join(shortest)!r}?"
     return "unknown key." + suggest(location[-1], (path[-1] for path in paths if path[:-1] == location[:-1]))
 
 

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+pytest_plugins = ["workshop"]
+
 
 @pytest.fixture(scope="session")
 def shared():

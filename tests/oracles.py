@@ -10,7 +10,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, ModernBertConfig, Modern
 
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.spec import DiffusionSpec
-from rl_dlm.models.tiny import tiny_model
+from rl_dlm.models.tiny import tiny_tokenizer
 
 STOP, MASK, VOCAB = 10, 11, 13
 KINDS = {
@@ -27,7 +27,13 @@ PROMPTS = [[3, 1], [4, 1, 5, 9], [2, 6, 5, 3, 5, 8, 9], [7, 9, 3, 2, 3, 8, 4, 6]
 
 def make_model(kind="block_causal", block_size=4, seed=0):
     attention, origin, shift = KINDS[kind]
-    sizes = dict(vocab_size=VOCAB, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4)
+    sizes = {
+        "vocab_size": VOCAB,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+    }
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         if kind == "encoder":
@@ -43,7 +49,7 @@ def make_model(kind="block_causal", block_size=4, seed=0):
         mask_id=MASK,
         stop_ids=(STOP,),
     )
-    return DiffusionLM(backbone, tiny_model(0, layers=1, width=4).tokenizer, spec).eval()
+    return DiffusionLM(backbone, tiny_tokenizer(), spec).eval()
 
 
 @contextmanager

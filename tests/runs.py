@@ -39,8 +39,9 @@ def metrics(folder):
 
 
 def weights(folder):
-    (file,) = folder.glob("*.safetensors")
-    return load_file(file)
+    files = sorted(folder.glob("*.safetensors"))
+    assert files
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
 def assert_same_run(folder, expected):

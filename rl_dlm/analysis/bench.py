@@ -1,6 +1,6 @@
 """Rollout, scoring and the whole step, each beside its baseline and its floor. docs/performance.md has the method."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
@@ -13,6 +13,7 @@ from torch import Tensor
 from rl_dlm.analysis.baselines import block_pass, uncached_sampling
 from rl_dlm.analysis.config import BenchConfig
 from rl_dlm.analysis.meter import Reading, measure
+from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.plan import Plan, Response
 from rl_dlm.estimators.planning import plan_group
@@ -30,7 +31,7 @@ from rl_dlm.objectives.config import ObjectiveConfig
 from rl_dlm.objectives.losses import LossInputs, grpo
 from rl_dlm.rollout.config import SamplingConfig
 from rl_dlm.rollout.rollout import Rollout
-from rl_dlm.rollout.sampler import generate
+from rl_dlm.samplers import generate
 
 Floor = tuple[int, int]
 """Positions through the body and through the head."""
@@ -73,13 +74,15 @@ class Workload:
         self.bare_seconds.append(bare)
         return texts
 
-    def plans(self, texts: Sequence[Any]) -> list[Plan]:
+    def plans(self, texts: Iterable[Any]) -> list[Plan]:
         config, size = self.config, self.config.group_size
-        responses = [Response(self.model.spec, np.array(t), config.prompt_tokens, config.block_size, len(t)) for t in texts]
+        responses = [
+            Response(self.model.spec, np.array(t), config.prompt_tokens, config.block_size, len(t)) for t in texts
+        ]
         groups = (responses[first : first + size] for first in range(0, self.rows, size))
         return [plan for i, group in enumerate(groups) for plan in plan_group(EstimatorConfig(), group, (0, 0, i))]
 
-    def score(self, texts: Sequence[Any]) -> None:
+    def score(self, texts: Iterable[Any]) -> None:
         self.model.zero_grad()
         scores = Scorer(self.model, positions_per_pass=self.config.positions_per_pass)(self.plans(texts))
         inputs = LossInputs(scores, scores.with_log_probs(scores.log_probs.detach()), None, self.advantages)
@@ -121,7 +124,9 @@ class Workload:
         return self.texts.size * self.blocks, head
 
 
-def _row(work: Workload, name: str, ours: Reading, baseline_name: str, baseline: Reading, floor: Floor) -> dict[str, Any]:
+def _row(
+    work: Workload, name: str, ours: Reading, baseline_name: str, baseline: Reading, floor: Floor
+) -> dict[str, Any]:
     return {
         "measurement": name,
         "attention": work.model.spec.attention,
@@ -137,6 +142,8 @@ def _row(work: Workload, name: str, ours: Reading, baseline_name: str, baseline:
 def measure_model(model: DiffusionLM, config: BenchConfig) -> Iterator[dict[str, Any]]:
     work = Workload(model, config)
     model.check_length(work.texts.shape[1])
+    if model.spec.block_causal and config.prompt_tokens % config.block_size and set(config.only) != {"one_pass"}:
+        raise UserError("The baselines need a prompt of whole blocks. Change --prompt-tokens, or use --only one_pass.")
 
     def read(function: Callable[[], object]) -> Reading:
         return measure(model, function, config.repeats)
@@ -157,13 +164,18 @@ def measure_model(model: DiffusionLM, config: BenchConfig) -> Iterator[dict[str,
         add_lora(model, lora_config(model, LoraSettings(r=config.lora_rank)))
     if {"scoring", "one_pass"} & set(config.only):
         ours = read(lambda: work.score(work.texts))
-        baselines = {"one_pass": ("one plain pass", config.new_tokens), "scoring": ("a pass a block", config.block_size)}
+        baselines = {
+            "one_pass": ("one plain pass", config.new_tokens),
+            "scoring": ("a pass a block", config.block_size),
+        }
         for name, width in (baselines[key] for key in baselines if key in config.only):
             plain = read(lambda: work.plain_score(work.tensor(work.texts), width))  # noqa: B023
             yield _row(work, "scoring", ours, name, plain, work.scoring_floor)
     if "step" in config.only:
         body, head = map(sum, zip(work.rollout_floor(), work.scoring_floor, strict=True))
-        yield _row(work, "step", read(lambda: work.step(False)), "plain step", read(lambda: work.step(True)), (body, head))
+        yield _row(
+            work, "step", read(lambda: work.step(False)), "plain step", read(lambda: work.step(True)), (body, head)
+        )
 
 
 def _models(config: BenchConfig) -> Iterator[DiffusionLM]:
@@ -175,6 +187,8 @@ def _models(config: BenchConfig) -> Iterator[DiffusionLM]:
         model.spec = model.spec.model_copy(update=changes)
         yield model
         return
+    if config.layers:
+        raise UserError(f"--layers cuts one of the shapes {', '.join(SHAPES)}, and no real model. Leave it out.")
     folder = locate(config.model).folder
     described = read_record(folder) or find_family(read_json(folder / "config.json")).attention
     patterns: Any = [config.attention] if config.attention or described else ["block_causal", "bidirectional"]
@@ -187,6 +201,11 @@ def _models(config: BenchConfig) -> Iterator[DiffusionLM]:
 
 def run_bench(config: BenchConfig) -> Iterator[dict[str, Any]]:
     for model in _models(config):
-        dtype = str(model.backbone.get_input_embeddings().weight.dtype).removeprefix("torch.")
-        setting = {"model": config.model, "device": str(model.device), "dtype": dtype, "threads": torch.get_num_threads()}
+        dtype = str(model.dtype).removeprefix("torch.")
+        setting = {
+            "model": config.model,
+            "device": str(model.device),
+            "dtype": dtype,
+            "threads": torch.get_num_threads(),
+        }
         yield from (row | setting for row in measure_model(model, config))

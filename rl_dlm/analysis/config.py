@@ -1,11 +1,26 @@
-"""The recipe's `eval` section."""
+"""The recipe's `eval` section, and the benchmark's settings."""
 
-from typing import Any
+from typing import Any, Literal, Self, get_args
 
-from pydantic import Field, PositiveInt, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
+from rl_dlm.models.config import Dtype
+from rl_dlm.models.spec import Attention
 from rl_dlm.rollout.config import SamplingConfig
 from rl_dlm.section import Section, explain
+
+Measure = Literal["length", "repetition", "distinct", "perplexity", "rouge", "correction"]
+Measurement = Literal["rollout", "scoring", "one_pass", "step"]
+
+
+def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Inner sections are merged too, key by key."""
+    inner = {
+        key: base[key] | value
+        for key, value in changes.items()
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+    }
+    return base | changes | inner
 
 
 class EvalConfig(Section):
@@ -15,12 +30,52 @@ class EvalConfig(Section):
     """Completions for each prompt, for pass@k."""
     stop_at_accuracy: float | None = Field(None, gt=0, le=1)
     """End training at the first evaluation that reaches this. Use it with a validation split."""
+    measures: tuple[Measure, ...] = ()
+    """What `rl-dlm eval` reports besides the rewards."""
+    perplexity_model: str = "openai-community/gpt2-large"
+    corruption: float = Field(0.1, gt=0, lt=1)
+    """The share of tokens that the measure `correction` replaces at random."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, measure in (("perplexity_model", "perplexity"), ("corruption", "correction")):
+            if measure not in self.measures and getattr(self, key) != EvalConfig.model_fields[key].default:
+                raise ValueError(f"`{key}` belongs to the measure {measure}: add that to `measures`")
+        return self
 
     def sampling_over(self, base: SamplingConfig) -> SamplingConfig:
         try:
-            config = SamplingConfig.model_validate(base.model_dump() | self.sampling)
+            config = SamplingConfig.model_validate(merged(base.model_dump(), self.sampling))
         except ValidationError as error:
             raise ValueError(f"eval.sampling: {explain(error, SamplingConfig)}") from None
-        if self.samples > 1 and config.temperature == 0 and config.order != "random":
+        if (
+            self.samples > 1
+            and config.temperature == 0
+            and not (config.order == "random" or config.sde or config.latent)
+        ):
             raise ValueError("eval.samples is above 1, but at temperature 0 all would be the same. Raise it")
         return config
+
+
+class BenchConfig(Section):
+    model: str
+    attention: Attention | None = None
+    only: tuple[Measurement, ...] = get_args(Measurement)
+    dtype: Dtype
+    device: str | None = None
+    layers: PositiveInt | None = None
+    prompts: PositiveInt
+    group_size: PositiveInt
+    prompt_tokens: PositiveInt
+    new_tokens: PositiveInt
+    block_size: PositiveInt
+    steps_per_block: PositiveInt
+    lora_rank: NonNegativeInt
+    positions_per_pass: PositiveInt
+    repeats: PositiveInt
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.new_tokens % self.block_size or self.steps_per_block > self.block_size:
+            raise ValueError("--block-size must divide --new-tokens, and be at least --steps-per-block")
+        return self

@@ -3,21 +3,33 @@
 import json
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import reduce
 from math import comb
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rl_dlm.analysis import text_measures
+from rl_dlm.analysis.config import EvalConfig
 from rl_dlm.analysis.intervals import mean_interval, share_interval
+from rl_dlm.continuous.correction import laid_out
 from rl_dlm.data.load import load_rows
-from rl_dlm.episodes import Episode, Row, encode_rows, grade, summarise
+from rl_dlm.episodes import Episode, Example, encode_rows, grade, reference_text, summarise
 from rl_dlm.errors import UserError
-from rl_dlm.models.config import ModelConfig
+from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.files import locate
+from rl_dlm.models.load import load_model
 from rl_dlm.recipe import Recipe
 from rl_dlm.rewards.grader import Grader
+from rl_dlm.rollout.config import SamplingConfig
+from rl_dlm.rollout.rollout import Rollout
+from rl_dlm.samplers import make_sampler
 
 Groups = Sequence[Sequence[Episode]]
+Sweep = tuple[str, Sequence[Any]]
+"""A dotted key of `sampling`, and its values."""
 
 
 def pass_at(k: int, verdicts: Sequence[bool]) -> float:
@@ -45,6 +57,9 @@ def _by_prompt(groups: Groups) -> dict[str, np.ndarray]:
 def report(groups: Groups, baseline: Groups | None = None) -> dict[str, Any]:
     """Means with 95% intervals. Against a baseline on the same prompts, also the paired changes."""
     result: dict[str, Any] = {"n": len(groups), "samples": len(groups[0]), **summarise(groups)}
+    result["passes"] = float(np.mean([e.rollout.passes + e.rollout.extra_passes for group in groups for e in group]))
+    if not groups[0][0].rewards:
+        del result["left_out"]
     before = _by_prompt(baseline) if baseline else {}
     for name, values in _by_prompt(groups).items():
         if not len(known := values[~np.isnan(values)]):
@@ -56,18 +71,32 @@ def report(groups: Groups, baseline: Groups | None = None) -> dict[str, Any]:
     return result
 
 
-def _sample_and_grade(recipe: Recipe, settings: ModelConfig, rows: list[Row], grader: Grader) -> tuple[Groups, float]:
-    from rl_dlm.models.load import load_model
-    from rl_dlm.rollout.sampler import Sampler
+def _ungraded(examples: Sequence[Example], rollouts: Sequence[Rollout]) -> Groups:
+    size = len(rollouts) // len(examples)
+    episodes = [
+        Episode(examples[i // size].row, rollout, None, {}, None, None, {}) for i, rollout in enumerate(rollouts)
+    ]
+    return [episodes[first : first + size] for first in range(0, len(episodes), size)]
 
-    model = load_model(**settings.model_dump())
-    examples = encode_rows(rows, model.tokenizer, recipe.data)
-    keys = [(recipe.training.seed, 0, index) for index in range(len(examples))]
-    sampler = Sampler(model, recipe.eval.sampling_over(recipe.sampling))
-    started = time.perf_counter()
-    rollouts = sampler.sample([example.prompt_ids for example in examples], keys, recipe.eval.samples)
-    seconds = time.perf_counter() - started
-    return grade(grader, examples, rollouts)[0], seconds
+
+def _measures(recipe: Recipe, model: DiffusionLM, examples: Sequence[Example], groups: Groups) -> dict[str, Any]:
+    config = recipe.eval
+    figures: dict[str, Any] = {}
+    texts = [episode.rollout.text for group in groups for episode in group]
+    for name in config.measures:
+        if name == "correction":
+            laid = (laid_out(model, ids, str(reference_text(row)), recipe.sampling) for row, ids in examples)
+            if not (responses := [response for response in laid if response]):
+                raise UserError("Every held-out completion is longer than sampling.max_new_tokens. Raise it.")
+            figures |= text_measures.correction(model, responses, config.corruption, recipe.training.seed)
+            figures["corrected_texts"] = len(responses)
+        elif name == "perplexity":
+            figures |= text_measures.perplexity(texts, config.perplexity_model, model.device)
+        elif name == "rouge":
+            figures |= text_measures.rouge(texts, [str(reference_text(e.row)) for group in groups for e in group])
+        else:
+            figures |= getattr(text_measures, name)(texts)
+    return figures
 
 
 def _save(groups: Groups, folder: Path, label: str) -> Path:
@@ -78,28 +107,64 @@ def _save(groups: Groups, folder: Path, label: str) -> Path:
     return path
 
 
-def evaluate(recipe: Recipe, trained: str | None = None, output_dir: Path | None = None) -> list[dict[str, Any]]:
-    """A report on the recipe's model, and one on `trained` beside it."""
-    rows: list[Any] = load_rows(recipe.data, "eval")
+def _samplings(recipe: Recipe, sweep: Sweep | None) -> list[tuple[dict[str, Any], SamplingConfig]]:
+    """Each setting to evaluate, with its label."""
+    base = recipe.eval.sampling_over(recipe.sampling)
+    if sweep is None:
+        return [({}, base)]
+    key, values = sweep
+    settings = []
+    for value in values:
+        change = reduce(lambda inner, name: {name: inner}, reversed(key.removeprefix("sampling.").split(".")), value)
+        try:
+            settings.append(({"swept": key, "value": value}, EvalConfig(sampling=change).sampling_over(base)))
+        except ValueError as error:
+            raise UserError(f"--sweep {key}={value}: {str(error).removeprefix('eval.sampling: ')}") from None
+    return settings
+
+
+def _checked_rows(recipe: Recipe) -> list[Any]:
+    rows = load_rows(recipe.data, "eval")
     if not rows:
         raise UserError("There are no held-out rows to evaluate on. Set data.eval, data.holdout or data.task.")
+    if not recipe.rewards and not recipe.eval.measures:
+        raise UserError("There is nothing to evaluate by. List `rewards`, or eval.measures.")
+    if {"rouge", "correction"} & set(recipe.eval.measures) and any(reference_text(row) is None for row in rows):
+        raise UserError("The measures rouge and correction need a `completion` in each row. Map it in data.columns.")
+    return rows
+
+
+def evaluate(
+    recipe: Recipe, folder: Path, trained: str | None = None, sweep: Sweep | None = None
+) -> list[dict[str, Any]]:
+    """A report on the recipe's model, then one on `trained` beside it; with a sweep, one for each value."""
+    rows, samplings = _checked_rows(recipe), _samplings(recipe, sweep)
     models = {"base": recipe.model}
     if trained is not None:
-        from rl_dlm.models.files import locate
-
         locate(trained, None)
         models["trained"] = recipe.model.model_copy(update={"name": trained, "revision": None, "base": None})
-    folder = output_dir or Path(recipe.training.output_dir).expanduser() / "eval"
-    reports, baseline = [], None
-    with Grader(recipe.rewards, recipe.training.on_reward_error) as grader:
-        grader.check(rows)
+    reports = []
+    baselines: dict[int, Groups] = {}
+    with Grader(recipe.rewards, recipe.training.on_reward_error) if recipe.rewards else nullcontext() as grader:
+        if grader:
+            grader.check(rows)
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output-dir.") from None
         for label, settings in models.items():
-            groups, seconds = _sample_and_grade(recipe, settings, rows, grader)
-            saved = {"seconds": seconds, "generations": str(_save(groups, folder, label))}
-            reports.append({"model": settings.name, **report(groups, baseline), **saved})
-            baseline = groups
+            model = load_model(**settings.model_dump())
+            examples = encode_rows(rows, model.tokenizer, recipe.data)
+            prompts = [example.prompt_ids for example in examples]
+            keys = [(recipe.training.seed, 0, index) for index in range(len(examples))]
+            for number, (setting, sampling) in enumerate(samplings):
+                started = time.perf_counter()
+                rollouts = make_sampler(model, sampling).sample(prompts, keys, recipe.eval.samples)
+                seconds = time.perf_counter() - started
+                groups = grade(grader, examples, rollouts)[0] if grader else _ungraded(examples, rollouts)
+                saved = {"seconds": seconds, "generations": str(_save(groups, folder, label))}
+                figures = report(groups, baselines.get(number)) | _measures(recipe, model, examples, groups)
+                reports.append({"model": settings.name, "role": label, **setting, **figures, **saved})
+                baselines[number] = groups
+            del model
     return reports

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ def _arms(runs: Sequence[Path]) -> dict[str, list[Lines]]:
     """Runs whose recipes differ only in seeds and places are one arm, named after its first run."""
     arms: dict[str, list[Path]] = defaultdict(list)
     for run in runs:
-        recipe = (
+        recipe: Any = (
             yaml.safe_load((run / "recipe.yaml").read_bytes()) if (run / "recipe.yaml").exists() else {"": str(run)}
         )
         recipe["training"] = {**recipe.get("training", {}), "seed": None, "output_dir": None}
@@ -122,4 +122,38 @@ def plot_variance(rows: Sequence[dict[str, Any]], path: Path) -> None:
         axes.locator_params(axis="x", nbins=4)
     handles = [Patch(color="C0", label="unbiased for the block ELBO"), Patch(color="0.7", label="another quantity")]
     figure.legend(handles=handles, loc="outside upper center", ncols=2, title="Bars are means, with 95% intervals")
+    _save(figure, path)
+
+
+@rc_context(STYLE)
+def plot_sweep(curves: Mapping[str, Sequence[Mapping[str, Any]]], path: Path) -> None:
+    """Each curve is a model's evaluation reports, one for each swept value."""
+    figure = Figure(figsize=(11, 4.5), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for name, rows in curves.items():
+        key = "accuracy" if "accuracy" in rows[0] else "reward"
+        for axes, cost, title in zip(
+            panels, ("tokens_per_pass", "seconds"), ("tokens per forward pass", "seconds"), strict=True
+        ):
+            x, y = ([row[column] for row in rows] for column in (cost, key))
+            errors = [
+                [abs((row.get(f"{key}_{side}") or row[key]) - row[key]) for row in rows] for side in ("low", "high")
+            ]
+            axes.errorbar(
+                x,
+                y,
+                errors,
+                marker="o",
+                markersize=4,
+                capsize=2,
+                linewidth=1.2,
+                label=name if axes is panels[0] else None,
+            )
+            for row in rows:
+                axes.annotate(str(row["value"]), (row[cost], row[key]), (4, 4), textcoords="offset points", fontsize=8)
+            axes.set(xlabel=title)
+        panels[0].set(ylabel=key)
+    figure.legend(
+        loc="outside upper center", ncols=4, title=f"Points are values of {rows[0]['swept']}, with 95% intervals"
+    )
     _save(figure, path)

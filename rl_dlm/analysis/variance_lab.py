@@ -9,6 +9,7 @@ import numpy as np
 from rl_dlm.analysis.variance import DEFAULT_ESTIMATORS, Batch, Spread, measure_estimators
 from rl_dlm.data.load import load_rows
 from rl_dlm.episodes import encode_rows, grade
+from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.models.load import load_model
@@ -17,12 +18,16 @@ from rl_dlm.models.merging import lora_merged
 from rl_dlm.randomness import generator
 from rl_dlm.recipe import Recipe
 from rl_dlm.rewards.grader import Grader
-from rl_dlm.rollout.sampler import Sampler
+from rl_dlm.samplers import make_sampler
 
 
 def run_lab(recipe: Recipe, estimators: Sequence[Any] | None, repeats: int, fresh: int) -> list[dict[str, Any]]:
     """Rows for the estimators on one batch. With `fresh` more batches of rollouts, also the total gradient variance."""
     config = recipe.rl_config()
+    if config.sampling.sde:
+        raise UserError(
+            "An Euler rollout's density is exact, so there are no estimators to compare. Remove sampling.sde."
+        )
     seed, size = config.seed, config.objective.group_size
     chosen = [EstimatorConfig.model_validate(each) for each in estimators or (*DEFAULT_ESTIMATORS, config.estimator)]
     configs = {each.label: each for each in chosen}
@@ -37,7 +42,7 @@ def run_lab(recipe: Recipe, estimators: Sequence[Any] | None, repeats: int, fres
             model.backbone.activation_checkpointing_enable()
             model.train().switch_dropout_off()
         examples = encode_rows(rows, model.tokenizer, config)[: config.prompts_per_step]
-        sampler = Sampler(model, config.sampling)
+        sampler = make_sampler(model, config.sampling, groups=True)
         scorer = Scorer(model, config.sampling.temperature, config.positions_per_pass)
 
         def batch(number: int) -> Batch:
@@ -67,6 +72,6 @@ def run_lab(recipe: Recipe, estimators: Sequence[Any] | None, repeats: int, fres
 
 
 def best_for_its_cost(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
-    """Among unbiased estimators that draw masks: averaging k estimates divides the variance by k, at k times the cost."""
+    """Among unbiased ones that draw masks. Averaging k estimates divides the variance by k, at k times the cost."""
     rivals = [row for row in rows if row["unbiased"] and row["gradient_variance"] > 0 and row["estimator"] != "exact"]
     return min(rivals, key=lambda row: row["gradient_variance"] * row["positions"], default=None)

@@ -1,4 +1,4 @@
-"""`rl-dlm eval`, `variance` and `plot`."""
+"""`rl-dlm variance` and `plot`."""
 
 import json
 from pathlib import Path
@@ -8,33 +8,6 @@ import typer
 
 from rl_dlm.cli.common import AsJson, Overrides, RecipeName, print_json, print_table, quiet_stdout
 from rl_dlm.errors import UserError
-
-
-def evaluate(
-    recipe: RecipeName,
-    overrides: Overrides = None,
-    trained: Annotated[
-        str | None, typer.Option(help="A model or adapter to evaluate beside the recipe's, with paired intervals.")
-    ] = None,
-    output_dir: Annotated[Path | None, typer.Option(help="For the generations. Default: OUTPUT_DIR/eval.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Evaluate on the recipe's held-out rows."""
-    from rl_dlm.analysis.evaluation import evaluate
-    from rl_dlm.analysis.intervals import describe
-    from rl_dlm.recipe import load_recipe
-
-    with quiet_stdout():
-        reports = evaluate(load_recipe(recipe, overrides or ()), trained, output_dir)
-    if as_json:
-        return print_json(reports)
-    last = reports[-1]
-    names = [name for name in last if f"{name}_low" in last and not name.endswith("_change")]
-    names = [name for name in names if name != "pass@1"] + ["tokens_per_pass", "truncated_share", "seconds"]
-    header = ["", "base", "trained", "change"] if trained else ["", "mean [95% interval]"]
-    changes = {name: [describe(last, f"{name}_change", "+.3f")] if trained else [] for name in names}
-    print_table(header, ([name, *(describe(row, name, ".3f") for row in reports), *changes[name]] for name in names))
-    return print(f"{last['n']:,} prompts. Generations: " + ", ".join(row["generations"] for row in reports))
 
 
 def _estimator(text: str) -> Any:

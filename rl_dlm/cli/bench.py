@@ -61,6 +61,17 @@ def bench(
             print(f"{row['attention']}, {row['measurement']}: {row['speedup']:.2f}x against {row['baseline']}")
     if as_json:
         return print_json(rows)
-    header = ["attention", "measurement", "baseline", "seconds", "speed-up", "body positions", "head positions", "peak MB"]
+    header = [
+        "attention",
+        "measurement",
+        "baseline",
+        "seconds",
+        "speed-up",
+        "body positions",
+        "head positions",
+        "peak MB",
+    ]
     print_table(header, map(_cells, rows))
-    return print("Ours / the baseline's / the floor. {model} on {device}, {dtype}, {threads} threads.".format(**rows[0]))
+    return print(
+        "Ours / the baseline's / the floor. {model} on {device}, {dtype}, {threads} threads.".format(**rows[0])
+    )

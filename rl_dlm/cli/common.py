@@ -14,6 +14,7 @@ from rich.table import Table
 from rl_dlm.terminal import printable
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a bundled recipe.")]
+RecipeOrModel = Annotated[str, typer.Argument(metavar="RECIPE_OR_MODEL", help="A recipe, a model folder or a hub id.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as training.max_steps=10.")
 ]

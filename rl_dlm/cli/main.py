@@ -7,7 +7,7 @@ import traceback
 
 import typer
 
-from rl_dlm.cli import analyse, export, generate, score, train
+from rl_dlm.cli import analyse, bench, correct, evaluate, export, generate, score, train
 from rl_dlm.errors import Interrupted, UserError
 from rl_dlm.rewards.errors import RewardError
 from rl_dlm.terminal import printable
@@ -25,13 +25,15 @@ for command in (
     train.train,
     train.sft,
     generate.generate,
+    correct.correct,
     score.score,
     export.export,
     analyse.variance,
     analyse.plot,
+    bench.bench,
 ):
     app.command()(command)
-app.command("eval")(analyse.evaluate)
+app.command("eval")(evaluate.evaluate)
 
 
 def _fail(message: str, code: int) -> None:

@@ -12,7 +12,7 @@ from rl_dlm.errors import UserError
 
 def score(
     file: Annotated[Path, typer.Argument(help="Rows with `completion` and the task's columns.")],
-    reward: Annotated[str, typer.Option(help="math, countdown, sudoku, code, format, or file.py:function.")],
+    reward: Annotated[str, typer.Option(help="math, countdown, sudoku, code, match, format, or file.py:function.")],
     option: Annotated[list[str] | None, typer.Option(help="KEY=VALUE for the reward. Can be repeated.")] = None,
     column: Annotated[
         list[str] | None, typer.Option(help="NAME=YOURS reads your column as NAME. Can be repeated.")

@@ -7,13 +7,22 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from rl_dlm.data.files import column_name
-from rl_dlm.data.options import CountdownOptions, GeneratorOptions, RunningSumOptions, SudokuOptions
+from rl_dlm.data.options import (
+    CountdownOptions,
+    GeneratorOptions,
+    GrammarOptions,
+    MotifOptions,
+    RunningSumOptions,
+    SudokuOptions,
+)
 from rl_dlm.section import Section, suggest
 
 _OPTIONS: dict[str | None, type[GeneratorOptions]] = {
     "countdown": CountdownOptions,
     "sudoku": SudokuOptions,
     "running_sum": RunningSumOptions,
+    "grammar": GrammarOptions,
+    "motif": MotifOptions,
 }
 
 
@@ -37,7 +46,9 @@ class HubSource(Section):
 class SourceConfig(Section):
     """Where rows come from, and how they become prompts."""
 
-    task: Literal["gsm8k", "math", "countdown", "sudoku", "code", "running_sum"] | None = None
+    task: Literal["gsm8k", "math", "countdown", "sudoku", "code", "text", "running_sum", "grammar", "motif"] | None = (
+        None
+    )
     """A built-in task: its data, columns and prompt."""
     train: str | HubSource | None = None
     """A file, a data set folder or a hub id. It replaces the task's training rows."""
@@ -71,12 +82,13 @@ class SourceConfig(Section):
         """Whether a split has to be downloaded. Local paths are absolute once a recipe is loaded."""
         splits = (self.train, self.eval) if self.max_eval_rows != 0 and self.evaluates_on == "test" else (self.train,)
         names = [source.name if isinstance(source, HubSource) else source for source in splits]
-        from_task = self.task is not None and self.task not in _OPTIONS
+        from_task = self.task not in (None, "text", *_OPTIONS)
         return any(from_task if name is None else not Path(name).is_absolute() for name in names)
 
     @property
     def evaluates_on(self) -> Literal["test", "validation"]:
-        return self.eval_split or ("validation" if self.holdout and not (self.task or self.eval) else "test")
+        has_test = self.eval or self.task not in (None, "text")
+        return self.eval_split or ("validation" if self.holdout and not has_test else "test")
 
     @field_validator("train", "eval", mode="before")
     @classmethod
@@ -106,8 +118,10 @@ class SourceConfig(Section):
         return self
 
     def _check_keys(self) -> None:
-        if not (self.task or self.train or self.eval):
+        if self.task in (None, "text") and not (self.train or self.eval):
             raise ValueError("name a `task`, or data as `train` or `eval`")
+        if self.task in ("text", "motif") and (self.template or self.system):
+            raise ValueError(f"{self.task} has no prompt, so `template` and `system` have nothing to act on")
         self._check_options()
         generated = self.task in _OPTIONS
         if self.columns and generated and not (self.train or self.eval):

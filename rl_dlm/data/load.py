@@ -59,7 +59,7 @@ def _source_rows(source: SourceConfig, split: Literal["train", "eval"]) -> list[
 
 def _hold_out(rows: list[Row], count: int, seed: int) -> tuple[list[Row], list[Row]]:
     """Sets aside `count` distinct prompts. Copies of them leave the training rows too."""
-    prompts = [str(row["prompt"]) for row in rows]
+    prompts = [str(row["prompt"] or row["completion"]) for row in rows]
     first = {prompt: index for index, prompt in reversed(list(enumerate(prompts)))}
     if count >= len(first):
         raise UserError(f"data.holdout={count} leaves nothing of the {len(first):,} distinct prompts. Lower it.")
@@ -71,6 +71,8 @@ def _hold_out(rows: list[Row], count: int, seed: int) -> tuple[list[Row], list[R
 
 def _prompted_rows(source: SourceConfig, task: Task, part: Part) -> list[Row]:
     rows = _task_rows(source, task, part)
+    if not task.prompted:
+        return [row for _, row in rows]
     template = source.template or task.template
     columns = {"prompt"}.union(*(row for _, row in rows))
     fields = template_fields(template, columns) if template and rows else set()

@@ -69,3 +69,17 @@ class RunningSumOptions(GeneratorOptions):
 
     length: int = Field(default=16, ge=2, le=1024)
     """Digits in a prompt. The completion has twice as many."""
+
+
+class GrammarOptions(GeneratorOptions):
+    """A topic, and a short story about it in which fields repeat and numbers agree."""
+
+    train_rows: int = Field(default=10_000, ge=1, le=MAX_GENERATED_ROWS)
+
+
+class MotifOptions(GeneratorOptions):
+    """No prompt, and four symbols repeated eight times."""
+
+    train_rows: int = Field(default=3200, ge=1, le=MAX_GENERATED_ROWS)
+    validation_rows: int = Field(default=350, ge=1, le=MAX_GENERATED_ROWS)
+    test_rows: int = Field(default=350, ge=1, le=MAX_GENERATED_ROWS)

@@ -8,9 +8,10 @@ from rl_dlm.data.benchmarks import code_row, gsm8k_row, math_row
 from rl_dlm.data.config import HubSource, SourceConfig
 from rl_dlm.data.countdown import countdown_row, generate_countdown
 from rl_dlm.data.files import Row
-from rl_dlm.data.options import CountdownOptions, Part, RunningSumOptions, SudokuOptions
+from rl_dlm.data.options import CountdownOptions, GrammarOptions, MotifOptions, Part, RunningSumOptions, SudokuOptions
 from rl_dlm.data.running_sum import generate_running_sum, running_sum_row
 from rl_dlm.data.sudoku import generate_sudoku, sudoku_row
+from rl_dlm.data.toy_texts import generate_grammar, generate_motif, text_row
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Task:
     """The default `train` and `test` sources."""
     generate: Callable[[Part, list[Row]], list[Row]] | None = None
     """Makes a split, as `read` would give it, that shares no problem with the given rows."""
+    prompted: bool = True
 
 
 _MATH_TEMPLATE = "{prompt}\n\nReason step by step, and put the final answer in \\boxed{}."
@@ -66,4 +68,10 @@ def task_of(source: SourceConfig) -> Task:
             return Task(read, None if bare else _SUDOKU_TEMPLATE, generate=functools.partial(generate_sudoku, options))
         case RunningSumOptions() as options:
             return Task(running_sum_row, generate=functools.partial(generate_running_sum, options))
+        case GrammarOptions() as options:
+            return Task(generate=functools.partial(generate_grammar, options))
+        case MotifOptions() as options:
+            return Task(text_row, generate=functools.partial(generate_motif, options), prompted=False)
+    if source.task == "text":
+        return Task(text_row, prompted=False)
     return _BENCHMARKS.get(source.task, Task())

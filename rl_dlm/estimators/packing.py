@@ -25,7 +25,9 @@ def padded_states(model: DiffusionLM, plans: Sequence[Plan]) -> Tensor:
         ids[row, : view.start] = response.tokens[: view.start]
         ids[row, view.start : view.start + len(view.ids)] = view.ids
         sources.append(row * ids.shape[1] + view.scored - model.spec.logit_shift)
-    states = model.padded_states(torch.from_numpy(ids).to(model.device), lengths)
+    states = model.padded_states(
+        torch.from_numpy(ids).to(model.device), lengths, [response.prefix for response, _ in views]
+    )
     return states.flatten(0, 1).index_select(0, torch.from_numpy(np.concatenate(sources)).to(model.device))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +20,8 @@ class View:
     ids: np.ndarray  # [window]
     scored: np.ndarray  # [scored]
     weights: np.ndarray  # [scored]
+    state: int | None = None
+    """Which state of the response's continuous path stands in for `ids`."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Response:
     canvas_end: int
     reveal_steps: np.ndarray | None = None  # [prompt + response], -1 on the prompt
     doubt: np.ndarray | None = None  # [prompt + response]: 1 - each token's probability when it was revealed
+    prefix: Any = None  # [registers, width], an array or a tensor: a latent's embeddings
+    path: Any = None  # [states, response, code]
 
     @classmethod
     def from_rollout(cls, spec: DiffusionSpec, rollout: Rollout) -> "Response":
@@ -44,6 +49,8 @@ class Response:
             length + rollout.canvas_length,
             np.array([-1] * length + rollout.reveal_steps),
             -np.expm1([0.0] * length + rollout.log_probs),
+            rollout.prefix,
+            rollout.path,
         )
 
     def __len__(self) -> int:

@@ -78,7 +78,7 @@ def chunk(plans: Sequence[Plan], limit: int) -> list[list[Plan]]:
     return chunks
 
 
-def _recomputed(function: Callable[..., Tensor], *arguments: object) -> Tensor:
+def recomputed(function: Callable[..., Tensor], *arguments: object) -> Tensor:
     """Keeps nothing for the backward pass."""
     if torch.is_grad_enabled():
         return checkpoint(function, *arguments, use_reentrant=False)
@@ -99,12 +99,9 @@ class Scorer:
         views = [(index, plan.response, view) for index, plan in enumerate(plans) for view in plan.views]
         counts = [len(view.scored) for _, _, view in views]
 
-        def joined(arrays: Sequence[np.ndarray], dtype: torch.dtype = torch.long) -> Tensor:
-            return torch.from_numpy(np.concatenate([np.zeros(0), *arrays])).to(self.model.device, dtype)
-
-        targets = joined([response.tokens[view.scored] for _, response, view in views])
+        joined = self._joined
         return Scores(
-            log_probs=self._log_probs(self._states(plans), targets),
+            log_probs=torch.cat([recomputed(self._head, *piece) for piece in self._pieces(plans)]),
             weights=joined([view.weights for _, _, view in views], torch.float32),
             plan=joined([np.repeat([index for index, _, _ in views], counts)]),
             view=joined([np.repeat(np.arange(len(views)), counts)]),
@@ -112,28 +109,42 @@ class Scorer:
             lengths=joined([np.array([len(plan.response) for plan in plans])]),
         )
 
-    def _states(self, plans: Sequence[Plan]) -> Tensor:
+    @torch.no_grad()
+    def likeliest(self, plans: Sequence[Plan]) -> tuple[Tensor, Tensor]:
+        """At each scored position, the model's own pick and its probability: two [scored] tensors."""
+        tops = [self.model.token_logits(states).softmax(-1).max(-1) for states, *_ in self._pieces(plans)]
+        return torch.cat([top.indices for top in tops]), torch.cat([top.values for top in tops])
+
+    def _joined(self, arrays: Sequence[np.ndarray], dtype: torch.dtype = torch.long) -> Tensor:
+        return torch.from_numpy(np.concatenate([np.zeros(0), *arrays])).to(self.model.device, dtype)
+
+    def _pieces(self, plans: Sequence[Plan]) -> Iterator[tuple[Tensor, ...]]:
+        """The scored positions' states and targets, cut into what the head takes at once."""
         chunks = chunk(plans, self.positions_per_pass)
         chunks += [[]] * (max(1, self.most(len(chunks))) - len(chunks))
         # The last chunk is the first to run backward, so keeping its activations leaves the peak at one chunk.
-        return torch.cat([*(_recomputed(self._body, plans) for plans in chunks[:-1]), self._body(chunks[-1])])
+        states = torch.cat([*(recomputed(self._body, plans) for plans in chunks[:-1]), self._body(chunks[-1])])
+        count = self.most(len(states) * self.model.backbone.config.vocab_size // LOGITS_PER_PIECE + 1)
+        return zip(*(tensor.tensor_split(count) for tensor in (states, *self._targets(plans))), strict=True)
 
     def _body(self, plans: Sequence[Plan]) -> Tensor:
+        with nullcontext() if self.dropout else self.model.without_dropout():
+            return self._chunk_states(plans)
+
+    def _chunk_states(self, plans: Sequence[Plan]) -> Tensor:
         model = self.model
-        with nullcontext() if self.dropout else model.without_dropout():
-            if not plans:
-                # A rank with nothing to score still owes its peers a pass, and a gradient of zero.
-                return model.padded_states(torch.tensor([[0]], device=model.device))[0, :0]
-            return packed_states(model, plans) if model.spec.block_causal else padded_states(model, plans)
+        if not plans:
+            # A rank with nothing to score still owes its peers a pass, and a gradient of zero.
+            return model.padded_states(torch.tensor([[0]], device=model.device))[0, :0]
+        return packed_states(model, plans) if model.spec.block_causal else padded_states(model, plans)
 
-    def _log_probs(self, states: Tensor, targets: Tensor) -> Tensor:
-        logits = len(targets) * self.model.backbone.config.vocab_size
-        pieces = self.most(logits // LOGITS_PER_PIECE + 1)
-        parts = zip(states.tensor_split(pieces), targets.tensor_split(pieces), strict=True)
-        return torch.cat([_recomputed(self._head, *part) for part in parts])
+    def _targets(self, plans: Sequence[Plan]) -> list[Tensor]:
+        return [self._joined([plan.response.tokens[view.scored] for plan in plans for view in plan.views])]
 
-    def _head(self, states: Tensor, targets: Tensor) -> Tensor:
-        logits = self.model.token_logits(states)
+    def _head(self, states: Tensor, *targets: Tensor) -> Tensor:
+        return self._token_log_probs(self.model.token_logits(states), targets[0])
+
+    def _token_log_probs(self, logits: Tensor, tokens: Tensor) -> Tensor:
         if self.temperature != 1:
             logits = logits / self.temperature
-        return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
+        return logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]

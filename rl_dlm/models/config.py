@@ -8,6 +8,7 @@ from rl_dlm.models.spec import Attention, BlockOrigin
 from rl_dlm.section import Section
 
 Dtype = Literal["auto", "float32", "bfloat16"]
+TINY = "tiny"
 Token = str | Annotated[NonNegativeInt, Field(strict=True)]
 
 
@@ -15,7 +16,7 @@ class ModelConfig(Section):
     """What is left unset comes from the checkpoint's files."""
 
     name: str = Field(min_length=1)
-    """A hub id, a model folder or an adapter folder."""
+    """A hub id, a model folder or an adapter folder; for `sft` also `tiny`, a new small model."""
     revision: str | None = None
     """The branch, tag or commit of a hub id."""
     base: str | None = None
@@ -40,9 +41,12 @@ class ModelConfig(Section):
     """Quantise the base to NF4, for LoRA. By default, only for an adapter that was trained so."""
 
     @model_validator(mode="after")
-    def _origin_fits_attention(self) -> "ModelConfig":
+    def _check(self) -> "ModelConfig":
         if self.attention == "bidirectional" and self.block_origin == "sequence_start":
             raise ValueError("a bidirectional model's blocks start at the prompt's end; remove block_origin")
+        others = self.model_dump(exclude={"name", "dtype", "device", "attention", "block_size"}, exclude_none=True)
+        if self.name == TINY and others:
+            raise ValueError(f"the tiny model takes no {', '.join(others)}")
         return self
 
 

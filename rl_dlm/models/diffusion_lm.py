@@ -1,16 +1,18 @@
 """A stock transformers backbone, run as a masked diffusion model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rl_dlm.errors import UserError
 from rl_dlm.models.attention import IMPLEMENTATION, Attend, Dense
+from rl_dlm.models.part import Part, StoredPart
 from rl_dlm.models.spec import DiffusionSpec
 
 
@@ -27,6 +29,7 @@ class DiffusionLM(nn.Module):
         self.tokenizer = tokenizer
         self.spec = spec
         self.source = source
+        self._part: list[Part | StoredPart | None] = [None]  # in a list, so that it is no submodule
         self.is_encoder = type(self._stock).__name__.endswith("ForMaskedLM")
         if not self.is_encoder:
             self._stock.set_attn_implementation(IMPLEMENTATION)
@@ -37,7 +40,27 @@ class DiffusionLM(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self._stock.get_input_embeddings().weight.device
+        return self._embedding_table.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._embedding_table.dtype
+
+    @property
+    def _embedding_table(self) -> Tensor:
+        # Under ZeRO-3, reading `.weight` would gather it, on this rank alone.
+        return next(self._stock.get_input_embeddings().parameters())
+
+    @property
+    def part(self) -> Part | StoredPart | None:
+        """What a continuous method has added."""
+        return self._part[0]
+
+    def set_part(self, part: Part | StoredPart | None) -> None:
+        self._part = [part]
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._stock.get_input_embeddings()(ids)
 
     def logits(self, input_ids: Tensor) -> Tensor:
         """[batch, length] ids to [batch, length, vocab] logits, in which row i predicts token i."""
@@ -49,30 +72,44 @@ class DiffusionLM(nn.Module):
     def forward(self, input_ids: Tensor) -> Tensor:
         return self.logits(input_ids)
 
-    def padded_states(self, ids: Tensor, lengths: np.ndarray | None = None) -> Tensor:
-        """Unshifted [batch, length, width] states of right-padded [batch, length] ids, with blocks counted from 0."""
-        positions = torch.arange(ids.shape[1], device=ids.device)
-        real = None
-        if lengths is not None and lengths.min() < ids.shape[1]:
-            real = positions < torch.from_numpy(lengths).to(ids.device)[:, None]
+    def padded_states(self, ids: Tensor, lengths: np.ndarray | None = None, prefixes: Sequence[Any] = ()) -> Tensor:
+        """Unshifted [batch, length, width] states of right-padded [batch, length] ids, with blocks counted from 0.
+
+        `prefixes` are [registers, width] embeddings, one a row, that a bidirectional model sees before the text.
+        """
+        return self.embedded_states(self.embed(ids), lengths, prefixes)
+
+    def embedded_states(self, inputs: Tensor, lengths: np.ndarray | None, prefixes: Sequence[Any] = ()) -> Tensor:
+        """The same for [batch, length, width] input embeddings."""
+        length = inputs.shape[1]
+        front = max((len(prefix) for prefix in prefixes if prefix is not None), default=0)
+        places = np.arange(-front, length)
+        real = places < (np.full(len(inputs), length) if lengths is None else lengths)[:, None]
+        if front:
+            # Prefixes end where the text begins, so that a local attention window does not see their padding.
+            rows = [torch.as_tensor(prefix).to(inputs) for prefix in prefixes]
+            inputs = torch.cat([pad_sequence(rows, batch_first=True, padding_side="left"), inputs], dim=1)
+            real &= places >= -np.array([len(row) for row in rows])[:, None]
+        keys = None if real.all() else torch.from_numpy(real).to(inputs.device)
+        positions = torch.arange(-front, length, device=inputs.device).clamp(min=0)
         if self.is_encoder:
-            return self._stock.base_model(input_ids=ids, attention_mask=real)[0]
-        visible = None if real is None else real[:, None, :]
-        if self.spec.block_causal:
+            body = self._stock.base_model
+            first = getattr(body.embeddings, "padding_idx", -1) + 1  # RoBERTa counts positions from there
+            return body(inputs_embeds=inputs, attention_mask=keys, position_ids=positions[None] + first)[0][:, front:]
+        visible = None if keys is None else keys[:, None, :]
+        if self.spec.block_causal and self.spec.block_size:
             blocks = positions // self.spec.block_size
             earlier = (blocks[None, :] <= blocks[:, None])[None]
             visible = earlier if visible is None else earlier & visible
-        return self._decode(ids, positions[None], Dense(visible))
+        return self._decode(inputs, positions[None], Dense(visible))[:, front:]
 
     def packed_states(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Unshifted [tokens, width] states of [tokens] ids from any number of sequences, which `attend` keeps apart."""
-        return self._decode(ids[None], positions[None], attend)[0]
+        return self._decode(self.embed(ids[None]), positions[None], attend)[0]
 
-    def _decode(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def _decode(self, inputs: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         # Given ids, some classes search them for padding, which waits for the device.
-        embeddings = self._stock.get_input_embeddings()(ids)
-        body = self._stock.base_model
-        return body(inputs_embeds=embeddings, position_ids=positions, use_cache=False, attend=attend)[0]
+        return self._stock.base_model(inputs_embeds=inputs, position_ids=positions, use_cache=False, attend=attend)[0]
 
     def _head(self, hidden: Tensor) -> Tensor:
         """[..., width] states to [..., vocab] logits."""
@@ -80,7 +117,7 @@ class DiffusionLM(nn.Module):
             return self._stock.get_output_embeddings()(hidden)
         # A masked LM's head is several layers, registered in the order in which they run.
         for layer in self._stock.children():
-            if layer is not self._stock.base_model and not isinstance(layer, nn.CrossEntropyLoss):
+            if layer is not self._stock.base_model and not isinstance(layer, nn.CrossEntropyLoss | Part):
                 hidden = layer(hidden)
         return hidden
 

@@ -11,6 +11,7 @@ from rl_dlm.models.families import find_family
 from rl_dlm.models.files import locate
 from rl_dlm.models.layout import to_authors
 from rl_dlm.models.load import load_model
+from rl_dlm.models.part import write_part
 from rl_dlm.models.save import record_of, save_model, untied, write_shards
 from rl_dlm.models.source import is_adapter, read_record, write_files
 from rl_dlm.models.stored import open_tensors
@@ -42,6 +43,8 @@ def _write_as_authors(model: DiffusionLM, folder: Path) -> None:
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     write_shards(to_authors(tensors, find_family(config), config), folder)
     record_of(model).write(folder)
+    if model.part is not None:
+        write_part(model.part, folder, {})
 
 
 def export_model(name: str, output_dir: Path, *, stock: bool = False, dtype: str = "auto", **settings: Any) -> str:

@@ -98,7 +98,7 @@ def locate(name: str, revision: str | None = None) -> Checkpoint:
     elif path.exists():
         raise UserError(f"{name} is a file. Name the model's folder.")
     else:
-        patterns = [*SMALL_FILES, WEIGHTS_INDEX, ADAPTER_WEIGHTS, "diffusion.json", "merged/*", "base/*"]
+        patterns = [*SMALL_FILES, WEIGHTS_INDEX, ADAPTER_WEIGHTS, "diffusion.json", "part.*", "merged/*", "base/*"]
         try:
             with no_progress_bars():
                 checkpoint = Checkpoint(_download(name, revision, patterns), name)

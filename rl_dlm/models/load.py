@@ -10,11 +10,12 @@ from pydantic import ValidationError
 from rl_dlm.errors import UserError
 from rl_dlm.models.adapters import merge_adapter
 from rl_dlm.models.backbone import stock_config
-from rl_dlm.models.config import ModelConfig
+from rl_dlm.models.config import TINY, ModelConfig
 from rl_dlm.models.describe import describe
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.families import find_family
 from rl_dlm.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, locate, read_json
+from rl_dlm.models.part import read_part
 from rl_dlm.models.source import AUTHORS_FOLDER, MERGED_FOLDER, Base, Source, find_base, is_adapter, read_record
 from rl_dlm.models.spec import Attention, BlockOrigin
 from rl_dlm.models.stored import files_fingerprint, fingerprint
@@ -89,6 +90,8 @@ def load_model(
 
 
 def _load(settings: ModelConfig) -> DiffusionLM:
+    if settings.name == TINY and not Path(TINY).is_dir():
+        raise UserError("The model `tiny` is made by `rl-dlm sft`. Name the `final` folder of that run.")
     device = choose_device(settings.device)
     named = locate(settings.name, settings.revision)
     record = read_record(named.folder)
@@ -125,4 +128,6 @@ def _load(settings: ModelConfig) -> DiffusionLM:
         authors_files=(full if family.published else Checkpoint(full.folder / AUTHORS_FOLDER)).small_files(),
         loaded_fingerprint=fingerprint(backbone.parameters()),
     )
-    return DiffusionLM(backbone, tokenizer, spec, source).eval()
+    model = DiffusionLM(backbone, tokenizer, spec, source)
+    model.set_part(read_part(named.folder) or read_part(full.folder, files))
+    return model.eval()

@@ -1,28 +1,43 @@
-"""A tiny character-level model with random weights, for tasks made of digits."""
+"""`model.name: tiny`: a small model with random weights, and a vocabulary made from its training text."""
+
+import re
+from collections.abc import Iterable
 
 import torch
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
+from rl_dlm.errors import UserError
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.spec import Attention, DiffusionSpec
 
 STOP, MASK, UNKNOWN = "<stop>", "<mask>", "<unknown>"
+PIECE = r" ?[A-Za-z]+| ?[.,;:!?]|[\s\S]"  # a word or a stop with the space before it, or any one character
+MAX_PIECES = 5000
 
 
-def tiny_model(seed: int, attention: Attention = "block_causal", layers: int = 3, width: int = 96) -> DiffusionLM:
+def tiny_tokenizer(texts: Iterable[str] = ()) -> PreTrainedTokenizerFast:
+    pieces = sorted({piece for text in texts for piece in re.findall(PIECE, text)})
+    if len(pieces) > MAX_PIECES:
+        raise UserError(f"The tiny model takes {MAX_PIECES:,} distinct words, not {len(pieces):,}. Name a real model.")
+    tokens = dict.fromkeys([*"0123456789", STOP, MASK, UNKNOWN, *pieces])
+    words = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, UNKNOWN))
+    words.pre_tokenizer, words.decoder = pre_tokenizers.Split(Regex(PIECE), "isolated"), decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token=STOP, mask_token=MASK, unk_token=UNKNOWN)
+
+
+def tiny_model(
+    tokenizer: PreTrainedTokenizerFast, seed: int, attention: Attention, block_size: int, positions: int
+) -> DiffusionLM:
     """GPT-2's class, for its learned positions: they suit tasks in which each place has a fixed role."""
-    vocabulary = {token: index for index, token in enumerate([*"0123456789", STOP, MASK, UNKNOWN])}
-    characters = Tokenizer(models.BPE(vocabulary, merges=[], unk_token=UNKNOWN))
-    characters.decoder = decoders.Fuse()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=characters, eos_token=STOP, mask_token=MASK, unk_token=UNKNOWN)
+    vocabulary = tokenizer.get_vocab()
     config = GPT2Config(
         vocab_size=len(vocabulary),
-        n_positions=64,
-        n_embd=width,
-        n_layer=layers,
+        n_positions=positions,
+        n_embd=96,
+        n_layer=3,
         n_head=4,
-        n_inner=2 * width,
+        n_inner=192,
         activation_function="gelu",
         initializer_range=0.06,
         resid_pdrop=0.0,
@@ -34,7 +49,7 @@ def tiny_model(seed: int, attention: Attention = "block_causal", layers: int = 3
     )
     spec = DiffusionSpec(
         attention=attention,
-        block_size=4,
+        block_size=block_size,
         block_origin="sequence_start" if attention == "block_causal" else "prompt_end",
         logit_shift=False,
         mask_id=vocabulary[MASK],

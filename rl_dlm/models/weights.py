@@ -18,6 +18,7 @@ from rl_dlm.models.backbone import skeleton
 from rl_dlm.models.families import Family
 from rl_dlm.models.files import no_progress_bars
 from rl_dlm.models.layout import split_experts, stock_names
+from rl_dlm.models.part import PUBLISHED_DSL
 from rl_dlm.models.stored import StoredExperts, open_tensors
 
 # Buffers that older releases saved, and BERT's next-sentence head.
@@ -70,6 +71,8 @@ def stock_tensors(
     expected = model.state_dict()
     tensors: dict[str, Any] = {}
     for stored_name, tensor in open_tensors(files, mapped=mapped).items():
+        if stored_name.startswith(PUBLISHED_DSL):
+            continue
         for name, rows in stock_names(stored_name, family, model.config).items():
             name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
             if f"{model.base_model_prefix}.{name}" in expected:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.randomness import Key
 from rl_dlm.rollout.cache import KVCache
 
 MASKED, GIVEN = -1, -2  # in place of a reveal step
@@ -26,6 +27,8 @@ PROGRESS = np.dtype(
             "masks",  # left in the open block
             "block_step",
             "step",
+            "settled",  # multi-block: the end of the blocks that are final
+            "held",  # multi-block: whether no further block may open
         )
     ]
 )
@@ -34,6 +37,8 @@ PROGRESS = np.dtype(
 class Request(NamedTuple):
     prompt_ids: list[int]
     canvas_end: int
+    key: Key
+    sample: int
     rng: np.random.Generator
 
 
@@ -51,6 +56,7 @@ class Batch:
         self.reveal_steps = torch.zeros_like(self.tokens)
         self.log_probs = torch.zeros_like(self.tokens, dtype=torch.float32)
         self.cache = KVCache(size, length, self.device)
+        self.prefixes: dict[int, Tensor] = {}  # by request
 
     @property
     def progress(self) -> np.ndarray:
@@ -65,12 +71,24 @@ class Batch:
         tokens = np.full((len(rows), self.tokens.shape[1]), self.spec.mask_id)
         steps = np.full_like(tokens, GIVEN)
         for offset, index in enumerate(indices):
-            prompt, canvas_end, _ = self.requests[index]
+            prompt, canvas_end, *_ = self.requests[index]
             tokens[offset, : len(prompt)] = prompt
             steps[offset, len(prompt) : canvas_end] = MASKED
             start = self.spec.first_block_start(len(prompt), self.block_size)
             end = min(start + self.block_size, canvas_end)
-            self._progress[rows[offset]] = (index, len(prompt), canvas_end, 0, start, end, end - len(prompt), 0, 0)
+            self._progress[rows[offset]] = (
+                index,
+                len(prompt),
+                canvas_end,
+                0,
+                start,
+                end,
+                end - len(prompt),
+                0,
+                0,
+                start,
+                0,
+            )
         self.tokens[self.live : self.live + len(rows)] = self.to_device(tokens)
         self.reveal_steps[self.live : self.live + len(rows)] = self.to_device(steps)
         self.live += len(rows)

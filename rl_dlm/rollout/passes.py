@@ -51,7 +51,8 @@ def run_body(model: DiffusionLM, batch: Batch, cache: str) -> tuple[Tensor, np.n
         progress["cached"] = progress["start"].clip(min=0)
     elif cache == "exact":
         width = int(canvas_end.max())
-        states = model.padded_states(batch.tokens[: batch.live, :width], canvas_end.copy())
+        prefixes = [batch.prefixes.get(index) for index in progress["request"]]
+        states = model.padded_states(batch.tokens[: batch.live, :width], canvas_end.copy(), prefixes)
         return states.flatten(0, 1), np.arange(batch.live) * width
     else:
         # Fast-dLLM: a block's first step refreshes the whole cache, and its later steps read stale entries.

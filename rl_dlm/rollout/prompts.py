@@ -14,11 +14,15 @@ def is_chat(prompt: Prompt) -> bool:
 
 def encode_prompt(tokenizer: Any, prompt: Prompt) -> list[int]:
     """A string is encoded as it stands; a chat goes through the tokenizer's template."""
+    if tokenizer is None and (isinstance(prompt, str) or is_chat(prompt)):
+        raise UserError("This model has no tokenizer. Give prompts as lists of ids.")
     if isinstance(prompt, str):
         ids = tokenizer.encode(prompt)
         # A masked LM's tokenizer closes the text, but the response has to continue it.
         if ids and ids[-1] == tokenizer.sep_token_id and not prompt.endswith(tokenizer.sep_token):
             ids = ids[:-1]
+        if not prompt:  # unconditional: the text follows a start token alone
+            ids = ids or [tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
     elif is_chat(prompt):
         if tokenizer.chat_template is None:
             raise UserError("A prompt is a chat, but the model's tokenizer has no chat template. Use plain prompts.")
@@ -26,7 +30,7 @@ def encode_prompt(tokenizer: Any, prompt: Prompt) -> list[int]:
     else:
         ids = [int(token) for token in prompt]  # type: ignore[arg-type]
     if not ids:
-        raise UserError("A prompt is empty. Give at least one token.")
+        raise UserError("A prompt has no tokens. Give at least one, or the empty string.")
     return ids
 
 

@@ -1,6 +1,8 @@
 """One sampled response."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,15 @@ class Rollout:
     block_size: int
     canvas_length: int
     """The response positions that the sampler could fill."""
+    passes: int
+    """Forward passes of the model, without the prompt's own."""
+    extra_passes: float = 0.0
+    """The other work of a latent sampler, in forward passes."""
+    prefix: np.ndarray | None = field(default=None, compare=False, repr=False)
+    """The [registers, width] embeddings of the latent that guided it."""
+    path: np.ndarray | None = field(default=None, compare=False, repr=False)
+    """The [passes, response, code] continuous states of an Euler sampler."""
 
     @property
-    def passes(self) -> int:
-        return max(self.reveal_steps) + 1
+    def tokens_per_pass(self) -> float:
+        return len(self.response_ids) / (self.passes + self.extra_passes)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,20 +14,19 @@ from rl_dlm.randomness import Key, generator
 from rl_dlm.rollout.batch import MASKED, Batch, Request
 from rl_dlm.rollout.config import SamplingConfig, block_size_for, check_sampling
 from rl_dlm.rollout.passes import prefill, run_body
-from rl_dlm.rollout.prompts import Prompt, encode_prompts
 from rl_dlm.rollout.rollout import Rollout
-from rl_dlm.rollout.unmasking import BLIND_ORDERS, draw, highest, step_count, with_threshold
+from rl_dlm.rollout.unmasking import BLIND_ORDERS, Draw, draw, highest, step_count, with_threshold
 
 
-def generate(
-    model: DiffusionLM, prompts: Sequence[Prompt], config: SamplingConfig | None = None, samples: int = 1, seed: int = 0
-) -> list[Rollout]:
-    """`samples` rollouts for each prompt (a string, a chat or a list of ids), flat and prompt-major."""
-    if samples < 1:
-        raise UserError(f"samples is {samples}. Ask for at least 1.")
-    prompt_ids = encode_prompts(model.tokenizer, prompts)
-    keys = [(seed, 0, index) for index in range(len(prompt_ids))]
-    return Sampler(model, config or SamplingConfig()).sample(prompt_ids, keys, samples)
+class Window(NamedTuple):
+    """The positions that a step may fill, as [rows, window] tensors, and the pass that predicts them."""
+
+    rows: Tensor
+    positions: Tensor
+    token_noise: Tensor
+    order_noise: Tensor
+    states: Tensor  # [tokens, width]
+    origins: Tensor  # [rows]: where among the states a row's position 0 is predicted
 
 
 class Sampler:
@@ -41,15 +41,18 @@ class Sampler:
     @torch.no_grad()
     def sample(self, prompts: Sequence[list[int]], keys: Sequence[Key], samples: int) -> list[Rollout]:
         requests = [
-            Request(prompt, self.canvas_end(len(prompt)), generator("rollout", key, sample))
+            Request(prompt, self.canvas_end(len(prompt)), key, sample, generator("rollout", key, sample))
             for prompt, key in zip(prompts, keys, strict=True)
             for sample in range(samples)
         ]
         with self.model.without_dropout():
             rollouts = self._decode(requests, samples) if requests else []
             while self.most(0):
-                self.model.token_logits(self.model.padded_states(torch.tensor([[0]], device=self.model.device))[0])
+                self._idle_pass()
         return rollouts
+
+    def _idle_pass(self) -> None:
+        self.model.token_logits(self.model.padded_states(torch.tensor([[0]], device=self.model.device))[0])
 
     def canvas_end(self, prompt_length: int) -> int:
         end = prompt_length + self.config.max_new_tokens
@@ -68,7 +71,8 @@ class Sampler:
             if starting := min(len(waiting), free - free % group_size if group_size <= batch.size else free):
                 self._start(batch, [waiting.popleft() for _ in range(starting)])
             self._denoise(batch)
-            finished |= self._close_blocks(batch)
+            if len(done := self._close_blocks(batch)):
+                finished |= self._finish(batch, done)
         return [finished[index] for index in range(len(requests))]
 
     def _start(self, batch: Batch, indices: list[int]) -> None:
@@ -81,54 +85,67 @@ class Sampler:
                 idle = torch.tensor([[0]], device=batch.device)
                 self.model.token_logits((self.model.padded_states(idle)[0] if states is None else states)[:1])
 
+    def _forward(self, batch: Batch, width: int) -> Window:
+        """One pass, for the `width` positions from each row's open block on."""
+        self.most(1)
+        states, origins = run_body(self.model, batch, self.config.cache)
+        progress = batch.progress
+        positions = np.minimum(progress["start"][:, None] + np.arange(width), batch.tokens.shape[1] - 1)
+        rows = torch.arange(batch.live, device=batch.device)[:, None].expand(-1, width)
+        noise = [batch.requests[index].rng.random((2, width), np.float32) for index in progress["request"]]
+        token_noise, order_noise = batch.to_device(np.stack(noise, axis=1))
+        shifted = batch.to_device(origins - self.spec.logit_shift)
+        return Window(rows, batch.to_device(positions), token_noise, order_noise, states, shifted)
+
+    def _draw(self, window: Window, candidates: Tensor, size: int) -> Draw:
+        """[rows, window] draws. The head runs on the `size` candidates alone."""
+        row, column = torch.nonzero_static(candidates, size=size).unbind(1)
+        states = window.states[window.origins[row] + window.positions[row, column]]
+        drawn = draw(self.model.token_logits(states), window.token_noise[row, column], self.config)
+        return Draw(*(values.new_zeros(candidates.shape).index_put_((row, column), values) for values in drawn))
+
+    def _forced(self, window: Window, masked: Tensor) -> Tensor:
+        """With the shift, a block's first token comes from the block before, and is revealed first."""
+        return (
+            masked & (window.positions == window.positions[:, :1]) & (self.spec.block_causal and self.spec.logit_shift)
+        )
+
+    def _blind_priority(self, window: Window) -> Tensor:
+        return window.order_noise if self.config.order == "random" else -window.positions.float()
+
+    def _reveal(self, batch: Batch, window: Window, drawn: Draw, chosen: Tensor) -> None:
+        at, step = (window.rows, window.positions), batch.to_device(batch.progress["step"][:, None])
+        for stored, new in ((batch.tokens, drawn.token), (batch.log_probs, drawn.log_prob), (batch.reveal_steps, step)):
+            stored[at] = torch.where(chosen, new, stored[at])
+        batch.progress["step"] += 1
+
     def _denoise(self, batch: Batch) -> None:
         """One step of every live row. Only a threshold makes the host wait, to learn how much was revealed."""
         config, progress = self.config, batch.progress
-        self.most(1)
-        states, origins = run_body(self.model, batch, config.cache)
-
-        offsets = np.arange(self.block_size)
-        positions = batch.to_device(progress["start"][:, None] + offsets)  # [rows, block]
-        rows = torch.arange(batch.live, device=batch.device)[:, None].expand_as(positions)
-        masked = batch.reveal_steps[rows, positions] == MASKED
+        window = self._forward(batch, self.block_size)
+        masked = batch.reveal_steps[window.rows, window.positions] == MASKED
+        forced = self._forced(window, masked)
         counts = step_count(progress["end"] - progress["start"], self.steps, progress["block_step"])
         counts = np.minimum(counts, progress["masks"])
-        count = batch.to_device(counts)
-        noise = [batch.requests[index].rng.random((2, self.block_size), np.float32) for index in progress["request"]]
-        token_noise, order_noise = batch.to_device(np.stack(noise, axis=1))
-        # With the shift, a block's first token comes from the block before, and only this pass has that state.
-        forced = masked & (positions == positions[:, :1]) & (self.spec.block_causal and self.spec.logit_shift)
 
         def choose(priority: Tensor) -> Tensor:
-            return highest(priority.masked_fill(forced, torch.inf), masked, count)
+            return highest(priority.masked_fill(forced, torch.inf), masked, batch.to_device(counts))
 
-        blind = config.order in BLIND_ORDERS
-        candidates, size = masked, progress["masks"].sum()
-        if blind:
-            chosen = choose(order_noise if config.order == "random" else -positions.float())
-            if config.threshold is None:
-                candidates, size = chosen, counts.sum()
-        row, column = torch.nonzero_static(candidates, size=int(size)).unbind(1)
-        sources = batch.to_device(origins - self.spec.logit_shift)[row] + positions[row, column]
-        drawn = draw(self.model.token_logits(states[sources]), token_noise[row, column], config)
-        token, log_prob, confidence, priority = (
-            values.new_zeros(positions.shape).index_put_((row, column), values) for values in drawn
-        )
-        if not blind:
-            chosen = choose(priority)
+        if config.order in BLIND_ORDERS and config.threshold is None:
+            chosen = choose(self._blind_priority(window))
+            drawn = self._draw(window, chosen, int(counts.sum()))
+        else:
+            drawn = self._draw(window, masked, int(progress["masks"].sum()))
+            chosen = choose(self._blind_priority(window) if config.order in BLIND_ORDERS else drawn.priority)
         if config.threshold is not None:
-            chosen = with_threshold(chosen, masked & (confidence > config.threshold) | forced)
+            chosen = with_threshold(chosen, masked & (drawn.confidence > config.threshold) | forced)
             counts = chosen.sum(1).cpu().numpy()
-
-        step = batch.to_device(progress["step"][:, None])
-        for stored, new in ((batch.tokens, token), (batch.log_probs, log_prob), (batch.reveal_steps, step)):
-            stored[rows, positions] = torch.where(chosen, new, stored[rows, positions])
+        self._reveal(batch, window, drawn, chosen)
         progress["masks"] -= counts
         progress["block_step"] += 1
-        progress["step"] += 1
 
-    def _close_blocks(self, batch: Batch) -> dict[int, Rollout]:
-        """Moves rows whose block is whole on to the next, and returns those that are finished, by request."""
+    def _close_blocks(self, batch: Batch) -> np.ndarray:
+        """Moves rows whose block is whole on to the next, and returns those that are finished."""
         progress = batch.progress
         rows = np.flatnonzero(progress["masks"] == 0)
         done = (progress["end"] == progress["canvas_end"])[rows]
@@ -137,20 +154,23 @@ class Sampler:
             generated = np.arange(tokens.shape[1]) >= progress["prompt_length"][rows, None]
             done |= (np.isin(tokens, self.spec.stop_ids) & generated).any(1)
         batch.open_next_block(rows[~done])
-        if not done.any():
-            return {}
-        rows = rows[done]
+        return rows[done]
+
+    def _finish(self, batch: Batch, rows: np.ndarray) -> dict[int, Rollout]:
+        """Takes these rows out of the batch, and returns their rollouts by request."""
         index = batch.to_device(rows)
         records = (stored[index].tolist() for stored in (batch.tokens, batch.reveal_steps, batch.log_probs))
         finished = {}
-        for state, *record in zip(progress[rows], *records, strict=True):
+        for state, *record in zip(batch.progress[rows], *records, strict=True):
             request = batch.requests[state["request"]]
-            response = (values[len(request.prompt_ids) : state["end"]] for values in record)
-            finished[int(state["request"])] = self._rollout(request, *response)
+            ids, steps, log_probs = (values[len(request.prompt_ids) : state["end"]] for values in record)
+            finished[int(state["request"])] = self._rollout(request, ids, steps, log_probs, passes=int(state["step"]))
         batch.remove(rows)
         return finished
 
-    def _rollout(self, request: Request, ids: list[int], steps: list[int], log_probs: list[float]) -> Rollout:
+    def _rollout(
+        self, request: Request, ids: list[int], steps: list[int], log_probs: list[float], **cost: Any
+    ) -> Rollout:
         if not np.isfinite(log_probs).all():
             raise UserError("The model's logits are not finite. Check its weights, or lower training.learning_rate.")
         completion = ids[: self.config.max_new_tokens]
@@ -170,4 +190,5 @@ class Sampler:
             log_probs=log_probs,
             block_size=self.block_size,
             canvas_length=request.canvas_end - len(request.prompt_ids),
+            **cost,
         )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
@@ -99,6 +100,7 @@ def _join_processes(device: torch.device, with_deepspeed: bool) -> None:
     if with_deepspeed:
         import deepspeed
 
+        warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's own calls
         # Otherwise a CPU run first compiles a shared-memory transport, silently and for a minute.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)

@@ -20,7 +20,7 @@ from rl_dlm.randomness import Key, generator
 from rl_dlm.rewards.grader import Grader
 from rl_dlm.rollout.config import SamplingConfig
 from rl_dlm.rollout.rollout import Rollout
-from rl_dlm.rollout.sampler import Sampler
+from rl_dlm.samplers import make_sampler
 from rl_dlm.training import policy as policies
 from rl_dlm.training import ranks
 from rl_dlm.training.arguments import training_arguments
@@ -71,8 +71,8 @@ class DiffusionTrainer(CheckpointingTrainer):
         self._eval_examples = encode_rows(eval_rows, policy.tokenizer, config)
         self._eval_sampling = config.eval.sampling_over(config.sampling)
         for sampling, examples in ((config.sampling, self._train_examples), (self._eval_sampling, self._eval_examples)):
-            Sampler(policy, sampling).canvas_end(max((len(example.prompt_ids) for example in examples), default=1))
-        policies.make_trainable(policy, lora, config)
+            make_sampler(policy, sampling).canvas_end(max((len(example.prompt_ids) for example in examples), default=1))
+        self._make_trainable(policy, lora, config)
         super().__init__(policy, config, args=arguments, callbacks=callbacks)
         self._sharded = self.is_deepspeed_enabled and self.accelerator.state.deepspeed_plugin.zero_stage == 3
         self._piece = 0
@@ -80,6 +80,9 @@ class DiffusionTrainer(CheckpointingTrainer):
         self._step_metrics: dict[str, float] = {}
         if self._evaluates():
             self.add_callback(_EvalSchedule(config.eval_steps))
+
+    def _make_trainable(self, policy: DiffusionLM, lora: policies.Lora, config: TrainerConfig) -> None:
+        policies.make_trainable(policy, lora, config)
 
     def _check_rows(self, config: TrainerConfig, train_rows: list[Row], eval_rows: list[Row]) -> None:
         if not train_rows:
@@ -157,10 +160,10 @@ class DiffusionTrainer(CheckpointingTrainer):
         return Scorer(model, temperature, self._config.positions_per_pass, most, dropout)
 
     def _sample(
-        self, config: SamplingConfig, examples: Sequence[Example], keys: Sequence[Key], count: int
+        self, config: SamplingConfig, examples: Sequence[Example], keys: Sequence[Key], count: int, groups: bool = False
     ) -> list[Rollout]:
         in_step = self._sharded and not self._config.gather_for_rollouts
-        sampler = Sampler(self.policy, config, ranks.most if in_step else int)
+        sampler = make_sampler(self.policy, config, ranks.most if in_step else int, groups)
         prompts = [example.prompt_ids for example in examples]
         ready = policies.for_rollouts(self.policy, self.model_wrapped, self.accelerator, self._config, self._sharded)
         with naming_memory_keys("sampling"), ready:
@@ -194,7 +197,7 @@ class DiffusionTrainer(CheckpointingTrainer):
         target = self._config.eval.stop_at_accuracy
         if target is not None and "accuracy" not in metrics:
             raise UserError(
-                "eval.stop_at_accuracy needs a reward that gives verdicts: math, countdown, sudoku or code."
+                "eval.stop_at_accuracy needs a reward with verdicts: math, countdown, sudoku, code or match."
             )
         if target is not None and self.state.global_step and metrics["accuracy"] >= target:
             self._ended_early = self.control.should_training_stop = self.control.should_save = True

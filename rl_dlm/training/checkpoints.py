@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PrinterCallback, Trainer
+from transformers import PrinterCallback, Trainer, TrainerControl
 
 from rl_dlm.errors import Interrupted, UserError
 from rl_dlm.models.diffusion_lm import DiffusionLM
@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 
 class CheckpointingTrainer(Trainer):
+    control: TrainerControl
+
     def __init__(self, policy: DiffusionLM, config: TrainerConfig, **trainer_arguments: Any) -> None:
         self.policy, self._config = policy, config
         self._folder = RunFolder(config.output_dir)
@@ -116,10 +118,10 @@ class CheckpointingTrainer(Trainer):
         weights, copies = {}, {}
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
             if parameter.requires_grad and hasattr(parameter, "ds_id") and id(parameter) not in copies:
-                from deepspeed.zero import GatheredParameters
+                import deepspeed
 
                 # One at a time, so that no device ever holds the whole model.
-                with GatheredParameters([parameter]):
+                with deepspeed.zero.GatheredParameters([parameter]):
                     copies[id(parameter)] = parameter.detach().to("cpu", copy=True) if ranks.rank() == 0 else parameter
             if parameter.requires_grad:
                 weights[name] = copies.get(id(parameter), parameter).detach()

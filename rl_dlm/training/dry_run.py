@@ -6,6 +6,7 @@ import yaml
 
 from rl_dlm.data.load import load_rows
 from rl_dlm.errors import UserError
+from rl_dlm.models.config import TINY
 from rl_dlm.recipe import Recipe
 from rl_dlm.rewards.grader import Grader
 
@@ -23,6 +24,8 @@ def dry_run_report(recipe: Recipe, verb: str, processes: int) -> dict[str, Any]:
         report["rows"] = {"train": len(rows), "eval": len(load_rows(recipe.data, "eval"))}
     elif recipe.rewards:
         Grader(recipe.rewards).close()
+    if recipe.model.name == TINY:
+        return report | {"no_estimate": "The tiny model takes a few megabytes."}
     try:
         samples = verb == "train" or bool(recipe.rewards)
         report["memory_gb"] = estimate_memory(recipe, recipe.data.max_prompt_tokens, processes, samples)

@@ -1,7 +1,7 @@
 """A batch of rollouts, ready to be trained on, and its form in a checkpoint."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,15 +71,22 @@ def _stored(sample: Sample) -> dict[str, Any]:
     return {
         "tokens": response.tokens.tolist(),
         "layout": [response.prompt_length, response.block_size, response.canvas_end],
-        "views": [[int(v.start), v.ids.tolist(), v.scored.tolist(), v.weights.tolist()] for v in sample.plan.views],
+        "views": [
+            [int(v.start), v.ids.tolist(), v.scored.tolist(), v.weights.tolist(), v.state] for v in sample.plan.views
+        ],
+        "continuous": [None if a is None else torch.from_numpy(a.copy()) for a in (response.prefix, response.path)],
         "advantage": sample.advantage,
         "scores": [None if scores is None else scores.cpu().clone() for scores in (sample.old, sample.reference)],
     }
 
 
 def _restored(stored: dict[str, Any], spec: DiffusionSpec) -> Sample:
-    views = [View(start, *map(np.array, arrays)) for start, *arrays in stored["views"]]
-    plan = Plan(Response(spec, np.array(stored["tokens"]), *stored["layout"]), views)
+    views = [
+        View(start, np.array(ids), np.array(at), np.array(w), state) for start, ids, at, w, state in stored["views"]
+    ]
+    prefix, path = (None if tensor is None else tensor.cpu().numpy() for tensor in stored["continuous"])
+    response = Response(spec, np.array(stored["tokens"]), *stored["layout"])
+    plan = Plan(replace(response, prefix=prefix, path=path), views)
     return Sample(plan, stored["advantage"], *stored["scores"])
 
 

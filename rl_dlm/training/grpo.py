@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback
 
+from rl_dlm.continuous.path_scorer import PathScorer
 from rl_dlm.episodes import Episode, Row, summarise
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.plan import Plan, Response
 from rl_dlm.estimators.planning import plan_group
-from rl_dlm.estimators.scorer import Scores
+from rl_dlm.estimators.scorer import Scorer, Scores
 from rl_dlm.models.config import LoraSettings
+from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.objectives.advantages import group_advantages, has_spread
 from rl_dlm.objectives.losses import OBJECTIVES, LossInputs
 from rl_dlm.rollout.rollout import Rollout
@@ -93,7 +95,7 @@ class DiffusionGRPOTrainer(DiffusionTrainer):
         indices, keys = zip(*self._batch(number), strict=True)
         examples = [self._train_examples[index] for index in ranks.share(indices)]
         started = time.perf_counter()
-        rollouts = self._sample(config.sampling, examples, ranks.share(keys), self._objective.group_size)
+        rollouts = self._sample(config.sampling, examples, ranks.share(keys), self._objective.group_size, groups=True)
         sampled = time.perf_counter()
         groups, logged = self._grade(examples, rollouts)
         self._step_metrics = {"seconds/rollout": sampled - started, "seconds/reward": time.perf_counter() - sampled}
@@ -109,7 +111,7 @@ class DiffusionGRPOTrainer(DiffusionTrainer):
         if first_update and self._objective.kl_weight:
             for sample, scores in zip(samples, _split(self._reference_scores(plans), plans), strict=True):
                 sample.reference = scores
-        new = self._scorer(self.policy, self._config.sampling.temperature)(plans)
+        new = self._rollout_scorer(self.policy)(plans)
         if first_update:
             # The weights are still those that sampled, so these are the old policy's scores too.
             for sample, scores in zip(samples, _split(new, plans), strict=True):
@@ -128,16 +130,21 @@ class DiffusionGRPOTrainer(DiffusionTrainer):
         self._step_sums.update({name: total.item() / self._experience.count for name, total in loss.metrics.items()})
         return loss.total / self._experience.count
 
+    def _rollout_scorer(self, model: DiffusionLM) -> Scorer:
+        sampling = self._config.sampling
+        scorer = self._scorer(model, sampling.temperature)
+        return PathScorer(**vars(scorer), sde=sampling.sde) if sampling.sde else scorer
+
     @torch.no_grad()
     def _reference_scores(self, plans: Sequence[Plan]) -> Scores:
         with self.model.disable_adapter() if self._reference is self.policy else nullcontext():
-            return self._scorer(self._reference, self._config.sampling.temperature)(plans)
+            return self._rollout_scorer(self._reference)(plans)
 
     def _cache_gap(self, rollouts: Sequence[Rollout]) -> float:
         """The mean distance, in nats a token, between what the sampler drew from and what the exact model gives."""
         responses = [Response.from_rollout(self.policy.spec, rollout) for rollout in rollouts]
         plans = plan_group(EstimatorConfig(name="trajectory"), responses, (0, 0, 0))
-        scores = self._infer(lambda: self._scorer(self.policy, self._config.sampling.temperature)(plans))
+        scores = self._infer(lambda: self._rollout_scorer(self.policy)(plans))
         exact = scores.sum_by_position(scores.log_probs).cpu().numpy()
         gaps = [np.abs(row - rollout.log_probs).mean() for row, rollout in zip(exact, rollouts, strict=True)]
         return float(np.mean(ranks.unshare(gaps)))

@@ -7,6 +7,7 @@ import peft
 from rl_dlm.estimators.scorer import LOGITS_PER_PIECE
 from rl_dlm.models.lora import wrap
 from rl_dlm.models.shapes import build_on_meta
+from rl_dlm.objectives.config import ObjectiveConfig
 from rl_dlm.recipe import Recipe
 from rl_dlm.training.arguments import deepspeed_config
 
@@ -44,12 +45,13 @@ def estimate_memory(recipe: Recipe, prompt_tokens: int, processes: int, samples:
         held["weights"] -= frozen * (size - NF4_BYTES)
     if zero.get("offload_optimizer", {}).get("device", "none") != "none":
         held["optimizer"] = 0
-    if recipe.lora is None and recipe.objective and recipe.objective.kl_weight:
+    rl = recipe.objective if isinstance(recipe.objective, ObjectiveConfig) else None
+    if recipe.lora is None and rl and rl.kl_weight:
         held["reference"] = base * (size if stage else 4) / (processes if stage == 3 else 1)
 
     width, layers, heads = shape.hidden_size, shape.num_hidden_layers, shape.num_attention_heads
     kv_width = getattr(shape, "num_key_value_heads", heads) * (getattr(shape, "head_dim", None) or width // heads)
-    rows = -(-training.prompts_per_step // processes) * (recipe.objective.group_size if recipe.objective else 1)
+    rows = -(-training.prompts_per_step // processes) * (rl.group_size if rl else 1)
     rows, length = min(rows, sampling.batch_size), prompt_tokens + sampling.max_new_tokens
     inner = getattr(shape, "intermediate_size", None) or 4 * width
     # Counted on a Llama layer: what its norms, attention and gated MLP keep, and a float32 input for each adapter.

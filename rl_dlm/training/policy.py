@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import peft
 import torch
@@ -20,7 +20,7 @@ from rl_dlm.training.config import TrainingConfig
 
 T = TypeVar("T")
 ModelSource = DiffusionLM | ModelConfig | str | Path
-Lora = peft.LoraConfig | LoraSettings | None
+Lora: TypeAlias = peft.LoraConfig | LoraSettings | None
 
 
 def settings_of(model: ModelSource) -> DiffusionLM | ModelConfig:
@@ -29,7 +29,7 @@ def settings_of(model: ModelSource) -> DiffusionLM | ModelConfig:
 
 def placement(model: DiffusionLM | ModelConfig) -> tuple[torch.device, torch.dtype]:
     if isinstance(model, DiffusionLM):
-        return model.device, model.backbone.get_input_embeddings().weight.dtype
+        return model.device, model.dtype
     device = choose_device(model.device)
     return device, choose_dtype(model.dtype, device)
 
@@ -52,7 +52,9 @@ def make_trainable(model: DiffusionLM, lora: Lora, config: TrainingConfig) -> No
 
 def frozen_copy(source: DiffusionLM | ModelConfig, policy: DiffusionLM, accelerator: Any, sharded: bool) -> DiffusionLM:
     if not sharded:
-        return DiffusionLM(copy.deepcopy(policy.backbone), policy.tokenizer, policy.spec).requires_grad_(False).eval()
+        reference = DiffusionLM(copy.deepcopy(policy.backbone), policy.tokenizer, policy.spec)
+        reference.set_part(policy.part)
+        return reference.requires_grad_(False).eval()
     from trl.models import prepare_deepspeed
 
     # A model that was sharded as it loaded cannot be copied.
@@ -64,13 +66,13 @@ def frozen_copy(source: DiffusionLM | ModelConfig, policy: DiffusionLM, accelera
 def within_forward(wrapper: nn.Module, backbone: nn.Module, work: Callable[[], T]) -> T:
     """Runs `work` as the backbone's forward, because DDP and DeepSpeed arm their hooks around that call."""
     own = backbone.__dict__.get("forward")
-    backbone.forward = lambda _: work()  # type: ignore[method-assign]
+    backbone.forward = lambda _: work()
     try:
         return wrapper(None)
     finally:
         del backbone.forward
         if own is not None:
-            backbone.forward = own  # type: ignore[method-assign]
+            backbone.forward = own
 
 
 @contextmanager
@@ -89,5 +91,5 @@ def for_rollouts(
 
 def autocast(policy: DiffusionLM, dtype: torch.dtype) -> AbstractContextManager[Any]:
     """Computes in the model's own precision where the weights were raised to float32."""
-    raised = policy.backbone.get_input_embeddings().weight.dtype != dtype
+    raised = policy.dtype != dtype
     return torch.autocast(policy.device.type, torch.bfloat16, enabled=raised)

@@ -1,32 +1,54 @@
 """The supervised trainer: the same plans and scorer, on reference completions."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from rl_dlm.episodes import Example, Row
+from rl_dlm.episodes import Example, Row, reference_text
 from rl_dlm.errors import UserError
-from rl_dlm.estimators.plan import Plan, Response
-from rl_dlm.estimators.planning import plan_group
-from rl_dlm.randomness import Key
-from rl_dlm.rollout.sampler import Sampler
+from rl_dlm.estimators.plan import Response
+from rl_dlm.estimators.references import reference_response
+from rl_dlm.models.config import TINY, ModelConfig
+from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.tiny import PIECE, tiny_model, tiny_tokenizer
+from rl_dlm.samplers import make_sampler
+from rl_dlm.training import part_supervision, ranks, supervision
 from rl_dlm.training import policy as policies
-from rl_dlm.training import ranks
 from rl_dlm.training.base import DiffusionTrainer
 from rl_dlm.training.config import SupervisedConfig, TrainerConfig
+from rl_dlm.training.supervision import Item
+
+SUPERVISIONS = {
+    None: supervision.Supervision,
+    "multi_tf": supervision.MultiTF,
+    "replacement": supervision.Replacement,
+    "dsl": part_supervision.Dsl,
+    "autoencoder": part_supervision.Autoencoder,
+    "latent_prior": part_supervision.LatentPrior,
+}
+TINY_POSITIONS = 64
 
 
-def _target_text(row: Row) -> str | None:
-    completion = row.get("completion")
-    if isinstance(completion, list):  # a chat's reply
-        return "".join(message["content"] for message in completion)
-    return None if completion is None else str(completion)
+def _tiny_for(settings: ModelConfig, config: SupervisedConfig, rows: Sequence[Row]) -> DiffusionLM:
+    if not all(isinstance(row["prompt"], str) for row in rows):
+        raise UserError("The tiny model has no chat template. Use plain prompts, and no data.system.")
+    tokenizer = tiny_tokenizer(text for row in rows for text in (row["prompt"], reference_text(row) or ""))
+    block_size = settings.block_size or config.sampling.block_size or 4
+    longest = max(len(re.findall(PIECE, row["prompt"])) for row in rows) + config.sampling.max_new_tokens + block_size
+    model = tiny_model(
+        tokenizer, config.seed, settings.attention or "block_causal", block_size, max(TINY_POSITIONS, longest)
+    )
+    return model.to(*policies.placement(settings))
 
 
 class SupervisedTrainer(DiffusionTrainer):
-    """Minimises the estimator's negative log-likelihood a token."""
+    """Minimises the objective's loss a token."""
+
+    _config: SupervisedConfig
 
     def __init__(
         self,
@@ -37,8 +59,9 @@ class SupervisedTrainer(DiffusionTrainer):
         eval_rows: Iterable[Row] | None = None,
         lora: policies.Lora = None,
     ) -> None:
+        if isinstance(model, ModelConfig) and model.name == TINY:
+            model = _tiny_for(model, config, train_rows := list(train_rows))
         super().__init__(model, rewards, config, train_rows, eval_rows, lora)
-        self._sampler = Sampler(self.policy, config.sampling)
         responses = self._responses(self._train_examples)
         limit = config.sampling.max_new_tokens
         if not any(responses):
@@ -51,51 +74,60 @@ class SupervisedTrainer(DiffusionTrainer):
         self._train_examples = [example for example, kept in zip(self._train_examples, responses, strict=True) if kept]
         self._train_responses = [response for response in responses if response]
         self._eval_responses = [response for response in self._responses(self._eval_examples) if response]
+        name = config.objective.name if config.objective else None
+        if self._sharded and (name in ("autoencoder", "latent_prior") or getattr(config.objective, "tied", False)):
+            raise UserError(f"ZeRO-3 cannot shard this {name} objective. Set training.deepspeed=zero2.")
+        self._supervision = SUPERVISIONS[name](self.policy, config, self._train_responses)
+
+    def _make_trainable(self, policy: DiffusionLM, lora: policies.Lora, config: Any) -> None:
+        if getattr(config.objective, "name", None) != "latent_prior":
+            super()._make_trainable(policy, lora, config)
+        elif lora is not None:
+            raise UserError("objective: latent_prior trains the prior alone. Remove the `lora` section.")
 
     def _check_rows(self, config: TrainerConfig, train_rows: list[Row], eval_rows: list[Row]) -> None:
         super()._check_rows(config, train_rows, eval_rows)
         for number, row in enumerate(train_rows, 1):
-            if _target_text(row) is None:
+            if reference_text(row) is None:
                 raise UserError(
                     f"Training row {number} has no `completion`. Its columns are: {', '.join(row)}. "
                     "Name the right one in data.columns, as {completion: NAME}."
                 )
 
     def _responses(self, examples: Sequence[Example]) -> list[Response | None]:
-        """Each completion as the sampler should write it: stop tokens fill its last block. None if it cannot fit."""
-        spec, size, sampling = self.policy.spec, self._sampler.block_size, self._config.sampling
-        responses: list[Response | None] = []
-        for row, prompt in examples:
-            text = _target_text(row)
-            ids = None if text is None else self.policy.tokenizer.encode(text, add_special_tokens=False)
-            if ids is not None and spec.mask_id in ids:
-                raise UserError(f"A completion holds the mask token: {text!r:.200}. Choose another model.mask_token.")
-            if ids is None or len(ids) > sampling.max_new_tokens:
-                responses.append(None)
-                continue
-            canvas_end = self._sampler.canvas_end(len(prompt))
-            end = spec.block_end(len(prompt), size, len(prompt) + len(ids)) if sampling.stop_at_eos else canvas_end
-            tokens = prompt + ids + [spec.stop_ids[0]] * (min(end, canvas_end) - len(prompt) - len(ids))
-            responses.append(Response(spec, np.array(tokens), len(prompt), size, canvas_end))
-        return responses
+        sampler = make_sampler(self.policy, self._config.sampling)
+        return [reference_response(sampler, prompt, reference_text(row)) for row, prompt in examples]
 
-    def _plans(self, responses: Sequence[Response], keys: Sequence[Key]) -> list[Plan]:
-        own = zip(ranks.share(responses), ranks.share(keys), strict=True)
-        return [plan for response, key in own for plan in plan_group(self._config.estimator, [response], key)]
+    def create_optimizer(self, *arguments: Any) -> torch.optim.Optimizer:
+        rate, fresh = getattr(self._config.objective, "new_learning_rate", None), self.optimizer is None
+        optimizer = super().create_optimizer(*arguments)
+        if rate and fresh:
+            new = set(self._supervision.new_parameters())
+            groups = [
+                group
+                | {"params": [p for p in group["params"] if (p in new) == is_new]}
+                | ({"lr": rate} if is_new else {})
+                for is_new in (False, True)
+                for group in optimizer.param_groups
+            ]
+            optimizer.param_groups[:] = [group for group in groups if group["params"]]
+        return optimizer
 
-    def _begin_step(self, step: int) -> list[Plan]:
-        indices, keys = zip(*self._batch(step), strict=True)
-        responses = [self._train_responses[index] for index in indices]
-        self._tokens = sum(map(len, responses))
-        return self._plans(responses, keys)
+    def _begin_step(self, step: int) -> Sequence[Item]:
+        items = [(self._train_responses[index], key) for index, key in self._batch(step)]
+        self._tokens = sum(len(response) for response, _ in items)
+        return ranks.share(items)
 
-    def _piece_loss(self, plans: Sequence[Plan]) -> Tensor:
-        return -self._scorer(self.policy, dropout=True)(plans).total().sum() / self._tokens
+    def _piece_loss(self, items: Sequence[Item]) -> Tensor:
+        return self._supervision.loss(items, self._scorer(self.policy, dropout=True)) / self._tokens
 
     def _eval_metrics(self) -> Mapping[str, float]:
         metrics = dict(super()._eval_metrics())
-        if responses := self._eval_responses:
-            plans = self._plans(responses, self._eval_keys()[: len(responses)])
-            total = self._infer(lambda: self._scorer(self.policy)(plans).total().sum().item())
-            metrics["loss"] = -sum(ranks.gather(total)) / sum(map(len, responses))
-        return metrics
+        items, size = list(zip(self._eval_responses, self._eval_keys(), strict=False)), self._config.sampling.batch_size
+        sums: Counter[str] = Counter()
+        for first in range(0, len(items), size * ranks.world_size()):
+            own = ranks.share(items[first : first + size * ranks.world_size()])
+            losses = self._infer(lambda: self._supervision.held_out(own, self._scorer(self.policy)))  # noqa: B023
+            sums.update({name: loss.item() for name, loss in losses.items()})
+        tokens, parts = sum(map(len, self._eval_responses)), ranks.gather(sums)
+        return metrics | {name: sum(part[name] for part in parts) / tokens for name in sums}

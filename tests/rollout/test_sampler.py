@@ -157,7 +157,7 @@ def test_approximate_caches_equal_a_plain_pass_over_stale_keys(kind, cache):
         (PROMPTS, {"cache": "dual"}, "exact cache"),
         (PROMPTS, {"max_new_tokens": 5000}, "Lower sampling.max_new_tokens"),
         ("123", {}, "Put it in a list"),
-        ([""], {}, "empty"),
+        ([[]], {}, "no tokens"),
         ([[{"role": "user", "content": "1"}]], {}, "no chat template"),
     ],
 )

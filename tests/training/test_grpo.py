@@ -6,7 +6,6 @@ import peft
 import pytest
 import torch
 from oracles import MASK, PROMPTS, Plain, counting, make_model
-from runs import assert_same_run, lines, metrics, train, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rl_dlm import DiffusionGRPOConfig, DiffusionGRPOTrainer, generate, load_model
@@ -15,6 +14,7 @@ from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.models.export import export_model
 from rl_dlm.models.lora import add_lora
 from rl_dlm.models.merging import lora_merged
+from runs import assert_same_run, lines, metrics, train, weights
 
 IDS = torch.tensor([PROMPTS[3]])
 

@@ -8,9 +8,9 @@ import time
 import psutil
 import pytest
 import torch
-from runs import assert_same_run, faulty, lines, metrics, start, train, weights
 
 from rl_dlm import load_model
+from runs import assert_same_run, faulty, lines, metrics, start, train, weights
 
 # A larger epsilon keeps Adam from blowing rounding noise in a zero gradient up to a full step.
 STEADY = "training.extra.adam_epsilon=1e-4"
@@ -69,11 +69,25 @@ def zero3(tmp_path):
         ("train", ["lora=null"], ["training.deepspeed=zero1", "training.offload_optimizer=true"]),
         ("train", [], ["training.deepspeed=zero2", "training.gradient_accumulation_steps=2"]),
         ("train", [], ["training.deepspeed={zero3}", "training.activation_checkpointing=true"]),
-        ("train", ["lora=null", "sampling.batch_size=3"], ["training.deepspeed={zero3}", "training.gather_for_rollouts=false"]),
+        (
+            "train",
+            ["lora=null", "sampling.batch_size=3"],
+            ["training.deepspeed={zero3}", "training.gather_for_rollouts=false"],
+        ),
         ("train", [*BIDIRECTIONAL, "objective.kl_weight=0"], ["training.deepspeed=zero3"]),
-        ("sft", ["objective=null"], ["training.deepspeed={zero3}", "training.gradient_accumulation_steps=2"]),
+        ("sft", ["objective=multi_tf"], ["training.deepspeed={zero3}", "training.gradient_accumulation_steps=2"]),
+        ("sft", [BIDIRECTIONAL[0], "objective=dsl", "training.prompts_per_step=1"], ["training.deepspeed={zero3}"]),
     ],
-    ids=["ddp-idle-rank", "zero1-offload", "zero2", "zero3", "zero3-sharded", "zero3-bidirectional", "zero3-sft"],
+    ids=[
+        "ddp-idle-rank",
+        "zero1-offload",
+        "zero2",
+        "zero3",
+        "zero3-sharded",
+        "zero3-bidirectional",
+        "zero3-sft",
+        "zero3-dsl",
+    ],
 )
 def test_two_processes_give_the_weights_of_one(workshop, tmp_path, zero3, verb, common, spread):
     common, spread = ([text.format(workshop=workshop, zero3=zero3) for text in part] for part in (common, spread))
@@ -87,7 +101,9 @@ def test_two_processes_give_the_weights_of_one(workshop, tmp_path, zero3, verb, 
     assert metrics(one)[0]["eval/rows"] == 5
     assert len({len(sample["completion"]) for sample in lines(one / "samples.jsonl")}) > 1
     ids = torch.tensor([[3, 1, 4, 1]])
-    torch.testing.assert_close(*(load_model(tmp_path / name / "final").logits(ids) for name in ("two", "one")), atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        *(load_model(tmp_path / name / "final").logits(ids) for name in ("two", "one")), atol=1e-3, rtol=0
+    )
 
 
 def test_bfloat16_under_zero_keeps_updates_below_its_resolution(workshop, tmp_path):

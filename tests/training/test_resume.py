@@ -3,12 +3,12 @@ import shutil
 
 import pytest
 import torch
-from runs import assert_same_run, faulty, metrics, train, weights
 
 from rl_dlm import load_model
 from rl_dlm.errors import Interrupted, UserError
 from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.training.run_folder import RunFolder
+from runs import assert_same_run, faulty, metrics, train, weights
 
 
 @pytest.mark.parametrize(

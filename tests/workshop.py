@@ -1,3 +1,5 @@
+"""A folder with tiny models, data, rewards and a recipe."""
+
 import pytest
 import yaml
 from oracles import make_model

@@ -1,0 +1,100 @@
+"""What the experiments share: their command line, runs in parallel, and means over seeds."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+from rl_dlm.analysis.intervals import mean_interval
+from rl_dlm.recipe import load_recipe
+from rl_dlm.training.run import Verb, run
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    folder: Path
+    seeds: Sequence[int]
+    workers: int
+    keep: bool
+    data: Path | None
+
+    def train(self, verb: Verb, recipe: str, name: str, seed: int, *overrides: str, model: Path | None = None) -> Path:
+        """Runs a recipe into the folder `name`, from the run `model` if one is given."""
+        folder = self.folder / name
+        if not (self.keep and (folder / "final").exists()):
+            start = [f"model.name={model / 'final'}"] if model else []
+            loaded = load_recipe(recipe, [*start, f"training.output_dir={folder}", f"training.seed={seed}", *overrides])
+            folder.mkdir(parents=True, exist_ok=True)
+            with (folder / "log.txt").open("w") as log, redirect_stderr(log):
+                run(loaded, verb, overwrite=True)
+            print(f"Finished {folder}", file=sys.stderr)
+        return folder
+
+    def evaluate(self, recipe: str, model: Path, seed: int, *overrides: str, sweep: Any = None) -> list[Row]:
+        from rl_dlm.analysis.evaluation import evaluate
+
+        loaded = load_recipe(recipe, [f"model={model / 'final'}", f"training.seed={seed}", *overrides])
+        return evaluate(loaded, model / "eval", sweep=sweep)
+
+    def map(self, function: Callable[..., Any], jobs: Iterable[Sequence[Any]]) -> list[Any]:
+        """`function(experiment, *job)` for each job, on one thread each."""
+        os.environ["OMP_NUM_THREADS"] = "1"
+        with ProcessPoolExecutor(self.workers, get_context("spawn")) as pool:
+            return [future.result() for future in [pool.submit(function, self, *job) for job in jobs]]
+
+    def summarise(self, summary: Row) -> None:
+        text = json.dumps({"seeds": list(self.seeds), **summary}, indent=1)
+        (self.folder / "summary.json").write_text(text + "\n")
+        print(f"Wrote {self.folder / 'summary.json'}")
+
+
+def start(name: str, description: str | None, seeds: Sequence[int], data: bool = False) -> Experiment:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--seeds", type=int, nargs="+", default=seeds)
+    parser.add_argument("--workers", type=int, default=min(4, os.cpu_count() or 1))
+    parser.add_argument("--output", type=Path, default=Path("runs", name))
+    parser.add_argument("--keep", action="store_true", help="Reuse the runs that the output folder already holds.")
+    if data:
+        parser.add_argument(
+            "--data", type=Path, help="A folder with GSM8K's train.jsonl and test.jsonl. Default: the hub."
+        )
+    given = parser.parse_args()
+    given.output.mkdir(parents=True, exist_ok=True)
+    return Experiment(given.output.absolute(), given.seeds, given.workers, given.keep, getattr(given, "data", None))
+
+
+def over_seeds(results: Sequence[Any]) -> Any:
+    """Results of one shape, with each number replaced by its mean, 95% interval and values."""
+    first = results[0]
+    if isinstance(first, dict):
+        return {key: over_seeds([result[key] for result in results]) for key in first}
+    if isinstance(first, list):
+        return [over_seeds(column) for column in zip(*results, strict=True)]
+    if isinstance(first, str) or None in results:
+        return first
+    return dict(zip(("mean", "low", "high"), mean_interval(results), strict=True)) | {"values": list(results)}
+
+
+def pick(row: Row, *keys: str) -> Row:
+    return {key: row[key] for key in keys}
+
+
+def evaluations(run_folder: Path, key: str = "eval/accuracy") -> list[float]:
+    from rl_dlm.analysis.plots import read_metrics
+
+    return [line[key] for line in read_metrics(run_folder) if key in line]
+
+
+def training_seconds(run_folder: Path) -> float:
+    from rl_dlm.analysis.plots import elapsed, read_metrics
+
+    return max(elapsed(read_metrics(run_folder)).values())

@@ -1,0 +1,23 @@
+"""Reference completions, laid out as a sampler would write them."""
+
+import numpy as np
+
+from rl_dlm.errors import UserError
+from rl_dlm.estimators.plan import Response
+from rl_dlm.rollout.sampler import Sampler
+
+
+def reference_response(sampler: Sampler, prompt: list[int], text: str | None) -> Response | None:
+    """Stop tokens fill the last block. None if there is no text, or it does not fit."""
+    if text is None:
+        return None
+    spec, size, config = sampler.spec, sampler.block_size, sampler.config
+    ids = sampler.model.tokenizer.encode(text, add_special_tokens=False)
+    if spec.mask_id in ids:
+        raise UserError(f"A text holds the mask token: {text!r:.200}. Remove it, or choose another model.mask_token.")
+    if len(ids) > config.max_new_tokens:
+        return None
+    canvas_end = sampler.canvas_end(len(prompt))
+    end = spec.block_end(len(prompt), size, len(prompt) + len(ids)) if config.stop_at_eos else canvas_end
+    tokens = prompt + ids + [spec.stop_ids[0]] * (min(end, canvas_end) - len(prompt) - len(ids))
+    return Response(spec, np.array(tokens), len(prompt), size, canvas_end)

@@ -1,0 +1,102 @@
+"""MultiBD decoding (Jin et al., 2026): a running set of blocks in a Block Buffer.
+
+A row's buffer runs from `start` to `end`. Blocks before `settled` are final, and keep their slots until the next pass
+has cached them. Dummy slots cannot influence earlier ones, so they are left out of the pass.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_dlm.rollout.batch import GIVEN, MASKED, Batch
+from rl_dlm.rollout.config import MultiBlockConfig
+from rl_dlm.rollout.sampler import Sampler, Window
+from rl_dlm.rollout.unmasking import BLIND_ORDERS, Draw, highest, with_threshold
+
+# In editing mode, a block that keeps changing is final this many passes after its last mask went.
+EDITING_PASSES = 16
+
+
+class MultiBlockSampler(Sampler):
+    @property
+    def buffer(self) -> MultiBlockConfig:
+        assert self.config.multi_block is not None
+        return self.config.multi_block
+
+    def _by_slot(self, values: Tensor) -> Tensor:
+        """[rows, window] to [rows, slots, block]."""
+        return values.unflatten(1, (self.buffer.slots, self.block_size))
+
+    def _open_slot(self, batch: Batch) -> None:
+        progress, size = batch.progress, self.block_size
+        used = progress["end"] - progress["start"]
+        wanted = (1 - progress["masks"] / size >= self.buffer.add_threshold) & (progress["held"] == 0)
+        room = (used < self.buffer.slots * size) & (progress["end"] < progress["canvas_end"])
+        progress["end"] += size * (room & (wanted | (used == 0)))
+
+    def _denoise(self, batch: Batch) -> None:
+        progress, editing = batch.progress, self.buffer.edit_threshold is not None
+        self._open_slot(batch)
+        progress["start"] = progress["settled"]
+        if self.spec.logit_shift:
+            progress["cached"] = np.minimum(progress["cached"], progress["start"] - 1).clip(min=0)
+        window = self._forward(batch, self.buffer.slots * self.block_size)
+        at = window.rows, window.positions
+        steps, before = batch.reveal_steps[at], batch.tokens[at]
+        generated = (window.positions < batch.to_device(progress["end"][:, None])) & (steps != GIVEN)
+        masked = generated & (steps == MASKED)
+        candidates = generated if editing else masked
+        drawn = self._draw(window, candidates, int(candidates.sum()))
+        self._reveal(batch, window, drawn, self._fill(window, drawn, masked))
+
+        filled = candidates & ~masked
+        differs = filled & (drawn.token != before)
+        edited = differs & (drawn.confidence > (self.buffer.edit_threshold or 0))
+        if editing:
+            for stored, new in ((batch.tokens, drawn.token), (batch.log_probs, drawn.log_prob)):
+                stored[at] = torch.where(edited, new, stored[at])
+        stops = (
+            generated & torch.isin(batch.tokens[at], before.new_tensor(self.spec.stop_ids)) & self.config.stop_at_eos
+        )
+        flags = (generated & (batch.reveal_steps[at] == MASKED), masked | edited, filled, differs, stops)
+        counts = [self._by_slot(flag).sum(2) for flag in flags]
+        self._mark(batch, torch.stack([*counts, self._by_slot(batch.reveal_steps[at]).amax(2)]).cpu().numpy())
+
+    def _fill(self, window: Window, drawn: Draw, masked: Tensor) -> Tensor:
+        """Every position above the threshold; failing that, the best one of a block that is due a token."""
+        config, forced = self.config, self._forced(window, masked)
+        # The block before the first slot is complete.
+        previous = torch.nn.functional.pad(1 - self._by_slot(masked).sum(2)[:, :-1] / self.block_size, (1, 0), value=1)
+        due = (previous >= self.buffer.semi_threshold) | (self.buffer.edit_threshold is not None)
+        priority = self._blind_priority(window) if config.order in BLIND_ORDERS else drawn.priority
+        blocks = (-1, self.block_size)
+        chosen = highest(
+            priority.masked_fill(forced, torch.inf).view(blocks), masked.view(blocks), due.flatten().long()
+        )
+        if config.threshold is not None:
+            chosen = with_threshold(chosen, (masked & (drawn.confidence > config.threshold) | forced).view(blocks))
+        return chosen.view_as(masked)
+
+    def _mark(self, batch: Batch, figures: np.ndarray) -> None:
+        """Settles the leading blocks that are ready, from six [rows, slots] figures of the pass."""
+        masks, changes, filled, differing, stops, last_fill = figures
+        progress, size = batch.progress, self.block_size
+        slots, active = np.arange(self.buffer.slots), (progress["end"] - progress["start"]) // size
+        ready = (masks == 0) & (slots < active[:, None])
+        if self.buffer.edit_threshold is not None:
+            ready &= (changes == 0) | (progress["step"][:, None] - 1 - last_fill >= EDITING_PASSES)
+        settled = ready.cumprod(1).sum(1)
+        progress["settled"] = progress["start"] + size * settled
+
+        last = np.arange(batch.live), (active - 1).clip(min=0)
+        stability = 1 - differing[last] / filled[last].clip(min=1)
+        progress["masks"] = masks[last]
+        progress["held"] = stops.any(1) | (stability < self.buffer.stable_threshold)
+        # Later blocks cannot change the text up to a settled stop token, so the row ends with that block.
+        stopped = (stops > 0) & (slots < settled[:, None])
+        ends, rows = progress["start"] + size * (stopped.argmax(1) + 1), stopped.any(1)
+        for name in ("end", "settled", "canvas_end"):
+            progress[name][rows] = ends[rows]
+
+    def _close_blocks(self, batch: Batch) -> np.ndarray:
+        return np.flatnonzero(batch.progress["settled"] == batch.progress["canvas_end"])

@@ -1,0 +1,147 @@
+"""What `sft` trains on, for the objectives that add a part to the model: DSL, and CRoCoDiL's two stages."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rl_dlm.continuous.converter import Converter
+from rl_dlm.continuous.guide import Guide
+from rl_dlm.continuous.path_scorer import PathScorer, dsl_plan
+from rl_dlm.continuous.prior import NOISE_LEVELS
+from rl_dlm.errors import UserError
+from rl_dlm.estimators.plan import Plan
+from rl_dlm.estimators.scorer import Scorer
+from rl_dlm.models.part import ATTACHED, Part
+from rl_dlm.randomness import generator
+from rl_dlm.training.supervision import Item, Supervision
+
+# Decoding uses latents without noise, and a model with no latent keeps an unguided mode.
+NOISELESS_SHARE = UNGUIDED_SHARE = 0.1
+STANDARDISING_TEXTS = 2048
+
+
+class PartSupervision(Supervision):
+    def attach(self, part: Part) -> None:
+        self.model.set_part(part)
+        self.model.backbone.add_module(ATTACHED, part)
+
+    def require_same(self, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+        if differences := [f"objective.{key}={stored[key]}" for key in wanted if stored[key] != wanted[key]]:
+            raise UserError(f"This model was made with {', '.join(differences)}. Set that, or start from its base.")
+
+
+class Dsl(PartSupervision):
+    def prepare(self) -> None:
+        self.require(block_causal=False)
+        config = self.objective
+        if self.model.part is None:
+            self.converter = Converter.new(self.model, config.code_width, config.beta, config.tied, self.config.seed)
+        else:
+            self.converter = Converter.of(self.model).requires_grad_(True)
+            stored = {"code_width": self.converter.codes.shape[1], "tied": self.converter.mixture is None}
+            self.require_same(stored, {key: getattr(config, key) for key in stored})
+            if config.beta != 1:
+                raise UserError("objective.beta starts a new converter, and this model has one. Remove it.")
+        self.attach(self.converter)
+
+    def new_parameters(self) -> list[nn.Parameter]:
+        return list(self.converter.parameters())
+
+    def loss(self, items: Sequence[Item], scorer: Scorer) -> Tensor:
+        plans = [dsl_plan(response, self.converter, generator("masks", key)) for response, key in items]
+        return -PathScorer(**vars(scorer))(plans).total().sum()
+
+
+class GuideSupervision(PartSupervision):
+    guide: Guide
+
+    def encode(self, texts: Sequence[np.ndarray]) -> Tensor:
+        if not texts:
+            return self.guide.slots.new_zeros(0, len(self.guide.slots), self.guide.settings["latent_width"]).float()
+        return self.guide.encoder(self.model, [text.tolist() for text in texts])
+
+    def touching_all(self, loss: Tensor) -> Tensor:
+        """DDP waits for a gradient of every parameter, also of those that this piece did not use."""
+        return loss + 0 * sum(p.flatten()[0] for p in self.guide.parameters() if p.requires_grad)
+
+
+class Autoencoder(GuideSupervision):
+    def prepare(self) -> None:
+        self.require(block_causal=False)
+        if self.model.part is None:
+            self.guide = Guide.new(self.model, self.objective, self.config.seed)
+        else:
+            self.guide = Guide.of(self.model)
+            self.require_same(self.guide.settings, self.objective.architecture())
+        for name, parameter in self.guide.named_parameters():
+            parameter.requires_grad_(not name.startswith("prior."))
+        self.attach(self.guide)
+
+    def new_parameters(self) -> list[nn.Parameter]:
+        pretrained = "encoder.body." if self.objective.encoder else "prior."
+        return [parameter for name, parameter in self.guide.named_parameters() if not name.startswith(pretrained)]
+
+    def noised(self, latent: Tensor, rng: np.random.Generator) -> Tensor:
+        """Noise that leaves the set cosine, then nested dropout: only the first k registers stay."""
+        deviation = (self.objective.cosine**-2 - 1) ** 0.5 * (rng.random() >= NOISELESS_SHARE)
+        counts = sorted({len(latent), *(2**power for power in range(len(latent).bit_length()))})
+        kept = rng.choice(counts) * (rng.random() >= UNGUIDED_SHARE)
+        return (latent + deviation * latent.new_tensor(rng.standard_normal(latent.shape)))[:kept]
+
+    def loss(self, items: Sequence[Item], scorer: Scorer) -> Tensor:
+        latents = self.encode([response.tokens for response, _ in items])
+        guided = [
+            (replace(response, prefix=self.guide.prefix(self.noised(latent, generator("latent", key)))), key)
+            for (response, key), latent in zip(items, latents, strict=True)
+        ]
+        return self.touching_all(super().loss(guided, scorer))
+
+    def held_out(self, items: Sequence[Item], scorer: Scorer) -> dict[str, Tensor]:
+        """Also the loss with every token masked, under the text's own latent, another text's, and none."""
+        latents, losses = self.encode([response.tokens for response, _ in items]), super().held_out(items, scorer)
+        for name, chosen in (("right", latents), ("other", latents.roll(1, 0)), ("no", latents[:, :0])):
+            responses = [replace(r, prefix=p) for (r, _), p in zip(items, self.guide.prefix(chosen), strict=True)]
+            losses[f"loss_{name}_latent"] = (
+                -scorer([Plan(r, [r.view(r.positions, 1.0)]) for r in responses]).total().sum()
+            )
+        return losses
+
+
+class LatentPrior(GuideSupervision):
+    def prepare(self) -> None:
+        self.guide = guide = Guide.of(self.model)
+        if guide.has_current_prior():
+            self.require_same(guide.settings["prior"], self.objective.architecture(len(guide.slots)))
+        else:
+            order = generator("data order", (self.config.seed, 0, 0)).permutation(len(self.responses))
+            texts, size = [self.responses[i].tokens for i in order[:STANDARDISING_TEXTS]], self.config.prompts_per_step
+            latents = torch.cat([self.encode(texts[first : first + size]) for first in range(0, len(texts), size)])
+            guide.add_prior(self.objective, latents, self.config.seed)
+        self.model.requires_grad_(False)
+        self.prior = guide.current_prior().requires_grad_(True)
+        self.attach(guide)
+
+    def loss(self, items: Sequence[Item], scorer: Scorer) -> Tensor:
+        if not items:
+            return self.touching_all(self.prior.null.new_zeros(()))
+        prior, masked, noise, levels = self.prior, [], [], []
+        for response, key in items:
+            rng, ids = generator("latent", key), response.canvas.copy()
+            # Half of the conditions are those that sampling starts from, and half those of a refresh.
+            rate = 1.0 if rng.random() < 0.5 else rng.random()
+            ids[response.positions[rng.random(len(response)) < rate]] = response.spec.mask_id
+            masked.append(ids.tolist())
+            noise.append(rng.standard_normal(prior.mean.shape, np.float32))
+            levels.append(rng.integers(NOISE_LEVELS))
+        latents, condition = (
+            self.encode([response.tokens for response, _ in items]),
+            self.guide.conditions(self.model, masked),
+        )
+        errors = prior.errors(
+            latents, condition, *(torch.from_numpy(np.array(a)).to(latents.device) for a in (noise, levels))
+        )
+        return self.touching_all(errors @ errors.new_tensor([len(response) for response, _ in items]))

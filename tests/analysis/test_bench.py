@@ -1,0 +1,44 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from oracles import PROMPTS, Plain, make_model
+
+from rl_dlm import SamplingConfig, generate
+from rl_dlm.analysis.baselines import block_pass, uncached_sampling
+from rl_dlm.analysis.bench import measure_model
+from rl_dlm.analysis.config import BenchConfig
+
+SIZES = {"prompts": 2, "group_size": 3, "prompt_tokens": 8, "new_tokens": 12, "block_size": 4, "steps_per_block": 3}
+CONFIG = BenchConfig(model="", dtype="float32", lora_rank=2, positions_per_pass=8192, repeats=1, **SIZES)
+
+
+@pytest.mark.parametrize("kind", ["block_causal", "bidirectional"])
+def test_the_baselines_compute_what_the_product_does(kind):
+    model, prompt = make_model(kind), PROMPTS[3]
+    texts, _ = uncached_sampling(model, torch.tensor([prompt]), 12, 4, 3, None)
+    (rollout,) = generate(
+        model, [prompt], SamplingConfig(max_new_tokens=12, steps_per_block=3, temperature=0, stop_at_eos=False)
+    )
+    assert texts[0, 8:].tolist() == rollout.response_ids
+    score = block_pass(model, texts, slice(12, 16), torch.tensor([[True, False, False, True]]))
+    torch.testing.assert_close(
+        score[0], 2 * Plain(model).view_score(prompt, rollout.response_ids, range(12, 16), [12, 15])
+    )
+
+
+@pytest.mark.parametrize("kind", ["block_causal", "bidirectional"])
+def test_counted_positions_meet_the_floor(kind):
+    rows = list(measure_model(make_model(kind), CONFIG))
+    assert len(rows) == (5 if kind == "block_causal" else 7)
+    assert [row["positions"] for row in rows] == [row["floor_positions"] for row in rows]
+    rollout, *_, one_pass, by_block, _ = rows
+    assert rollout["head_positions"] == rollout["floor_head_positions"] == 6 * 3 * (4 + 2 + 1)
+    assert [row["baseline_positions"] for row in (rollout, one_pass, by_block)] == [6 * 20 * n for n in (9, 1, 3)]
+
+
+def test_the_core_needs_no_trl_datasets_or_deepspeed():
+    blocked = "import sys; sys.modules.update(dict.fromkeys(['trl', 'datasets', 'deepspeed', 'diffusers']))"
+    modules = "import rl_dlm.analysis.bench, rl_dlm.estimators.likelihood, rl_dlm.training.grpo"
+    assert subprocess.run([sys.executable, "-c", f"{blocked}; {modules}"], check=False).returncode == 0

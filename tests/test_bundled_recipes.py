@@ -1,0 +1,60 @@
+"""Every bundled recipe, for two steps, with a tiny model, a short canvas and local rows in place of the hub's."""
+
+import pytest
+
+from rl_dlm import load_model
+from rl_dlm.objectives.config import ObjectiveConfig
+from rl_dlm.recipe import bundled_names, load_recipe
+from rl_dlm.training.run import run
+from runs import metrics
+
+FAMILIES = {"LLaDA2": "llada2", "LLaDA": "llada", "Dream": "dream", "SDAR": "sdar", "Smol": "a2d_qwen3"}
+FILES = {
+    "gsm8k": ("gsm8k/test.jsonl", "gsm8k/test.jsonl"),
+    "math": ("math500/test.jsonl", "math500/test.jsonl"),
+    "code": ("mbpp/mbpp.jsonl", "humaneval/HumanEval.jsonl.gz"),
+}
+SHORT = ["training.max_steps=2", "training.prompts_per_step=2", "training.deepspeed=null", "training.warmup_steps=0"]
+
+
+def shrunk(name, shared, folder):
+    """Runs a recipe, after the one whose result it starts from."""
+    recipe = load_recipe(name)
+    overrides = [
+        *SHORT,
+        "data.max_eval_rows=2",
+        "training.gradient_accumulation_steps=1",
+        f"training.output_dir={folder / name}",
+    ]
+    source, task = recipe.model.name, recipe.data.task
+    if source.startswith("runs/"):
+        earlier = "sudoku-tiny-sft" if "demo" in source else source.split("/")[1]
+        overrides += [f"model.name={shrunk(earlier, shared, folder) / 'final'}"]
+    elif source != "tiny":
+        family = next(family for word, family in FAMILIES.items() if word in source)
+        overrides += [f"model.name={shared / 'checkpoints' / family}", "model.mask_token=null", "model.dtype=float32"]
+    if "tiny" not in name:
+        overrides += ["sampling.max_new_tokens=32", "eval.sampling.max_new_tokens=32"]
+    if task in FILES and not name.endswith(("sft", "sdar")):
+        overrides += [
+            f"data.{split}={shared / 'data' / file}" for split, file in zip(("train", "eval"), FILES[task], strict=True)
+        ]
+        overrides += ["data.max_train_rows=20", "data.max_prompt_tokens=400"]
+    elif task in (*FILES, "text"):
+        row = '{"question": "1+1?", "answer": "So #### 2", "solution": "2", "text": "ab", "content": "x = %d"}'
+        (folder / "rows.jsonl").write_text("\n".join(row % number for number in range(4)))
+        overrides += [f"data.train={folder}/rows.jsonl", f"data.eval={folder}/rows.jsonl", "data.holdout=null"]
+    else:
+        overrides += [f"data.options.{part}_rows=20" for part in ("train", "validation", "test")]
+    if name.startswith("crocodil-llada"):
+        overrides += ["sampling.block_size=32", "objective.width=8" if "prior" in name else "objective.encoder=null"]
+        overrides += ["objective.latent_width=8"] * ("prior" not in name)
+    return run(load_recipe(name, overrides), "train" if isinstance(recipe.objective, ObjectiveConfig) else "sft")
+
+
+@pytest.mark.parametrize("name", bundled_names())
+def test_two_steps(shared, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    folder = shrunk(name, shared, tmp_path)
+    assert [line["step"] for line in metrics(folder)] == [0, 1, 2]
+    assert load_model(folder / "final").logits([[1, 2]]).isfinite().all()
