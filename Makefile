@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 SEEDS ?=
 EXPERIMENTS := $(subst _,-,$(basename $(notdir $(filter-out experiments/_%,$(wildcard experiments/*.py)))))
 
-.PHONY: demo test lint $(addprefix experiment-,$(EXPERIMENTS))
+.PHONY: demo test test-vllm lint $(addprefix experiment-,$(EXPERIMENTS))
 
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -21,6 +21,14 @@ demo: .venv/.base
 
 test: .venv/.all
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+.venv-vllm/.ready: tests/vllm_setup.sh
+	tests/vllm_setup.sh .venv-vllm
+	.venv-vllm/bin/pip install --quiet --no-deps --editable .
+	touch $@
+
+test-vllm: .venv/.all .venv-vllm/.ready
+	RL_DLM_TEST_VLLM=$(CURDIR)/.venv-vllm/bin/vllm $(BIN)/pytest tests/rollout/test_vllm.py
 
 # mypy cannot follow setuptools' package-dir, so it checks a copy in the installed layout.
 lint: .venv/.all

@@ -2,7 +2,7 @@
 model: {name: runs/grammar-tiny-sft/final}
 data: {task: grammar}
 rewards: [rl_dlm.data.toy_texts:valid_story]
-sampling: {max_new_tokens: 32, temperature: 0, sde: {solver: heun, passes: 9}, batch_size: 512}
+sampling: {max_new_tokens: 32, temperature: 0, sde: {solver: heun, passes: 9, eta: 0.3}, batch_size: 512}
 objective: {name: dsl}
 training:
   output_dir: runs/dsl-tiny

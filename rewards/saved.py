@@ -36,7 +36,7 @@ def grade_saved(rows: Sequence[Row], reward: Mapping[str, Any], source: str) -> 
                 results.append({"reward": total, "correct": correct} | ({"note": note} if note else {}))
     unscored = [(number, result["note"]) for number, result in enumerate(results, 1) if result["reward"] is None]
     for number, reason in unscored[:_MAX_LISTED]:
-        logger.warning("%s, row %d is not scored: %s", source, number, note)
+        logger.warning("%s, row %d is not scored: %s", source, number, reason)
     if len(unscored) > _MAX_LISTED:
         logger.warning("In all, %d rows are not scored.", len(unscored))
     return results

@@ -11,12 +11,15 @@ from rl_dlm.rollout.multi_block import MultiBlockSampler
 from rl_dlm.rollout.prompts import Prompt, encode_prompts
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.rollout.sampler import Sampler
+from rl_dlm.rollout.vllm_engine import VllmSampler
 
 
 def make_sampler(
     model: DiffusionLM, config: SamplingConfig, most: Callable[[int], int] = int, groups: bool = False
 ) -> Sampler:
     """`groups` says that a prompt's samples will be compared with each other, so they must share what is not scored."""
+    if config.engine == "vllm":
+        return VllmSampler(model, config)
     if config.latent:
         return LatentSampler(model, config, most, shared=groups)
     kind = MultiBlockSampler if config.multi_block else SdeSampler if config.sde else Sampler

@@ -39,7 +39,8 @@ def shrunk(name, shared, folder):
         overrides += [
             f"data.{split}={shared / 'data' / file}" for split, file in zip(("train", "eval"), FILES[task], strict=True)
         ]
-        overrides += ["data.max_train_rows=20", "data.max_prompt_tokens=400"]
+        overrides += ["data.max_train_rows=20", "data.max_prompt_tokens=480"]
+        overrides += ["data.max_eval_rows=8"] * (task == "code")
     elif task in (*FILES, "text"):
         row = '{"question": "1+1?", "answer": "So #### 2", "solution": "2", "text": "ab", "content": "x = %d"}'
         (folder / "rows.jsonl").write_text("\n".join(row % number for number in range(4)))

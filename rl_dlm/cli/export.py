@@ -15,6 +15,7 @@ def export(
     stock: Annotated[
         bool, typer.Option("--stock", help="Use the stock transformers class's names and config, not the authors'.")
     ] = False,
+    vllm: Annotated[bool, typer.Option("--vllm", help="As --stock, with a config that vLLM serves.")] = False,
     dtype: Annotated[Dtype, typer.Option(help="auto is the dtype that the model was trained in.")] = "auto",
     base: Annotated[str | None, typer.Option(help="Where an adapter's base model is now, if it has moved.")] = None,
     attention: Annotated[Attention | None, typer.Option(help="For files that do not say.")] = None,
@@ -28,5 +29,5 @@ def export(
     from rl_dlm.models.export import export_model
 
     settings = {"base": base, "attention": attention, "block_size": block_size, "mask_token": mask_token}
-    layout = export_model(model, output_dir, stock=stock, dtype=dtype, **settings)
+    layout = export_model(model, output_dir, stock=stock, vllm=vllm, dtype=dtype, **settings)
     typer.echo(f"Wrote {output_dir} in the layout of {layout}.")

@@ -7,7 +7,7 @@ import traceback
 
 import typer
 
-from rl_dlm.cli import analyse, bench, correct, evaluate, export, generate, score, train
+from rl_dlm.cli import analyse, bench, correct, evaluate, export, generate, score, serve, train
 from rl_dlm.errors import Interrupted, UserError
 from rl_dlm.rewards.errors import RewardError
 from rl_dlm.terminal import printable
@@ -31,6 +31,7 @@ for command in (
     analyse.variance,
     analyse.plot,
     bench.bench,
+    serve.serve,
 ):
     app.command()(command)
 app.command("eval")(evaluate.evaluate)

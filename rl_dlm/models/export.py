@@ -9,6 +9,7 @@ from rl_dlm.errors import UserError
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.families import find_family
 from rl_dlm.models.files import locate
+from rl_dlm.models.for_vllm import mark_for_vllm, require_servable
 from rl_dlm.models.layout import to_authors
 from rl_dlm.models.load import load_model
 from rl_dlm.models.part import write_part
@@ -47,17 +48,23 @@ def _write_as_authors(model: DiffusionLM, folder: Path) -> None:
         write_part(model.part, folder, {})
 
 
-def export_model(name: str, output_dir: Path, *, stock: bool = False, dtype: str = "auto", **settings: Any) -> str:
+def export_model(
+    name: str, output_dir: Path, *, stock: bool = False, vllm: bool = False, dtype: str = "auto", **settings: Any
+) -> str:
     """Writes the whole of `output_dir` or none of it, and returns the name of the layout."""
     if output_dir.exists() and (not output_dir.is_dir() or any(output_dir.iterdir())):
         raise UserError(f"{output_dir} already exists and is not an empty folder. Choose another, or delete it.")
     dtype = _own_dtype(name) if dtype == "auto" else dtype
     model = load_model(name, dtype=dtype, device="cpu", load_in_4bit=False, **settings)
-    authors_config = None if stock else model.source.authors_files.get("config.json")
+    if vllm:
+        require_servable(model)
+    authors_config = None if stock or vllm else model.source.authors_files.get("config.json")
     try:
         output_dir.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=output_dir, prefix=".partial-") as partial:
             (_write_as_authors if authors_config else save_model)(model, Path(partial))
+            if vllm:
+                mark_for_vllm(model, Path(partial))
             for path in list(Path(partial).iterdir()):
                 path.rename(output_dir / path.name)
     except OSError as error:

@@ -10,7 +10,7 @@ from peft.tuners.lora import Linear, LoraLayer
 from rl_dlm.models.diffusion_lm import DiffusionLM
 
 
-def _plain_layers(backbone: peft.PeftModel) -> list[Linear] | None:
+def plain_layers(backbone: peft.PeftModel) -> list[Linear] | None:
     """The adapted layers, if adding B A to each weight is all that the adapter does."""
     config = backbone.active_peft_config
     layers = [module for module in backbone.modules() if isinstance(module, LoraLayer)]
@@ -21,7 +21,7 @@ def _plain_layers(backbone: peft.PeftModel) -> list[Linear] | None:
 @contextmanager
 def lora_merged(model: DiffusionLM) -> Iterator[None]:
     """Swaps merged copies in, and the untouched base weights back: unmerging by subtraction would drift them."""
-    layers = _plain_layers(model.backbone) if isinstance(model.backbone, peft.PeftModel) else None
+    layers = plain_layers(model.backbone) if isinstance(model.backbone, peft.PeftModel) else None
     if layers is None:
         yield
         return

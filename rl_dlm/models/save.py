@@ -43,6 +43,15 @@ def untied(tensors: Mapping[str, Tensor], backbone: nn.Module) -> dict[str, Tens
     return {name: tensor for name, tensor in tensors.items() if name not in repeats}
 
 
+def stock_named(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The base model's tensors, under the names that they had before peft wrapped it."""
+    return {
+        name.removeprefix("base_model.model.").replace(".base_layer", "").replace(".original_module", ""): tensor
+        for name, tensor in tensors.items()
+        if ".lora_" not in name and ".modules_to_save." not in name
+    }
+
+
 def write_shards(tensors: Mapping[str, Tensor], folder: Path) -> None:
     split = split_torch_state_dict_into_shards(dict(tensors), max_shard_size=SHARD_SIZE)
     for file, names in split.filename_to_tensors.items():
@@ -68,14 +77,9 @@ def _save_full(model: DiffusionLM, folder: Path, tensors: Mapping[str, Tensor]) 
     if _in_4bit(model):
         raise UserError("A 4-bit model can only be saved as an adapter. Add LoRA, or leave `load_in_4bit` off.")
     _refuse_shards(tensors, model)
-    backbone, tensors = model.backbone, untied(tensors, model.backbone)
+    backbone, tensors = model.backbone, stock_named(untied(tensors, model.backbone))
     if isinstance(backbone, peft.PeftModel):
         backbone = backbone.get_base_model()
-        tensors = {
-            name.removeprefix("base_model.model.").replace(".base_layer", "").replace(".original_module", ""): tensor
-            for name, tensor in tensors.items()
-            if ".lora_" not in name and ".modules_to_save." not in name
-        }
     # Not save_pretrained: it may restore the authors' names beside a stock config, and it imports DeepSpeed.
     write_shards(tensors, folder)
     config, record = copy.deepcopy(backbone.config), record_of(model)

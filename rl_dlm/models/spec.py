@@ -8,6 +8,8 @@ from rl_dlm.section import Section
 
 Attention = Literal["bidirectional", "block_causal"]
 BlockOrigin = Literal["sequence_start", "prompt_end"]
+# By stock model type, the classes that our vLLM plugin registers.
+VLLM_ARCHITECTURES = {kind.lower(): f"RlDlm{kind}ForBlockDiffusion" for kind in ("Llama", "Qwen2", "Qwen3")}
 
 
 class DiffusionSpec(Section):

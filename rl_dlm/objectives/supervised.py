@@ -59,6 +59,8 @@ class AutoencoderConfig(Section):
     latent_width: int = Field(16, ge=2)
     cosine: float = Field(0.8, gt=0, le=1)
     """Between a latent and its noised form."""
+    full_mask_share: float = Field(0.25, ge=0, le=1)
+    """Of the examples that are masked in full, where the demasker has nothing but the latent to go by."""
     new_learning_rate: PositiveFloat | None = None
     """For all that is not pretrained. By default training.learning_rate."""
 
@@ -69,7 +71,7 @@ class AutoencoderConfig(Section):
         return self
 
     def architecture(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"name", "cosine", "new_learning_rate"})
+        return self.model_dump(exclude={"name", "cosine", "full_mask_share", "new_learning_rate"})
 
 
 class PriorConfig(Section):

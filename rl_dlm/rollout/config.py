@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rl_dlm.errors import UserError
 from rl_dlm.models.spec import DiffusionSpec
@@ -56,6 +56,17 @@ class LatentConfig(Section):
     """The denoising steps after which the latent is drawn again: none is ConThenDisc, any is ConWithinDisc."""
 
 
+class VllmConfig(Section):
+    url: str = Field("http://127.0.0.1:8000", pattern=r"^https?://\S+$")
+    timeout: PositiveFloat = 600.0
+    """Seconds for one request."""
+    retries: NonNegativeInt = 5
+    pause: NonNegativeFloat = 5.0
+    """Seconds before the first retry. It doubles each time."""
+    weights_dir: str | None = None
+    """Where the weights are left for the server, which must see the same path. By default the temporary folder."""
+
+
 # The keys that each of the other samplers has no use for.
 _UNUSED = {
     "multi_block": ("steps_per_block", "cache"),
@@ -88,6 +99,8 @@ class SamplingConfig(Section):
     """Denoise soft embeddings, with a DSL model."""
     latent: LatentConfig | None = None
     """Draw a latent first, with a CRoCoDiL model."""
+    engine: Literal["builtin", "vllm"] = "builtin"
+    vllm: VllmConfig = VllmConfig()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -99,6 +112,10 @@ class SamplingConfig(Section):
         chosen = [name for name in _UNUSED if getattr(self, name) is not None]
         if len(chosen) > 1:
             raise ValueError(f"{' and '.join(chosen)} are different samplers: keep one")
+        if self.engine == "vllm" and (chosen or self.cache != "exact"):
+            raise ValueError(f"the vllm engine has no {(chosen or ['approximate cache'])[0]}: remove that, or `engine`")
+        if self.engine != "vllm" and self.vllm != VllmConfig():
+            raise ValueError("the `vllm` section needs engine: vllm")
         for name in chosen:
             for key in _UNUSED[name]:
                 if getattr(self, key) != SamplingConfig.model_fields[key].default:

@@ -32,6 +32,8 @@ class MultiBlockSampler(Sampler):
         used = progress["end"] - progress["start"]
         wanted = (1 - progress["masks"] / size >= self.buffer.add_threshold) & (progress["held"] == 0)
         room = (used < self.buffer.slots * size) & (progress["end"] < progress["canvas_end"])
+        # After a prompt of whole blocks, the first pass has already had its new block.
+        room &= (progress["step"] > 0) | (progress["start"] < progress["prompt_length"])
         progress["end"] += size * (room & (wanted | (used == 0)))
 
     def _denoise(self, batch: Batch) -> None:

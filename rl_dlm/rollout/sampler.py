@@ -40,16 +40,19 @@ class Sampler:
 
     @torch.no_grad()
     def sample(self, prompts: Sequence[list[int]], keys: Sequence[Key], samples: int) -> list[Rollout]:
-        requests = [
-            Request(prompt, self.canvas_end(len(prompt)), key, sample, generator("rollout", key, sample))
-            for prompt, key in zip(prompts, keys, strict=True)
-            for sample in range(samples)
-        ]
+        requests = self.requests(prompts, keys, samples)
         with self.model.without_dropout():
             rollouts = self._decode(requests, samples) if requests else []
             while self.most(0):
                 self._idle_pass()
         return rollouts
+
+    def requests(self, prompts: Sequence[list[int]], keys: Sequence[Key], samples: int) -> list[Request]:
+        return [
+            Request(prompt, self.canvas_end(len(prompt)), key, sample, generator("rollout", key, sample))
+            for prompt, key in zip(prompts, keys, strict=True)
+            for sample in range(samples)
+        ]
 
     def _idle_pass(self) -> None:
         self.model.token_logits(self.model.padded_states(torch.tensor([[0]], device=self.model.device))[0])

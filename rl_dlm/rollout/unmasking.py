@@ -10,6 +10,7 @@ from rl_dlm.rollout.config import SamplingConfig
 
 # These orders need no logits, so the head can skip the positions that they pass over.
 BLIND_ORDERS = ("random", "left_to_right")
+SHELF = 256
 
 
 class Draw(NamedTuple):
@@ -38,12 +39,29 @@ def _filtered(probabilities: Tensor, config: SamplingConfig) -> Tensor:
     return torch.zeros_like(probabilities).scatter_(1, tokens, ranked)
 
 
-def _invert(probabilities: Tensor, uniform: Tensor) -> Tensor:
-    """One uniform number a token, where Gumbel noise would take one for each entry of the vocabulary."""
-    mass = probabilities.cumsum(-1)
+def _locate(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """The [tokens, 1] entries that `uniform` falls in, and how far into each. An entry of weight 0 is never hit."""
+    mass = weights.cumsum(-1)
     total = mass[:, -1:]
-    point = torch.minimum(uniform[:, None] * total, torch.nextafter(total, torch.zeros_like(total)))
-    return torch.searchsorted(mass, point, right=True).clamp_(max=mass.shape[1] - 1)
+    point = torch.minimum(uniform * total, torch.nextafter(total, torch.zeros_like(total)))
+    index = torch.searchsorted(mass, point, right=True).clamp_(max=mass.shape[1] - 1)
+    return index, (1 - (mass.gather(1, index) - point) / weights.gather(1, index)).clamp_(min=0)
+
+
+def _invert(probabilities: Tensor, uniform: Tensor) -> Tensor:
+    """One uniform number a token, where Gumbel noise would take one for each entry of the vocabulary.
+
+    It finds a shelf of the vocabulary, then the token in it: a running sum over all of it is slow, and loses precision.
+    """
+    size = probabilities.shape[1]
+    if size <= SHELF:
+        return _locate(probabilities, uniform[:, None])[0]
+    whole, rest = probabilities.tensor_split([size - size % SHELF], dim=1)
+    sums = torch.cat([whole.unflatten(1, (-1, SHELF)).sum(2), rest.sum(1, keepdim=True)], dim=1)
+    shelf, within = _locate(sums, uniform[:, None])
+    tokens = shelf * SHELF + torch.arange(SHELF, device=shelf.device)
+    inside = tokens.clamp(max=size - 1)
+    return inside.gather(1, _locate(probabilities.gather(1, inside) * (tokens < size), within)[0])
 
 
 def draw(logits: Tensor, uniform: Tensor, config: SamplingConfig) -> Draw:

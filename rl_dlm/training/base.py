@@ -71,7 +71,9 @@ class DiffusionTrainer(CheckpointingTrainer):
         self._eval_examples = encode_rows(eval_rows, policy.tokenizer, config)
         self._eval_sampling = config.eval.sampling_over(config.sampling)
         for sampling, examples in ((config.sampling, self._train_examples), (self._eval_sampling, self._eval_examples)):
-            make_sampler(policy, sampling).canvas_end(max((len(example.prompt_ids) for example in examples), default=1))
+            sampler = make_sampler(policy, sampling)
+            for length in {len(example.prompt_ids) for example in examples}:
+                sampler.canvas_end(length)
         self._make_trainable(policy, lora, config)
         super().__init__(policy, config, args=arguments, callbacks=callbacks)
         self._sharded = self.is_deepspeed_enabled and self.accelerator.state.deepspeed_plugin.zero_stage == 3
@@ -167,6 +169,8 @@ class DiffusionTrainer(CheckpointingTrainer):
         prompts = [example.prompt_ids for example in examples]
         ready = policies.for_rollouts(self.policy, self.model_wrapped, self.accelerator, self._config, self._sharded)
         with naming_memory_keys("sampling"), ready:
+            if config.engine == "vllm":  # a server's failure leaves the weights intact, so the run can save
+                return ranks.together(lambda: sampler.sample(prompts, keys, count))
             return self._infer(lambda: sampler.sample(prompts, keys, count))
 
     def _grade(

@@ -94,8 +94,8 @@ class TrainerConfig(TrainingConfig, PromptConfig):
     @model_validator(mode="after")
     def _check_eval(self) -> Self:
         for sampling in (self.sampling, self.eval.sampling_over(self.sampling)):
-            if (sampling.sde or sampling.latent) and not self.gather_for_rollouts:
-                raise ValueError("the sde and latent samplers need the whole model: remove gather_for_rollouts")
+            if (sampling.sde or sampling.latent or sampling.engine == "vllm") and not self.gather_for_rollouts:
+                raise ValueError("the sde, latent and vllm samplers need the whole model: remove gather_for_rollouts")
         return self
 
 

@@ -13,7 +13,7 @@ from rl_dlm.continuous.guide import Guide
 from rl_dlm.continuous.path_scorer import PathScorer, dsl_plan
 from rl_dlm.continuous.prior import NOISE_LEVELS
 from rl_dlm.errors import UserError
-from rl_dlm.estimators.plan import Plan
+from rl_dlm.estimators.plan import Plan, Response
 from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.models.part import ATTACHED, Part
 from rl_dlm.randomness import generator
@@ -22,6 +22,10 @@ from rl_dlm.training.supervision import Item, Supervision
 # Decoding uses latents without noise, and a model with no latent keeps an unguided mode.
 NOISELESS_SHARE = UNGUIDED_SHARE = 0.1
 STANDARDISING_TEXTS = 2048
+
+
+def _fully_masked(response: Response) -> Plan:
+    return Plan(response, [response.view(response.positions, 1.0)])
 
 
 class PartSupervision(Supervision):
@@ -93,21 +97,20 @@ class Autoencoder(GuideSupervision):
         return (latent + deviation * latent.new_tensor(rng.standard_normal(latent.shape)))[:kept]
 
     def loss(self, items: Sequence[Item], scorer: Scorer) -> Tensor:
-        latents = self.encode([response.tokens for response, _ in items])
-        guided = [
-            (replace(response, prefix=self.guide.prefix(self.noised(latent, generator("latent", key)))), key)
-            for (response, key), latent in zip(items, latents, strict=True)
-        ]
-        return self.touching_all(super().loss(guided, scorer))
+        plans = []
+        for (response, key), latent in zip(items, self.encode([r.tokens for r, _ in items]), strict=True):
+            rng = generator("latent", key)
+            guided = replace(response, prefix=self.guide.prefix(self.noised(latent, rng)))
+            in_full = rng.random() < self.objective.full_mask_share
+            plans += [_fully_masked(guided)] if in_full else self.plans([(guided, key)], scorer)
+        return self.touching_all(-scorer(plans).total().sum())
 
     def held_out(self, items: Sequence[Item], scorer: Scorer) -> dict[str, Tensor]:
         """Also the loss with every token masked, under the text's own latent, another text's, and none."""
         latents, losses = self.encode([response.tokens for response, _ in items]), super().held_out(items, scorer)
         for name, chosen in (("right", latents), ("other", latents.roll(1, 0)), ("no", latents[:, :0])):
             responses = [replace(r, prefix=p) for (r, _), p in zip(items, self.guide.prefix(chosen), strict=True)]
-            losses[f"loss_{name}_latent"] = (
-                -scorer([Plan(r, [r.view(r.positions, 1.0)]) for r in responses]).total().sum()
-            )
+            losses[f"loss_{name}_latent"] = -scorer(list(map(_fully_masked, responses))).total().sum()
         return losses
 
 

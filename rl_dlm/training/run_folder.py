@@ -21,7 +21,7 @@ PROGRESS = "progress.json"
 
 # These change how a run is paced, split up or watched, and not what a step computes.
 MAY_CHANGE = re.compile(
-    r"eval\..*|sampling\.batch_size|model\.(base|device)|training\.(output_dir|max_steps|save_steps|save_total_limit"
+    r"eval\..*|sampling\.(batch_size|engine|vllm\..*)|model\.(base|device)|training\.(output_dir|max_steps|save_steps|save_total_limit"
     r"|eval_steps|report_to|on_reward_error|gradient_accumulation_steps|activation_checkpointing|positions_per_pass"
     r"|gather_for_rollouts|merge_for_rollouts)"
 )

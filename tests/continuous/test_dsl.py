@@ -199,7 +199,7 @@ def test_the_authors_tensor_names_load(shared, tmp_path):
         "embed.weight": (size, 10),
     }
     extra = {name: gaussian(shape, seed=seed)().float() for seed, (name, shape) in enumerate(shapes.items())}
-    file = sorted(folder.glob("*.safetensors"))[0]
+    file = sorted(folder.glob("model*.safetensors"))[0]
     added = {f"converter.{name}": tensor for name, tensor in extra.items()}
     save_file(load_file(file) | added | {"noise_embed.weight": codes, "log_snr_max": torch.tensor(math.log(100))}, file)
 

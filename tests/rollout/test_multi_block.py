@@ -27,7 +27,7 @@ def plain_multi_block(model, prompt, sampling):
         n for n in range(13, 20) if plain.block_of(prompt, len(prompt) + n) > plain.block_of(prompt, len(prompt) + 12)
     )
     blocks, ids = plain.blocks(prompt, length), prompt + [MASK] * length
-    cached = final = opened = passes = 0
+    cached, final, passes, opened = 0, 0, 0, int(len(blocks[0]) < plain.size)
     stability, emptied, editing = 1, {}, buffer.edit_threshold is not None
 
     def progress(number):

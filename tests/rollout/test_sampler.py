@@ -9,6 +9,7 @@ from scipy.stats import chisquare
 
 from rl_dlm import SamplingConfig, generate, load_model
 from rl_dlm.errors import UserError
+from rl_dlm.rollout.unmasking import draw
 
 ORDERS = ["confidence", "top_probability", "entropy", "margin", "left_to_right"]
 
@@ -164,3 +165,12 @@ def test_approximate_caches_equal_a_plain_pass_over_stale_keys(kind, cache):
 def test_refusals(prompts, settings, message):
     with pytest.raises(UserError, match=message):
         generate(make_model(), prompts, SamplingConfig(**settings))
+
+
+@pytest.mark.parametrize("size", [200, 512, 700])
+def test_an_even_sweep_of_uniform_numbers_gives_each_token_its_share(size):
+    logits = 2 * torch.randn(size, generator=torch.Generator().manual_seed(size))
+    logits[[0, 150, size - 1]] = -torch.inf
+    tokens = draw(logits.expand(5001, -1), torch.linspace(0, 1, 5001), SamplingConfig()).token
+    assert logits[tokens].isfinite().all()
+    torch.testing.assert_close(tokens.bincount(minlength=size) / 5001, logits.softmax(0), atol=2 / 5001, rtol=0)
