@@ -18,11 +18,12 @@ STEPS = (1, 2, 4, 8, 32)
 PRIOR_STEPS = 16
 # Settings count as equal within this much validity, and this share of distinct motifs.
 VALIDITY_TOLERANCE, DIVERSITY_TOLERANCE = 0.01, 0.05
-PLAIN = ["objective=null", "training.max_steps=2500", "training.eval_steps=null"]
+PLAIN = ["objective=null", "training.max_steps=3200", "training.eval_steps=null"]
 RL = [
     "objective={name: grpo, group_size: 8}",
     "estimator={name: full_block, shared: true, options: {views: 2, mirrored: true}}",
     "sampling.steps_per_block=1",
+    "sampling.temperature=1",
     "training.learning_rate=1e-4",
     "training.prompts_per_step=16",
     "training.warmup_steps=5",
@@ -73,9 +74,9 @@ def one_seed(experiment: Experiment, seed: int) -> Row:
             return partial(generate, plain, [""], sampling(steps, name.split()[1]), SAMPLES, seed)
         if name.startswith("Con"):
             latent = {"prior_steps": PRIOR_STEPS, "refresh_after": [steps // 2] * (name == "ConWithinDisc")}
-            return partial(generate, model, [""], sampling(steps, latent=latent), SAMPLES, seed)
+            return partial(generate, model, [""], sampling(steps, temperature=0, latent=latent), SAMPLES, seed)
         latents = true if name == "true latent" else torch.randn(true.shape, generator=rng)
-        return partial(decode_latents, model, latents, sampling(steps), seed=seed)
+        return partial(decode_latents, model, latents, sampling(steps, temperature=0), seed=seed)
 
     names = ("plain random", "plain confidence", "ConThenDisc", "ConWithinDisc", "true latent", "Gaussian noise")
     table = {

@@ -29,7 +29,7 @@ RL = [
     "training.learning_rate=2e-4",
     "training.prompts_per_step=16",
     "training.warmup_steps=5",
-    "training.max_steps=60",
+    "training.max_steps=40",
 ]
 
 

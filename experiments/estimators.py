@@ -60,7 +60,7 @@ def main() -> None:
     jobs = [(task, arm, seed) for task, (*_, arms) in TASKS.items() for arm in arms for seed in seeds]
     results = dict(zip(jobs, experiment.map(one_run, jobs), strict=True))
     summary: Row = {task: {} for task in TASKS}
-    for (task, arm, seed), result in results.items():
+    for (task, _, seed), result in results.items():
         # Paired by seed with the task's first arm.
         result["difference"] = result["accuracy"] - results[task, next(iter(TASKS[task][3])), seed]["accuracy"]
     for task, (*_, arms) in TASKS.items():

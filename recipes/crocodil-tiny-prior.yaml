@@ -2,7 +2,14 @@
 model: {name: runs/crocodil-tiny/final}
 data: {task: motif}
 rewards: [rl_dlm.data.toy_texts:valid_motif]
-sampling: {max_new_tokens: 32, block_size: 32, steps_per_block: 2, order: random, latent: {prior_steps: 16}, batch_size: 512}
+sampling:
+  max_new_tokens: 32
+  block_size: 32
+  steps_per_block: 2
+  order: random
+  temperature: 0  # the latent supplies the diversity
+  latent: {prior_steps: 16}
+  batch_size: 512
 objective: {name: latent_prior}
 training:
   output_dir: runs/crocodil-tiny-prior
@@ -10,7 +17,7 @@ training:
   learning_rate: 3e-3
   lr_scheduler_type: linear
   warmup_steps: 30
-  max_steps: 1000
-  save_steps: 1000
+  max_steps: 2000
+  save_steps: 2000
 eval:
   measures: [distinct]

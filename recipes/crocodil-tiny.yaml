@@ -2,7 +2,7 @@
 model: {name: tiny, attention: bidirectional}
 data: {task: motif}
 sampling: {max_new_tokens: 32, block_size: 32, order: random, batch_size: 512}
-objective: {name: autoencoder, registers: 4, latent_width: 16}
+objective: {name: autoencoder, registers: 4, latent_width: 16, full_mask_share: 0.5}
 training:
   output_dir: runs/crocodil-tiny
   prompts_per_step: 32

@@ -1,5 +1,6 @@
 """The `rl-dlm` command."""
 
+import gc
 import logging
 import os
 import sys
@@ -48,6 +49,7 @@ def _fail(message: str, code: int) -> None:
 
 def main() -> None:
     logging.basicConfig(format="%(levelname)s: %(message)s")
+    gc.set_threshold(50_000)  # torch and transformers make a million lasting objects as they import
     if launch.is_worker():
         launch.follow_launcher()
     try:

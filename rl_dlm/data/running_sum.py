@@ -22,7 +22,8 @@ def running_sum_row(row: Row) -> Row:
 
 def generate_running_sum(options: RunningSumOptions, part: Part, avoid: list[Row]) -> list[Row]:
     def draw(generator: random.Random) -> tuple[str, Row]:
-        digits = "".join(generator.choices("01234", k=options.length))
+        # With even odds the sum before says nothing of the next on its own, and no gradient points a model to it.
+        digits = "".join(generator.choices("001234", k=options.length))
         return digits, running_sum_row({"prompt": digits})
 
     return draw_distinct(draw, options, part, {row["prompt"] for row in avoid})

@@ -88,6 +88,9 @@ def _join_processes(device: torch.device, with_deepspeed: bool) -> None:
     backend = "nccl" if device.type == "cuda" else "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    elif not dist.is_initialized():
+        # accelerate calls each rank's device "cpu:0", to which torch.load cannot map a checkpoint.
+        torch.serialization.register_package(15, lambda _: None, lambda storage, at: storage if at == "cpu:0" else None)
     if not launched:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

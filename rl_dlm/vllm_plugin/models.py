@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from vllm.config.compilation import CUDAGraphMode
 from vllm.model_executor.models.llama import LlamaForCausalLM
-from vllm.model_executor.models.qwen2 import Qwen2ForCausalLM
 from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+from vllm.model_executor.models.transformers import TransformersForCausalLM
 from vllm.v1.worker.gpu.attn_utils import build_attn_metadata
 from vllm.v1.worker.gpu.model_states.interface import ModelState
 
@@ -89,7 +89,7 @@ class RlDlmLlamaForBlockDiffusion(_BlockCausal, LlamaForCausalLM):
     pass
 
 
-class RlDlmQwen2ForBlockDiffusion(_BlockCausal, Qwen2ForCausalLM):
+class RlDlmQwen2ForBlockDiffusion(_BlockCausal, TransformersForCausalLM):
     pass
 
 

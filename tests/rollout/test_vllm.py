@@ -43,7 +43,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.fixture(scope="module", params=[("qwen3", False), ("llama", True)], ids=["sdar", "converted"])
+@pytest.fixture(
+    scope="module", params=[("qwen3", False), ("llama", True), ("qwen2", True)], ids=["sdar", "llama", "qwen2"]
+)
 def served(request, tmp_path_factory):
     kind, shift = request.param
     folder, port, plain = tmp_path_factory.mktemp(kind), free_port(), make_model()

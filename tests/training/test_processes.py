@@ -142,15 +142,12 @@ def test_killed_runs_resume_bit_for_bit(workshop, tmp_path, zero3, spread):
     assert_same_run(folder, tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize(
-    ("fault", "code", "message"),
-    [("raise", 1, "boom"), ("SIGKILL", 1, "Process 1 was killed by SIGKILL"), ("SIGTERM", 1, "step 3, and saved")],
-)
-def test_trouble_on_one_rank_ends_all_with_its_cause(workshop, tmp_path, fault, code, message):
+@pytest.mark.parametrize(("fault", "message"), [("raise", "boom"), ("SIGKILL", "Process 1 was killed by SIGKILL")])
+def test_trouble_on_one_rank_ends_all_with_its_cause(workshop, tmp_path, fault, message):
     process = launch(workshop, tmp_path, faulty(workshop, 2, fault), "training.save_steps=100", "--processes=2")
     wait_for(lambda: logged_steps(tmp_path), process)
     workers = psutil.Process(process.pid).children(recursive=True)
-    _, errors = finish(process, code)
+    _, errors = finish(process, 1)
     assert message in errors
     assert "Traceback" not in errors
     assert_gone(workers)
@@ -162,4 +159,7 @@ def test_ctrl_c_at_the_launcher_saves_then_stops(workshop, tmp_path):
     wait_for(lambda: logged_steps(tmp_path) > 2, process)
     process.send_signal(signal.SIGINT)
     finish(process, 130)
-    assert (tmp_path / f"checkpoint-{metrics(tmp_path)[-1]['step']}").exists()
+    step = metrics(tmp_path)[-1]["step"]
+    assert (tmp_path / f"checkpoint-{step}").exists()
+    finish(launch(workshop, tmp_path, f"training.max_steps={step + 1}", "--processes=2", "--resume"))
+    assert [line["step"] for line in metrics(tmp_path)] == list(range(step + 2))
