@@ -33,7 +33,7 @@ SUMS = [
 # For each task: its warm start's recipe and overrides, the overrides of its RL recipe, and its arms.
 TASKS = {
     "sudoku": ("sudoku-tiny-sft", [], [], ESTIMATORS | ORDERS),
-    "running_sum": ("running-sum-tiny-sft", ["eval.stop_at_accuracy=0.3", "training.eval_steps=10"], SUMS, ESTIMATORS),
+    "running_sum": ("running-sum-tiny-sft", ["eval.stop_at_accuracy=0.3", "training.eval_steps=20"], SUMS, ESTIMATORS),
     "bidirectional": ("sudoku-tiny-sft", ["model.attention=bidirectional"], ["training.prompts_per_step=16"], CACHES),
 }
 
@@ -56,19 +56,20 @@ def one_run(experiment: Experiment, task: str, arm: str, seed: int) -> Row:
 def main() -> None:
     experiment = start("estimators", __doc__, range(5))
     experiment.map(warm_start, [(task,) for task in TASKS])
-    seeds = list(experiment.seeds)
-    jobs = [(task, arm, seed) for task, (*_, arms) in TASKS.items() for arm in arms for seed in seeds]
+    # Uncached bidirectional rollouts are the slowest by far, so that task gets three of the seeds.
+    seeds = {task: experiment.seeds[: 3 if task == "bidirectional" else None] for task in TASKS}
+    jobs = [(task, arm, seed) for task, (*_, arms) in TASKS.items() for arm in arms for seed in seeds[task]]
     results = dict(zip(jobs, experiment.map(one_run, jobs), strict=True))
     summary: Row = {task: {} for task in TASKS}
     for (task, _, seed), result in results.items():
         # Paired by seed with the task's first arm.
         result["difference"] = result["accuracy"] - results[task, next(iter(TASKS[task][3])), seed]["accuracy"]
     for task, (*_, arms) in TASKS.items():
-        summary[task] = {arm: over_seeds([results[task, arm, seed] for seed in seeds]) for arm in arms}
+        summary[task] = {arm: over_seeds([results[task, arm, seed] for seed in seeds[task]]) for arm in arms}
     figures = {"sudoku": ("sudoku", ESTIMATORS), "orders": ("sudoku", ["full_block", *ORDERS])}
     figures |= {"running-sum": ("running_sum", ESTIMATORS), "caches": ("bidirectional", CACHES)}
     for name, (task, arms) in figures.items():
-        runs = [experiment.folder / task / f"{arm}-{seed}" for arm in arms for seed in seeds]
+        runs = [experiment.folder / task / f"{arm}-{seed}" for arm in arms for seed in seeds[task]]
         plot_runs(runs, experiment.folder / f"{name}.png")
     experiment.summarise({arm: summary["sudoku"][arm]["accuracy"]["mean"] for arm in ESTIMATORS} | summary)
 

@@ -121,9 +121,9 @@ class DiffusionLM(nn.Module):
                 hidden = layer(hidden)
         return hidden
 
-    def token_logits(self, hidden: Tensor) -> Tensor:
-        """Float32 [tokens, vocab] logits with the mask token left out, as both sampling and scoring use them."""
-        logits = self._head(hidden).float()
+    def token_logits(self, hidden: Tensor, widened: bool = True) -> Tensor:
+        """[tokens, vocab] logits with the mask token left out, for sampling and scoring; float32 if `widened`."""
+        logits = self._head(hidden).float() if widened else self._head(hidden)
         logits[:, self.spec.mask_id] = -torch.inf
         return logits
 

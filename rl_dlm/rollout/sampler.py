@@ -104,7 +104,7 @@ class Sampler:
         """[rows, window] draws. The head runs on the `size` candidates alone."""
         row, column = torch.nonzero_static(candidates, size=size).unbind(1)
         states = window.states[window.origins[row] + window.positions[row, column]]
-        drawn = draw(self.model.token_logits(states), window.token_noise[row, column], self.config)
+        drawn = draw(self.model.token_logits(states, widened=False), window.token_noise[row, column], self.config)
         return Draw(*(values.new_zeros(candidates.shape).index_put_((row, column), values) for values in drawn))
 
     def _forced(self, window: Window, masked: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from rl_dlm.rollout.config import SamplingConfig
 # These orders need no logits, so the head can skip the positions that they pass over.
 BLIND_ORDERS = ("random", "left_to_right")
 SHELF = 256
+# Logits that are drawn from at once: what a CPU keeps in its cache, and a bound on a GPU's memory.
+CPU_LOGITS, GPU_LOGITS = 2**19, 2**27
 
 
 class Draw(NamedTuple):
@@ -69,6 +71,12 @@ def draw(logits: Tensor, uniform: Tensor, config: SamplingConfig) -> Draw:
 
     Confidence and priority come from the model's own distribution, before temperature and filters, as in LLaDA.
     """
+    rows = (CPU_LOGITS if logits.is_cpu else GPU_LOGITS) // logits.shape[1] + 1
+    pieces = [_draw(part.float(), u, config) for part, u in zip(logits.split(rows), uniform.split(rows), strict=True)]
+    return Draw(*map(torch.cat, zip(*pieces, strict=True)))
+
+
+def _draw(logits: Tensor, uniform: Tensor, config: SamplingConfig) -> Draw:
     plain = logits.softmax(-1)
     tempered = plain if config.temperature in (0, 1) else (logits / config.temperature).softmax(-1)
     token = _invert(_filtered(tempered, config), uniform) if config.temperature else logits.argmax(-1, keepdim=True)

@@ -123,7 +123,7 @@ def test_one_step_from_exact_marginals_is_valid_half_the_time_and_always_with_an
         return torch.stack([100 * prefix[:1, 0].sum().sign().expand(ids.shape[1], 1) for prefix in prefixes])
 
     monkeypatch.setattr(model, "padded_states", exact)
-    monkeypatch.setattr(model, "token_logits", lambda states: torch.cat([0 * states, states], dim=1))
+    monkeypatch.setattr(model, "token_logits", lambda states, **_: torch.cat([0 * states, states], dim=1))
     config, latents = (
         SamplingConfig(max_new_tokens=2, block_size=2, steps_per_block=1, batch_size=600),
         normal(600, 4, 8),
