@@ -37,12 +37,12 @@ def recipe_file(experiment: Experiment, method: str) -> Path:
     files = {"train": "train.jsonl", "eval": "test.jsonl"}
     sources = {key: str(experiment.data.absolute() / name) if experiment.data else hub for key, name in files.items()}
     recipe = {
-        "model": {"name": "answerdotai/ModernBERT-base", "dtype": "bfloat16"},
+        "model": {"name": "answerdotai/ModernBERT-base"},
         "lora": {"r": 16},
-        "data": {"task": "text", **sources, "columns": {"text": "question"}, "max_eval_rows": 300},
+        "data": {"task": "text", **sources, "columns": {"text": "question"}, "max_eval_rows": 200},
         "training": {"prompts_per_step": 8, "learning_rate": 3e-4, "lr_scheduler_type": "linear", "warmup_steps": 10},
     }
-    recipe["training"] |= {"max_steps": 150 if method == "dsl" else 300, "save_steps": 300}
+    recipe["training"] |= {"max_steps": 100 if method == "dsl" else 200, "save_steps": 200}
     path = experiment.folder / f"{method}.yaml"
     path.write_text(yaml.safe_dump(json.loads(json.dumps(recipe | METHODS[method]))))
     return path
@@ -57,7 +57,7 @@ def correction(experiment: Experiment, file: Path, run: Path, seed: int) -> Row:
 
 def reconstruction(experiment: Experiment, file: Path, run: Path, seed: int) -> Row:
     """The loss with every token masked, and the share of a text's distinct words that decoding brings back."""
-    recipe, model = load_recipe(file), load_model(run / "final", dtype="bfloat16")
+    recipe, model = load_recipe(file), load_model(run / "final")
     texts = [row["completion"] for row in load_rows(recipe.data, "eval")]
     texts = [
         t for t in texts if len(model.tokenizer.encode(t, add_special_tokens=False)) <= recipe.sampling.max_new_tokens

@@ -24,7 +24,7 @@ FEW = [
 def one_table(experiment: Experiment, name: str, seed: int) -> list[Row]:
     if name == "smollm2":
         files = [f"data.train={experiment.data.absolute() / 'train.jsonl'}"] if experiment.data else []
-        settings = [*files, "model.dtype=bfloat16", "training.prompts_per_step=1", f"training.seed={seed}"]
+        settings = [*files, "training.prompts_per_step=1", f"training.seed={seed}"]
         rows = run_lab(load_recipe("smollm2-gsm8k", [*settings, "objective.group_size=4"]), FEW, repeats=8, fresh=4)
     else:
         model = experiment.train("sft", "sudoku-tiny-sft", f"{name}-{seed}", seed, f"model.attention={name}")
