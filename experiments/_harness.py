@@ -1,6 +1,7 @@
 """What the experiments share: their command line, runs in parallel, and means over seeds."""
 
 import argparse
+import gc
 import json
 import os
 import sys
@@ -45,11 +46,19 @@ class Experiment:
         loaded = load_recipe(recipe, [f"model={model / 'final'}", f"training.seed={seed}", *overrides])
         return evaluate(loaded, model / "eval", sweep=sweep)
 
+    def _result(self, function: Callable[..., Any], job: Sequence[Any]) -> Any:
+        gc.set_threshold(50_000)  # as the command does
+        file = self.folder / "results" / f"{'-'.join([function.__name__, *map(str, job)])}.json"
+        if not (self.keep and file.exists()):
+            file.parent.mkdir(exist_ok=True)
+            file.write_text(json.dumps(function(self, *job), default=str))
+        return json.loads(file.read_text())
+
     def map(self, function: Callable[..., Any], jobs: Iterable[Sequence[Any]]) -> list[Any]:
-        """`function(experiment, *job)` for each job, on one thread each."""
+        """`function(experiment, *job)` for each job, on one thread each, and as JSON gives it back."""
         os.environ["OMP_NUM_THREADS"] = "1"
         with ProcessPoolExecutor(self.workers, get_context("spawn")) as pool:
-            return [future.result() for future in [pool.submit(function, self, *job) for job in jobs]]
+            return [future.result() for future in [pool.submit(self._result, function, job) for job in jobs]]
 
     def summarise(self, summary: Row) -> None:
         text = json.dumps({"seeds": list(self.seeds), **summary}, indent=1)
@@ -62,7 +71,7 @@ def start(name: str, description: str | None, seeds: Sequence[int], data: bool =
     parser.add_argument("--seeds", type=int, nargs="+", default=seeds)
     parser.add_argument("--workers", type=int, default=min(4, os.cpu_count() or 1))
     parser.add_argument("--output", type=Path, default=Path("runs", name))
-    parser.add_argument("--keep", action="store_true", help="Reuse the runs that the output folder already holds.")
+    parser.add_argument("--keep", action="store_true", help="Reuse the runs and results in the output folder.")
     if data:
         parser.add_argument(
             "--data", type=Path, help="A folder with GSM8K's train.jsonl and test.jsonl. Default: the hub."

@@ -8,19 +8,24 @@ from pathlib import Path
 from experiments._harness import Experiment, Row, evaluations, over_seeds, start, training_seconds
 from rl_dlm.analysis.plots import plot_runs
 
-SCHEDULE = ["training.max_steps=80", "training.eval_steps=20", "training.warmup_steps=5", "data.max_eval_rows=500"]
+SCHEDULE = [
+    "training.max_steps=80",
+    "training.prompts_per_step=16",
+    "training.eval_steps=20",
+    "training.warmup_steps=5",
+    "data.max_eval_rows=500",
+]
 PLAIN = "estimator={name: full_block}"
 ESTIMATORS = {
     "full_block": [PLAIN],
     "random_block": ["estimator={name: random_block}"],
     "d1": ["estimator={name: mean_field}", "objective.name=token_grpo"],
-    "recipe_default": [],
 }
 ORDERS = {
     "full_block_confidence": [PLAIN, "sampling.order=confidence"],
     "trajectory_confidence": ["estimator={name: trajectory}", "sampling.order=confidence"],
-    "trajectory_random": ["estimator={name: trajectory}"],
 }
+RECIPE_DEFAULT: dict[str, list[str]] = {"recipe_default": []}
 CACHES = {
     cache: [f"sampling.cache={cache}", "eval.sampling.cache=exact", PLAIN] for cache in ("exact", "prefix", "dual")
 }
@@ -28,13 +33,13 @@ SUMS = [
     "data={task: running_sum}",
     "rewards=[{name: match, options: {partial: true}}]",
     "sampling.max_new_tokens=32",
-    "training.prompts_per_step=16",
+    "training.max_steps=60",
 ]
 # For each task: its warm start's recipe and overrides, the overrides of its RL recipe, and its arms.
 TASKS = {
-    "sudoku": ("sudoku-tiny-sft", [], [], ESTIMATORS | ORDERS),
+    "sudoku": ("sudoku-tiny-sft", [], [], ESTIMATORS | RECIPE_DEFAULT | ORDERS),
     "running_sum": ("running-sum-tiny-sft", ["eval.stop_at_accuracy=0.3", "training.eval_steps=20"], SUMS, ESTIMATORS),
-    "bidirectional": ("sudoku-tiny-sft", ["model.attention=bidirectional"], ["training.prompts_per_step=16"], CACHES),
+    "bidirectional": ("sudoku-tiny-sft", ["model.attention=bidirectional"], ["training.max_steps=40"], CACHES),
 }
 
 
@@ -46,7 +51,7 @@ def one_run(experiment: Experiment, task: str, arm: str, seed: int) -> Row:
     *_, overrides, arms = TASKS[task]
     model = experiment.folder / task / "warm-start"
     folder = experiment.train(
-        "train", "sudoku-tiny", f"{task}/{arm}-{seed}", seed, *overrides, *SCHEDULE, *arms[arm], model=model
+        "train", "sudoku-tiny", f"{task}/{arm}-{seed}", seed, *SCHEDULE, *overrides, *arms[arm], model=model
     )
     curve, gaps = evaluations(folder), evaluations(folder, "cache_gap")
     result = {"accuracy": curve[-1], "by_evaluation": curve, "seconds": training_seconds(folder)}
@@ -66,7 +71,7 @@ def main() -> None:
         result["difference"] = result["accuracy"] - results[task, next(iter(TASKS[task][3])), seed]["accuracy"]
     for task, (*_, arms) in TASKS.items():
         summary[task] = {arm: over_seeds([results[task, arm, seed] for seed in seeds[task]]) for arm in arms}
-    figures = {"sudoku": ("sudoku", ESTIMATORS), "orders": ("sudoku", ["full_block", *ORDERS])}
+    figures = {"sudoku": ("sudoku", ESTIMATORS | RECIPE_DEFAULT), "orders": ("sudoku", ["full_block", *ORDERS])}
     figures |= {"running-sum": ("running_sum", ESTIMATORS), "caches": ("bidirectional", CACHES)}
     for name, (task, arms) in figures.items():
         runs = [experiment.folder / task / f"{arm}-{seed}" for arm in arms for seed in seeds[task]]
