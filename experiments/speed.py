@@ -44,8 +44,12 @@ def scoring(**changes: Any) -> Row:
 
 
 def memory() -> Row:
-    patterns = ("block_causal", "bidirectional")
-    return {f"{p}, {128 // size} blocks": scoring(attention=p, block_size=size) for p in patterns for size in (32, 8)}
+    """A pass holds one view of each completion: at the default, a bidirectional one would take 14 GB here."""
+    return {
+        f"{pattern}, {128 // size} blocks": scoring(attention=pattern, block_size=size, positions_per_pass=2048)
+        for pattern in ("block_causal", "bidirectional")
+        for size in (32, 8)
+    }
 
 
 def scaling() -> Row:
@@ -63,12 +67,12 @@ def scaling() -> Row:
 
 
 PARTS = {
-    "rollout": partial(bench, only=["rollout"], repeats=2),
+    "rollout": partial(bench, only=["rollout"], repeats=3),
     "scoring": partial(bench, only=["scoring", "one_pass"], repeats=3),
     "step": partial(bench, only=["step"]),
     "bidirectional": partial(bench, only=["rollout"], attention="bidirectional"),
     "scoring_256": partial(bench, only=["one_pass"], prompt_tokens=100, new_tokens=256, repeats=3),
-    "scoring_1024": partial(bench, only=["one_pass"], prompt_tokens=100, new_tokens=1024, group_size=4),
+    "scoring_1024": partial(bench, only=["one_pass"], prompt_tokens=100, new_tokens=1024, group_size=2, repeats=3),
     "memory": memory,
     "scaling": scaling,
 }

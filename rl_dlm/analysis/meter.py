@@ -1,8 +1,6 @@
 """Seconds, positions and peak memory of a piece of work."""
 
-import ctypes
 import gc
-import platform
 import re
 import time
 from collections.abc import Callable
@@ -12,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from rl_dlm.heap import GLIBC, trim_heap
 from rl_dlm.models.diffusion_lm import DiffusionLM
 
 
@@ -43,9 +42,9 @@ def _watch_memory(device: torch.device) -> Callable[[], int | None]:
         torch.accelerator.reset_peak_memory_stats(device)
         before = torch.accelerator.memory_allocated(device)
         return lambda: torch.accelerator.max_memory_allocated(device) - before
-    if platform.libc_ver()[0] != "glibc":
+    if not GLIBC:
         return lambda: None
-    ctypes.CDLL(None).malloc_trim(0)  # freed memory that stays resident would hide new use
+    trim_heap()  # freed memory that stays resident would hide new use
     Path("/proc/self/clear_refs").write_text("5")
     before = _resident_bytes("VmRSS")
     return lambda: _resident_bytes("VmHWM") - before

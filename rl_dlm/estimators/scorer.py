@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rl_dlm.estimators.packing import packed_states, padded_states, prompt_key, shared_length
 from rl_dlm.estimators.plan import Plan
+from rl_dlm.heap import trim_heap
 from rl_dlm.models.diffusion_lm import DiffusionLM
 
 DEFAULT_POSITIONS_PER_PASS = 8192
@@ -123,13 +124,20 @@ class Scorer:
         chunks = chunk(plans, self.positions_per_pass)
         chunks += [[]] * (max(1, self.most(len(chunks))) - len(chunks))
         # The last chunk is the first to run backward, so keeping its activations leaves the peak at one chunk.
-        states = torch.cat([*(recomputed(self._body, plans) for plans in chunks[:-1]), self._body(chunks[-1])])
+        body = self._body if len(chunks) == 1 else self._body_after_trimming
+        states = torch.cat([*(recomputed(body, plans) for plans in chunks[:-1]), body(chunks[-1])])
         count = self.most(len(states) * self.model.backbone.config.vocab_size // LOGITS_PER_PIECE + 1)
         return zip(*(tensor.tensor_split(count) for tensor in (states, *self._targets(plans))), strict=True)
 
     def _body(self, plans: Sequence[Plan]) -> Tensor:
         with nullcontext() if self.dropout else self.model.without_dropout():
             return self._chunk_states(plans)
+
+    def _body_after_trimming(self, plans: Sequence[Plan]) -> Tensor:
+        """Each chunk's graph pins holes in the heap, so on a CPU resident memory would grow with every chunk."""
+        if torch.is_grad_enabled() and self.model.device.type == "cpu":
+            trim_heap()
+        return self._body(plans)
 
     def _chunk_states(self, plans: Sequence[Plan]) -> Tensor:
         model = self.model
