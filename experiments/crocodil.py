@@ -18,7 +18,7 @@ STEPS = (1, 2, 4, 8, 32)
 PRIOR_STEPS = 16
 # Settings count as equal within this much validity, and this share of distinct motifs.
 VALIDITY_TOLERANCE, DIVERSITY_TOLERANCE = 0.01, 0.05
-PLAIN = ["objective=null", "training.max_steps=3200", "training.eval_steps=null"]
+PLAIN = ["objective=null", "training.max_steps=5500", "training.eval_steps=null"]
 RL = [
     "objective={name: grpo, group_size: 8}",
     "estimator={name: full_block, shared: true, options: {views: 2, mirrored: true}}",

@@ -26,6 +26,8 @@ METHODS = {
             "registers": 8,
             "latent_width": 128,
             "new_learning_rate": 1e-3,
+            "cosine": 0.9,
+            "full_mask_share": 0.5,
         },
         "sampling": {"max_new_tokens": 40, "block_size": 40, "steps_per_block": 4, "temperature": 0},
     },
@@ -39,10 +41,11 @@ def recipe_file(experiment: Experiment, method: str) -> Path:
     recipe = {
         "model": {"name": "answerdotai/ModernBERT-base"},
         "lora": {"r": 16},
-        "data": {"task": "text", **sources, "columns": {"text": "question"}, "max_eval_rows": 200},
+        "data": {"task": "text", **sources, "columns": {"text": "question"}},
         "training": {"prompts_per_step": 8, "learning_rate": 3e-4, "lr_scheduler_type": "linear", "warmup_steps": 10},
     }
-    recipe["training"] |= {"max_steps": 100 if method == "dsl" else 200, "save_steps": 200}
+    recipe["training"] |= {"max_steps": 100 if method == "dsl" else 400, "save_steps": 400}
+    recipe["data"]["max_eval_rows"] = 200 if method == "dsl" else 400  # of which those that fit the canvas count
     path = experiment.folder / f"{method}.yaml"
     path.write_text(yaml.safe_dump(json.loads(json.dumps(recipe | METHODS[method]))))
     return path

@@ -13,11 +13,11 @@ sampling:
 objective: {name: latent_prior}
 training:
   output_dir: runs/crocodil-tiny-prior
-  prompts_per_step: 64
+  prompts_per_step: 32
   learning_rate: 3e-3
   lr_scheduler_type: linear
   warmup_steps: 30
-  max_steps: 2000
-  save_steps: 2000
+  max_steps: 3000
+  save_steps: 3000
 eval:
   measures: [distinct]

@@ -55,6 +55,7 @@ class TextEncoder(nn.Module):
         self.mask_token = settings.get("mask_token")
         self.tokenizer = Tokenizer.from_str(settings["tokenizer"]) if "tokenizer" in settings else None
         if self.tokenizer:
+            self.own_share = nn.Parameter(torch.zeros(hidden))
             self.tokenizer.no_padding()
             self.tokenizer.no_truncation()
 
@@ -81,6 +82,12 @@ class TextEncoder(nn.Module):
             torch.arange(length, device=device)
             < torch.tensor([count + len(row) for row in rows], device=device)[:, None]
         )
-        latent = self.to_latent(self.body(inputs_embeds=inputs, attention_mask=real)[0][:, :count]).float()
+        states = self.body(inputs_embeds=inputs, attention_mask=real)[0]
+        registers = states[:, :count]
+        if self.tokenizer:
+            # At a new token, a pretrained encoder's state hardly depends on the text. Its mean over the text does.
+            text = real[:, count:, None]
+            registers = registers * self.own_share + ((states[:, count:] * text).sum(1) / text.sum(1))[:, None]
+        latent = self.to_latent(registers).float()
         # With no gain, the encoder cannot outgrow the noise of training.
         return nn.functional.layer_norm(latent, latent.shape[-1:])

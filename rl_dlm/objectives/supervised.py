@@ -62,7 +62,9 @@ class AutoencoderConfig(Section):
     full_mask_share: float = Field(0.25, ge=0, le=1)
     """Of the examples that are masked in full, where the demasker has nothing but the latent to go by."""
     new_learning_rate: PositiveFloat | None = None
-    """For all that is not pretrained. By default training.learning_rate."""
+    """For the registers' way into the demasker. By default training.learning_rate."""
+    encoder_learning_rate: PositiveFloat | None = None
+    """By default 1e-5 for a pretrained encoder, and new_learning_rate for a new one."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -71,7 +73,7 @@ class AutoencoderConfig(Section):
         return self
 
     def architecture(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"name", "cosine", "full_mask_share", "new_learning_rate"})
+        return self.model_dump(include={"encoder", "encoder_width", "encoder_layers", "registers", "latent_width"})
 
 
 class PriorConfig(Section):

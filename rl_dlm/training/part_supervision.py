@@ -22,6 +22,10 @@ from rl_dlm.training.supervision import Item, Supervision
 # Decoding uses latents without noise, and a model with no latent keeps an unguided mode.
 NOISELESS_SHARE = UNGUIDED_SHARE = 0.1
 STANDARDISING_TEXTS = 2048
+# Encoding a text costs far more than a pass of the prior, so each latent is noised several times.
+NOISE_DRAWS = 16
+# Until the demasker can read the latent, what tells texts apart is noise to it, and a fast encoder unlearns that.
+PRETRAINED_RATE = 1e-5
 
 
 def _fully_masked(response: Response) -> Plan:
@@ -52,8 +56,8 @@ class Dsl(PartSupervision):
                 raise UserError("objective.beta starts a new converter, and this model has one. Remove it.")
         self.attach(self.converter)
 
-    def new_parameters(self) -> list[nn.Parameter]:
-        return list(self.converter.parameters())
+    def learning_rates(self) -> dict[nn.Parameter, float | None]:
+        return dict.fromkeys(self.converter.parameters(), self.objective.new_learning_rate)
 
     def loss(self, items: Sequence[Item], scorer: Scorer) -> Tensor:
         plans = [dsl_plan(response, self.converter, generator("masks", key)) for response, key in items]
@@ -85,9 +89,11 @@ class Autoencoder(GuideSupervision):
             parameter.requires_grad_(not name.startswith("prior."))
         self.attach(self.guide)
 
-    def new_parameters(self) -> list[nn.Parameter]:
-        pretrained = "encoder.body." if self.objective.encoder else "prior."
-        return [parameter for name, parameter in self.guide.named_parameters() if not name.startswith(pretrained)]
+    def learning_rates(self) -> dict[nn.Parameter, float | None]:
+        config = self.objective
+        rate = config.encoder_learning_rate or (PRETRAINED_RATE if config.encoder else config.new_learning_rate)
+        rates = dict.fromkeys(self.guide.parameters(), config.new_learning_rate)
+        return rates | dict.fromkeys(self.guide.encoder.parameters(), rate)
 
     def noised(self, latent: Tensor, rng: np.random.Generator) -> Tensor:
         """Noise that leaves the set cosine, then nested dropout: only the first k registers stay."""
@@ -138,13 +144,12 @@ class LatentPrior(GuideSupervision):
             rate = 1.0 if rng.random() < 0.5 else rng.random()
             ids[response.positions[rng.random(len(response)) < rate]] = response.spec.mask_id
             masked.append(ids.tolist())
-            noise.append(rng.standard_normal(prior.mean.shape, np.float32))
-            levels.append(rng.integers(NOISE_LEVELS))
-        latents, condition = (
-            self.encode([response.tokens for response, _ in items]),
-            self.guide.conditions(self.model, masked),
-        )
+            noise.append(rng.standard_normal((NOISE_DRAWS, *prior.mean.shape), np.float32))
+            levels.append(rng.integers(NOISE_LEVELS, size=NOISE_DRAWS))
+        encoded = self.encode([response.tokens for response, _ in items]), self.guide.conditions(self.model, masked)
         errors = prior.errors(
-            latents, condition, *(torch.from_numpy(np.array(a)).to(latents.device) for a in (noise, levels))
+            *(each.repeat_interleave(NOISE_DRAWS, dim=0) for each in encoded),
+            *(torch.from_numpy(np.concatenate(each)).to(self.model.device) for each in (noise, levels)),
         )
-        return self.touching_all(errors @ errors.new_tensor([len(response) for response, _ in items]))
+        by_text = errors.view(len(items), NOISE_DRAWS).mean(1)
+        return self.touching_all(by_text @ by_text.new_tensor([len(response) for response, _ in items]))

@@ -99,15 +99,12 @@ class SupervisedTrainer(DiffusionTrainer):
         return [reference_response(sampler, prompt, reference_text(row)) for row, prompt in examples]
 
     def create_optimizer(self, *arguments: Any) -> torch.optim.Optimizer:
-        rate, fresh = getattr(self._config.objective, "new_learning_rate", None), self.optimizer is None
+        fresh = self.optimizer is None
         optimizer = super().create_optimizer(*arguments)
-        if rate and fresh:
-            new = set(self._supervision.new_parameters())
+        if fresh and any((rates := self._supervision.learning_rates()).values()):
             groups = [
-                group
-                | {"params": [p for p in group["params"] if (p in new) == is_new]}
-                | ({"lr": rate} if is_new else {})
-                for is_new in (False, True)
+                group | {"params": [p for p in group["params"] if rates.get(p) == rate], "lr": rate or group["lr"]}
+                for rate in dict.fromkeys([None, *rates.values()])
                 for group in optimizer.param_groups
             ]
             optimizer.param_groups[:] = [group for group in groups if group["params"]]

@@ -35,9 +35,9 @@ class Supervision:
     def prepare(self) -> None:
         """Refuses a model that does not suit, and adds what the objective trains."""
 
-    def new_parameters(self) -> list[nn.Parameter]:
-        """Those that take `objective.new_learning_rate`."""
-        return []
+    def learning_rates(self) -> dict[nn.Parameter, float | None]:
+        """For the parameters that may have their own. None stands for `training.learning_rate`."""
+        return {}
 
     def plans(self, items: Sequence[Item], scorer: Scorer) -> list[Plan]:
         return [plan for response, key in items for plan in plan_group(self.config.estimator, [response], key)]

@@ -207,3 +207,23 @@ def test_both_stages_then_rl_in_one_folder_each(workshop, tmp_path):
     again = train(workshop, tmp_path / "again", f"model.name={two}/final", stage_1, "training.max_steps=1", verb="sft")
     with pytest.raises(UserError, match="trained for another encoder"):
         generate(load_model(again / "final"), [""], sampling())
+
+
+@pytest.mark.parametrize(("setting", "encoder_rate"), [("", 1e-5), (", encoder_learning_rate: 3e-3", 3e-3)])
+def test_a_pretrained_encoder_has_its_own_learning_rate(workshop, tmp_path, setting, encoder_rate):
+    shape = BertConfig(vocab_size=20, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+    BertModel(shape).save_pretrained(tmp_path)
+    tiny_tokenizer([" "]).save_pretrained(tmp_path)
+    config = AutoencoderConfig(encoder=str(tmp_path))
+    objective = f"objective={{name: autoencoder, encoder: {tmp_path}, new_learning_rate: 0.05{setting}}}"
+    run = train(
+        workshop, tmp_path / "run", f"model.name={workshop}/bidirectional", objective, "training.seed=0", verb="sft"
+    )
+    before, after = (
+        Guide.new(load_model(workshop / "bidirectional"), config, 0),
+        Guide.of(load_model(run / "checkpoint-1")),
+    )
+    # Adam's first step is its learning rate.
+    for name, rate in (("slots", 0.05), ("encoder.to_latent.weight", encoder_rate)):
+        moved = after.get_parameter(name) - before.get_parameter(name).detach()
+        assert float(moved.abs().max()) == pytest.approx(rate, rel=0.02)
