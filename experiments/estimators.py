@@ -33,12 +33,15 @@ SUMS = [
     "data={task: running_sum}",
     "rewards=[{name: match, options: {partial: true}}]",
     "sampling.max_new_tokens=32",
-    "training.max_steps=60",
+    # Chosen on validation rows: this model's random-order rollouts are almost never right.
+    "sampling.order=confidence",
+    "sampling.temperature=1",
+    "training.max_steps=100",
 ]
 # For each task: its warm start's recipe and overrides, the overrides of its RL recipe, and its arms.
 TASKS = {
     "sudoku": ("sudoku-tiny-sft", [], [], ESTIMATORS | RECIPE_DEFAULT | ORDERS),
-    "running_sum": ("running-sum-tiny-sft", ["eval.stop_at_accuracy=0.3", "training.eval_steps=20"], SUMS, ESTIMATORS),
+    "running_sum": ("running-sum-tiny-sft", ["eval.stop_at_accuracy=0.3", "training.eval_steps=4"], SUMS, ESTIMATORS),
     "bidirectional": ("sudoku-tiny-sft", ["model.attention=bidirectional"], ["training.max_steps=40"], CACHES),
 }
 

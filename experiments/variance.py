@@ -5,7 +5,7 @@ The last needs runs/smollm2-gsm8k-sft, from `rl-dlm sft smollm2-gsm8k-sft`.
 
 from pathlib import Path
 
-from experiments._harness import Experiment, Row, start
+from experiments._harness import Experiment, Row, over_seeds, start
 from rl_dlm.analysis.plots import plot_variance
 from rl_dlm.analysis.variance_lab import run_lab
 from rl_dlm.recipe import load_recipe
@@ -14,21 +14,39 @@ PAIR = {"views": 2, "mirrored": True}
 FEW = [
     "random_block",
     "full_block",
-    {"shared": True, "options": {"focus": 0.8}},
+    {"shared": True, "options": {"focus": 0.4}},
     {"name": "random_block", "options": {"views": 2}},
     {"shared": True, "options": PAIR},
-    {"shared": True, "options": PAIR | {"focus": 0.8}},
+    {"shared": True, "options": PAIR | {"focus": 0.4}},
 ]
+CANDIDATES = [
+    {"name": "random_block", "options": {"views": 2}},
+    *({"shared": True, "options": PAIR | more} for more in ({}, {"stratified": True}, {"focus": 0.4}, {"focus": 0.8})),
+]
+BATCHES = 10
+
+
+def warm_start(experiment: Experiment, attention: str, seed: int) -> str:
+    model = experiment.train("sft", "sudoku-tiny-sft", f"{attention}-{seed}", seed, f"model.attention={attention}")
+    return f"model.name={model / 'final'}"
+
+
+def over_batches(experiment: Experiment, seed: int) -> Row:
+    """The two-view variants' gradient variance as a share of random_block's: one batch does not tell them apart."""
+    model, shares = warm_start(experiment, "block_causal", seed), []
+    for batch in range(1, BATCHES + 1):
+        base, *rows = run_lab(load_recipe("sudoku-tiny", [model, f"training.seed={100 + batch}"]), CANDIDATES, 16, 0)
+        shares.append({row["estimator"]: row["gradient_variance"] / base["gradient_variance"] for row in rows})
+    return over_seeds(shares)
 
 
 def one_table(experiment: Experiment, name: str, seed: int) -> list[Row]:
     if name == "smollm2":
         files = [f"data.train={experiment.data.absolute() / 'train.jsonl'}"] if experiment.data else []
-        settings = [*files, "training.prompts_per_step=1", f"training.seed={seed}"]
+        settings = [*files, "model.dtype=bfloat16", "training.prompts_per_step=3", f"training.seed={seed}"]
         rows = run_lab(load_recipe("smollm2-gsm8k", [*settings, "objective.group_size=4"]), FEW, repeats=8, fresh=4)
     else:
-        model = experiment.train("sft", "sudoku-tiny-sft", f"{name}-{seed}", seed, f"model.attention={name}")
-        recipe = load_recipe("sudoku-tiny", [f"model.name={model / 'final'}", f"training.seed={seed}"])
+        recipe = load_recipe("sudoku-tiny", [warm_start(experiment, name, seed), f"training.seed={seed}"])
         rows = run_lab(recipe, None, *((32, 16) if name == "block_causal" else (12, 6)))
     plot_variance(rows, experiment.folder / f"{name}-{seed}.png")
     return rows
@@ -39,4 +57,5 @@ if __name__ == "__main__":
     names = ["block_causal", "bidirectional", *["smollm2"] * Path("runs/smollm2-gsm8k-sft/final").exists()]
     jobs = [(name, seed) for name in names for seed in experiment.seeds]
     tables = experiment.map(one_table, jobs)
-    experiment.summarise({f"{name}, seed {seed}": rows for (name, seed), rows in zip(jobs, tables, strict=True)})
+    summary: Row = {f"{name}, seed {seed}": rows for (name, seed), rows in zip(jobs, tables, strict=True)}
+    experiment.summarise(summary | {"over batches": experiment.map(over_batches, [(s,) for s in experiment.seeds])})

@@ -6,7 +6,7 @@ rewards:
   - math
   - {name: format, weight: 0.1}
 sampling: {max_new_tokens: 256, block_size: 32, steps_per_block: 16, temperature: 0.9, order: random}
-estimator: {name: full_block, shared: true, options: {views: 2, mirrored: true, focus: 0.8}}
+estimator: {name: full_block, shared: true, options: {views: 2, mirrored: true, focus: 0.4}}
 objective: {name: grpo, group_size: 8, updates_per_batch: 2}
 training:
   output_dir: runs/dream-gsm8k
