@@ -21,15 +21,21 @@ VALIDITY_TOLERANCE, DIVERSITY_TOLERANCE = 0.01, 0.05
 PLAIN = ["objective=null", "training.max_steps=5500", "training.eval_steps=null"]
 RL = [
     "objective={name: grpo, group_size: 8}",
-    "estimator={name: full_block, shared: true, options: {views: 2, mirrored: true}}",
-    "sampling.steps_per_block=1",
     "sampling.temperature=1",
-    "training.learning_rate=1e-4",
+    "training.learning_rate=3e-4",
     "training.prompts_per_step=16",
     "training.warmup_steps=5",
-    "training.max_steps=60",
-    "eval.samples=3",
+    "training.max_steps=90",
+    "eval.samples=6",
 ]
+# Chosen on other seeds. One-step rollouts are too far from the ELBO's sampler for full_block to learn from them.
+RL_ARMS = {
+    "full_block": [
+        "sampling.steps_per_block=4",
+        "estimator={name: full_block, shared: true, options: {views: 2, mirrored: true, focus: 0.4}}",
+    ],
+    "trajectory": ["sampling.steps_per_block=1", "estimator=trajectory"],
+}
 
 
 def sampling(steps: int, order: str = "random", **more: object) -> SamplingConfig:
@@ -93,9 +99,6 @@ def one_seed(experiment: Experiment, seed: int) -> Row:
     target = max(diverse, key=lambda row: row["validity"]) | {"distinct": table["plain random"][32]["distinct"]}
     ours, theirs = cheapest(guided, target), cheapest(plains, target)
     decoded = decode_latents(model, encode_latents(model, held_out, sampling(1)), sampling(1, temperature=0))
-    rl = evaluations(
-        experiment.train("train", "crocodil-tiny-prior", f"rl-{seed}", seed, *RL, model=second), "eval/reward"
-    )
     return {
         # 0 where no guided setting equals the plain model's best.
         "headline": {
@@ -111,9 +114,15 @@ def one_seed(experiment: Experiment, seed: int) -> Row:
             "guided": training_seconds(first) + training_seconds(second),
             "plain": training_seconds(control),
         },
-        "rl": {"before": rl[0], "after": rl[-1], "change": rl[-1] - rl[0]},
         "table": table,
     }
+
+
+def rl(experiment: Experiment, arm: str, seed: int) -> Row:
+    model = experiment.folder / f"prior-{seed}"
+    run = experiment.train("train", "crocodil-tiny-prior", f"rl-{arm}-{seed}", seed, *RL, *RL_ARMS[arm], model=model)
+    before, after = evaluations(run, "eval/reward")
+    return {"before": before, "after": after, "change": after - before}
 
 
 def plot(table: Row, experiment: Experiment) -> None:
@@ -132,5 +141,6 @@ def plot(table: Row, experiment: Experiment) -> None:
 if __name__ == "__main__":
     experiment = start("crocodil", __doc__, [0, 1, 2])
     summary = over_seeds(experiment.map(one_seed, [(seed,) for seed in experiment.seeds]))
+    summary["rl"] = {arm: over_seeds(experiment.map(rl, [(arm, seed) for seed in experiment.seeds])) for arm in RL_ARMS}
     plot(summary["table"], experiment)
     experiment.summarise({key: cell["mean"] for key, cell in summary["headline"].items()} | summary)
