@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments._harness import Experiment, Row, over_seeds, pick, start
+from experiments._harness import Experiment, Row, evaluations, over_seeds, pick, start
 from rl_dlm.analysis.plots import plot_sweep
 
 RECIPE = "multi-block-tiny"
@@ -42,8 +42,15 @@ def curve(experiment: Experiment, model: Path, seed: int, decoder: str) -> list[
     ]
 
 
+def train_base(experiment: Experiment) -> None:
+    """One for all seeds, since some seeds never leave the plateau on which they only copy digits."""
+    base = experiment.train("sft", "running-sum-tiny-sft", "base-0", 0)
+    if (accuracy := evaluations(base)[-1]) < 0.9:
+        raise SystemExit(f"The base model solves {accuracy:.0%} of the task, and the comparison needs 90%.")
+
+
 def one_seed(experiment: Experiment, seed: int) -> Row:
-    base = experiment.train("sft", "running-sum-tiny-sft", f"base-{seed}", seed)
+    base = experiment.folder / "base-0"
     models = {
         "teacher_forcing": experiment.train(
             "sft", RECIPE, f"teacher_forcing-{seed}", seed, "objective=null", model=base
@@ -68,6 +75,7 @@ def one_seed(experiment: Experiment, seed: int) -> Row:
 
 def main() -> None:
     experiment = start("multi-block", __doc__, [0, 1, 2])
+    experiment.map(train_base, [()])
     results = experiment.map(one_seed, [(seed,) for seed in experiment.seeds])
     summary = over_seeds(results)
     curves = {
