@@ -81,6 +81,11 @@ def main() -> None:
     curves = {
         f"{model}, {decoder}": [
             {key: float(np.mean(cell["values"])) for key, cell in point.items()}
+            | {
+                f"accuracy_{edge}": min(max(point["accuracy"][edge], 0), 1)
+                for edge in ("low", "high")
+                if len(results) > 1
+            }
             | {"swept": "threshold", "value": value}
             for point, value in zip(points, THRESHOLDS, strict=True)
         ]
