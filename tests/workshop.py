@@ -2,8 +2,8 @@
 
 import pytest
 import yaml
-from oracles import make_model
 
+from oracles import make_model
 from rl_dlm.models.save import save_model
 
 REWARDS = '''

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 import torch
-from oracles import PROMPTS, Plain, make_model
 
+from oracles import PROMPTS, Plain, make_model
 from rl_dlm import SamplingConfig, generate
 from rl_dlm.analysis.baselines import block_pass, uncached_sampling
 from rl_dlm.analysis.bench import measure_model

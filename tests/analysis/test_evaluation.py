@@ -5,9 +5,9 @@ from itertools import combinations
 import numpy as np
 import pytest
 import torch
-from oracles import make_model
 from scipy import stats
 
+from oracles import make_model
 from rl_dlm.analysis import text_measures
 from rl_dlm.analysis.evaluation import evaluate, pass_at
 from rl_dlm.analysis.intervals import mean_interval, share_interval

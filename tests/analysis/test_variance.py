@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from oracles import PROMPTS, Plain, make_model
 
+from oracles import PROMPTS, Plain, make_model
 from rl_dlm import SamplingConfig, compare_estimators, generate
 from rl_dlm.analysis.variance import Spread
 from rl_dlm.errors import UserError

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from oracles import STOP, Plain, make_model
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from oracles import STOP, Plain, make_model
 from rl_dlm import SamplingConfig
 from rl_dlm.analysis import text_measures
 from rl_dlm.continuous.correction import apply_changes, changes_in, correct_lines, laid_out

@@ -3,9 +3,9 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from oracles import MASK, PROMPTS, counting, make_model
 from transformers import BertConfig, BertModel, RobertaConfig, RobertaForMaskedLM
 
+from oracles import MASK, PROMPTS, counting, make_model
 from rl_dlm import SamplingConfig, decode_latents, encode_latents, generate, load_model
 from rl_dlm.continuous.guide import Guide
 from rl_dlm.continuous.prior import Prior, schedule, solve

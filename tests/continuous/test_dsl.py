@@ -6,10 +6,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from oracles import MASK, PROMPTS, VOCAB, Plain, counting, make_model
 from safetensors.torch import load_file, save_file
 from scipy.stats import chisquare, norm
 
+from oracles import MASK, PROMPTS, VOCAB, Plain, counting, make_model
 from rl_dlm import SamplingConfig, generate, load_model
 from rl_dlm.continuous import converter as converter_module
 from rl_dlm.continuous.channel import noised, snr_grid, training_snrs

@@ -5,8 +5,8 @@ from math import comb
 import numpy as np
 import pytest
 import torch
-from oracles import MASK, PROMPTS, Plain, gradient, make_model
 
+from oracles import MASK, PROMPTS, Plain, gradient, make_model
 from rl_dlm import estimate_log_likelihood
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig

@@ -4,8 +4,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from oracles import MASK, PROMPTS, Plain, make_model
 
+from oracles import MASK, PROMPTS, Plain, make_model
 from rl_dlm.estimators import multi_tf
 from rl_dlm.estimators.plan import Plan, Response
 from rl_dlm.estimators.scorer import Scorer

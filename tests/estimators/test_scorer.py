@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from oracles import KINDS, MASK, PROMPTS, STOP, VOCAB, Plain, counting, gradient, make_model
 
+from oracles import KINDS, MASK, PROMPTS, STOP, VOCAB, Plain, counting, gradient, make_model
 from rl_dlm import SamplingConfig, estimate_log_likelihood, generate
 from rl_dlm.errors import UserError
 from rl_dlm.estimators import packing

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from oracles import MASK, PROMPTS, STOP, Plain, make_model
 
+from oracles import MASK, PROMPTS, STOP, Plain, make_model
 from rl_dlm import SamplingConfig, generate
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig

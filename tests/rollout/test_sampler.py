@@ -4,9 +4,9 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from oracles import KINDS, MASK, PROMPTS, STOP, Plain, counting, make_model
 from scipy.stats import chisquare
 
+from oracles import KINDS, MASK, PROMPTS, STOP, Plain, counting, make_model
 from rl_dlm import SamplingConfig, generate, load_model
 from rl_dlm.errors import UserError
 from rl_dlm.rollout.unmasking import draw

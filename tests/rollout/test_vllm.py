@@ -14,9 +14,9 @@ import peft
 import psutil
 import pytest
 import torch
-from oracles import MASK, STOP, make_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from oracles import MASK, STOP, make_model
 from rl_dlm import SamplingConfig, generate, load_model
 from rl_dlm.errors import UserError
 from rl_dlm.models.diffusion_lm import DiffusionLM

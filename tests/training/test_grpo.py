@@ -5,9 +5,9 @@ import numpy as np
 import peft
 import pytest
 import torch
-from oracles import MASK, PROMPTS, Plain, counting, make_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from oracles import MASK, PROMPTS, Plain, counting, make_model
 from rl_dlm import DiffusionGRPOConfig, DiffusionGRPOTrainer, generate, load_model
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.scorer import Scorer
