@@ -109,7 +109,9 @@ class Workload:
         size, steps, length = config.block_size, config.steps_per_block, self.texts.shape[1]
         masked = sum(size - step * (size // steps) - min(step, size % steps) for step in range(steps))
         if self.model.spec.block_causal:
-            body = config.prompts * config.prompt_tokens + self.rows * ((steps + 1) * config.new_tokens - size)
+            # A group shares its prompt and its first step, and the last block is never cached.
+            shared = config.prompt_tokens + size
+            body = config.prompts * shared + self.rows * ((steps + 1) * config.new_tokens - 2 * size)
         else:
             later = {"exact": length, "prefix": (config.new_tokens + size) / 2, "dual": size}[cache]
             body = round(self.rows * self.blocks * (length + (steps - 1) * later))

@@ -9,6 +9,13 @@ from rl_dlm.rollout.batch import Batch
 from rl_dlm.rollout.cache import ragged_range
 
 
+def first_twins(batch: Batch, rows: np.ndarray) -> list[int]:
+    """For each of these rows, the first of them that has its prompt."""
+    first_row: dict[tuple[int, ...], int] = {}
+    prompts = (tuple(batch.requests[index].prompt_ids) for index in batch.progress["request"][rows])
+    return [first_row.setdefault(prompt, row) for row, prompt in zip(rows, prompts, strict=True)]
+
+
 def prefill(model: DiffusionLM, batch: Batch, rows: np.ndarray) -> Tensor | None:
     """Caches the whole blocks of these block-causal rows' prompts, encoding each distinct prompt once."""
     progress = batch.progress
@@ -20,10 +27,7 @@ def prefill(model: DiffusionLM, batch: Batch, rows: np.ndarray) -> Tensor | None
     progress["cached"][rows] = cached
     if not cached.any():
         return None
-    first_row: dict[tuple[int, ...], int] = {}
-    prompts = (tuple(batch.requests[index].prompt_ids) for index in progress["request"][rows])
-    twins = [first_row.setdefault(prompt, row) for row, prompt in zip(rows, prompts, strict=True)]
-    distinct, twin = np.unique(twins, return_inverse=True)
+    distinct, twin = np.unique(first_twins(batch, rows), return_inverse=True)
     lengths = progress["cached"][distinct]
     offsets = lengths.cumsum() - lengths
     owner, positions = ragged_range(np.zeros_like(lengths), lengths)
@@ -44,11 +48,15 @@ def block_ends(batch: Batch, rows: np.ndarray, positions: np.ndarray) -> np.ndar
 def run_body(model: DiffusionLM, batch: Batch, cache: str) -> tuple[Tensor, np.ndarray]:
     """One pass over the live rows: [tokens, width] states, and where each row's position 0 would lie among them."""
     progress = batch.progress
-    canvas_end = progress["canvas_end"]
+    canvas_end, stand_in = progress["canvas_end"], np.arange(batch.live)
     if model.spec.block_causal:
+        # Until their first step a group's rows are all alike, so one is run for all.
+        new = np.flatnonzero(progress["step"] == 0)
+        stand_in[new] = first_twins(batch, new)
+        runs = stand_in == np.arange(batch.live)
         # A block that was just finished is still uncached, so its final keys are written by this same pass.
-        first, last = progress["cached"].copy(), progress["end"]
-        progress["cached"] = progress["start"].clip(min=0)
+        first, last = progress["cached"].copy(), np.where(runs, progress["end"], progress["cached"])
+        progress["cached"][runs] = progress["start"][runs].clip(min=0)
     elif cache == "exact":
         width = int(canvas_end.max())
         prefixes = [batch.prefixes.get(index) for index in progress["request"]]
@@ -64,4 +72,4 @@ def run_body(model: DiffusionLM, batch: Batch, cache: str) -> tuple[Tensor, np.n
     position_ids = batch.to_device(positions)
     ids = batch.tokens[batch.to_device(rows), position_ids]
     states = model.packed_states(ids, position_ids, batch.cache.window(rows, positions, limits))
-    return states, (last - first).cumsum() - last
+    return states, ((last - first).cumsum() - last)[stand_in]

@@ -106,9 +106,20 @@ def test_block_causal_cost_is_one_prompt_and_no_extra_pass():
     config = SamplingConfig(max_new_tokens=12, steps_per_block=2, stop_at_eos=False)
     with counting(model) as (body, head):
         generate(model, [PROMPTS[3]], config, samples=5)
-    # The prompt once; then two steps a block, the first of which also caches the block before.
-    assert body == [8, 20, 20, 40, 20, 40, 20]
+    # The prompt and the first step once; then each block's first step also caches the block before.
+    assert body == [8, 4, 20, 40, 20, 40, 20]
     assert head == [20, 10] * 3
+
+
+@pytest.mark.parametrize("kind", ["block_causal", "block_causal_shifted"])
+@pytest.mark.parametrize("settings", [{"steps_per_block": 1}, {"steps_per_block": 3}, {"multi_block": {"slots": 3}}])
+def test_a_shared_first_step_changes_no_sample(kind, settings):
+    together, alone = (
+        generate(make_model(kind), PROMPTS, SamplingConfig(max_new_tokens=12, batch_size=size, **settings), 3)
+        for size in (7, 1)
+    )
+    assert [r.response_ids for r in together] == [r.response_ids for r in alone]
+    assert [r.log_probs for r in together] == [pytest.approx(r.log_probs, abs=1e-4) for r in alone]
 
 
 def test_finished_rows_leave_and_waiting_prompts_take_their_places():
