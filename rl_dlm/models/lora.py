@@ -8,7 +8,7 @@ from dataclasses import replace
 import peft
 import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
-from torch import nn
+from torch import Tensor, nn
 from transformers import Conv1D, PreTrainedModel
 
 from rl_dlm.errors import UserError
@@ -86,6 +86,26 @@ def _refuse_tied_targets(backbone: PreTrainedModel, config: peft.LoraConfig) -> 
                 )
 
 
+class _Factor(nn.Linear):
+    """A or B of an adapter, which computes in its input's precision and keeps its weights in their own."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__(linear.in_features, linear.out_features, bias=False, device="meta")
+        self.weight = linear.weight
+
+    def forward(self, input: Tensor) -> Tensor:
+        return nn.functional.linear(input, self.weight.to(input.dtype))
+
+
+def _compute_as_the_base_does(model: peft.PeftModel) -> None:
+    """peft would give each adapter a float32 copy of its input, and autocast would also lower float32 routers."""
+    for layer in list(model.modules()):
+        if isinstance(layer, LoraLayer) and isinstance(layer.get_base_layer(), nn.Linear) and not layer.lora_variant:
+            layer.cast_input_dtype_enabled = False
+            for factors in (layer.lora_A, layer.lora_B):
+                factors[ADAPTER] = _Factor(factors[ADAPTER])
+
+
 def wrap(backbone: PreTrainedModel, config: peft.LoraConfig) -> peft.PeftModel:
     config = _with_targets(backbone, config)
     _refuse_tied_targets(backbone, config)
@@ -100,6 +120,8 @@ def wrap(backbone: PreTrainedModel, config: peft.LoraConfig) -> peft.PeftModel:
         for layer in list(model.modules()):
             if isinstance(layer, LoraLayer) and not isinstance(layer, ParamWrapper):
                 layer.lora_dropout[ADAPTER] = nn.Dropout(dropout)
+    if backbone.dtype != torch.float32 and not config.lora_bias:
+        _compute_as_the_base_does(model)
     return model.train(backbone.training)
 
 

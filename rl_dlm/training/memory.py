@@ -54,8 +54,8 @@ def estimate_memory(recipe: Recipe, prompt_tokens: int, processes: int, samples:
     rows = -(-training.prompts_per_step // processes) * (rl.group_size if rl else 1)
     rows, length = min(rows, sampling.batch_size), prompt_tokens + sampling.max_new_tokens
     inner = getattr(shape, "intermediate_size", None) or 4 * width
-    # Counted on a Llama layer: what its norms, attention and gated MLP keep, and a float32 input for each adapter.
-    layer = (10 * width + 3 * inner) * size + (0 if recipe.lora is None else (6 * width + inner) * 4)
+    # Counted on a Llama layer: what its norms, attention and gated MLP keep.
+    layer = (10 * width + 4 * inner) * size
     kept = layers * width * size + layer if training.activation_checkpointing else layers * layer
     update = training.positions_per_pass * kept + 3 * 4 * LOGITS_PER_PIECE
     merges = recipe.lora and training.merge_for_rollouts and not recipe.model.load_in_4bit

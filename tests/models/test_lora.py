@@ -34,6 +34,29 @@ def test_every_adapter_gets_a_float32_gradient_on_a_bfloat16_base(family, adapt)
         assert not parameter.requires_grad or (parameter.dtype == torch.float32 and parameter.grad.any()), name
 
 
+def test_adapters_on_bfloat16_give_pefts_gradients_and_keep_less(stock_folder, adapt):
+    folder, _ = stock_folder()
+    ours, stock = (load_model(folder, attention="bidirectional", dtype="bfloat16") for _ in range(2))
+    stock.backbone = peft.get_peft_model(stock.backbone, adapt(ours).backbone.active_peft_config)
+    stock.backbone.load_state_dict(ours.backbone.state_dict())
+
+    def backward(model):
+        kept = {}
+
+        def keep(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            logits = model.logits(torch.arange(256).view(8, 32) % 11)
+        logits.float().square().mean().backward()
+        return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]), sum(kept.values())
+
+    (gradient, size), (expected, stock_size) = backward(ours), backward(stock)
+    assert (gradient - expected).norm() < 0.03 * expected.norm()
+    assert size < 0.8 * stock_size
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
