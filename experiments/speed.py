@@ -4,6 +4,7 @@ import argparse
 import json
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from experiments._harness import Row
@@ -40,7 +41,7 @@ def workload(**changes: Any) -> Workload:
 
 def scoring(**changes: Any) -> Row:
     work = workload(**changes)
-    return measure(work.model, lambda: work.score(work.texts), 1)._asdict()
+    return measure(work.model, {"scoring": partial(work.score, work.texts)}, 1)["scoring"].figures()
 
 
 def memory() -> Row:
@@ -52,27 +53,40 @@ def memory() -> Row:
     }
 
 
+def questions(folder: Path, rows: int) -> DataConfig:
+    """A file of word problems, about as long as GSM8K's."""
+    file = folder / f"{rows}.jsonl"
+    prompts = (f"A farm has {row} hens, and each lays three eggs a day. " * 4 for row in range(rows))
+    file.write_text("".join(json.dumps({"prompt": prompt, "answer": "3"}) + "\n" for prompt in prompts))
+    return DataConfig(train=str(file))
+
+
+def prepare(data: DataConfig, tokenizer: Any) -> None:
+    encode_rows(load_rows(data, "train"), tokenizer, data)
+
+
 def scaling() -> Row:
-    result = {}
-    for prompts in (1, 10):
-        work = workload(prompts=prompts, new_tokens=32)
-        data = DataConfig(task="countdown", options={"train_rows": 2000 * prompts})
-        parts = {
-            "rollout": work.rollout,
-            "scoring": partial(work.score, work.texts),
-            "data": lambda: encode_rows(load_rows(data, "train"), work.model.tokenizer, data),  # noqa: B023
-        }
-        result |= {f"{name} x{prompts}": measure(work.model, part, 1)._asdict() for name, part in parts.items()}
-    return result
+    """With 32 new tokens, ten groups still fit one scoring pass, so chunking caps nothing."""
+    model = workload().model
+    works = {}
+    with TemporaryDirectory() as folder:
+        for times in (1, 10):
+            work = Workload(model, BenchConfig(**SETTING | {"prompts": times, "new_tokens": 32}))
+            works[f"rollout x{times}"] = work.rollout
+            works[f"scoring x{times}"] = partial(work.score, work.texts)
+            works[f"data x{times}"] = partial(prepare, questions(Path(folder), 5000 * times), model.tokenizer)
+        for work_once in list(works.values())[:3]:
+            work_once()  # imports and kernel set-up would flatter the ratios
+        return {name: reading.figures() for name, reading in measure(model, works, 3).items()}
 
 
 PARTS = {
-    "rollout": partial(bench, only=["rollout"], repeats=3),
-    "scoring": partial(bench, only=["scoring", "one_pass"], repeats=3),
-    "step": partial(bench, only=["step"]),
-    "bidirectional": partial(bench, only=["rollout"], attention="bidirectional"),
+    "rollout": partial(bench, only=["rollout"], repeats=5),
+    "scoring": partial(bench, only=["scoring", "one_pass"], repeats=5),
+    "step": partial(bench, only=["step"], repeats=3),
+    "bidirectional": partial(bench, only=["rollout"], attention="bidirectional", repeats=3),
     "scoring_256": partial(bench, only=["one_pass"], prompt_tokens=100, new_tokens=256, repeats=3),
-    "scoring_1024": partial(bench, only=["one_pass"], prompt_tokens=100, new_tokens=1024, group_size=2, repeats=3),
+    "scoring_1024": partial(bench, only=["one_pass"], prompt_tokens=100, new_tokens=1024, group_size=2, repeats=5),
     "memory": memory,
     "scaling": scaling,
 }

@@ -1,8 +1,8 @@
 """Rollout, scoring and the whole step, each beside its baseline and its floor. docs/performance.md has the method."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import median
 from typing import Any
 
@@ -129,16 +129,50 @@ class Workload:
 def _row(
     work: Workload, name: str, ours: Reading, baseline_name: str, baseline: Reading, floor: Floor
 ) -> dict[str, Any]:
+    speedups = [theirs / seconds for theirs, seconds in zip(baseline.turns, ours.turns, strict=True)]
     return {
         "measurement": name,
         "attention": work.model.spec.attention,
-        **ours._asdict(),
+        **ours.figures(),
         "floor_positions": floor[0],
         "floor_head_positions": floor[1],
         "baseline": baseline_name,
-        **{f"baseline_{key}": value for key, value in baseline._asdict().items()},
-        "speedup": baseline.seconds / ours.seconds,
+        **{f"baseline_{key}": value for key, value in baseline.figures().items()},
+        "speedup": median(speedups),
+        "speedup_range": (min(speedups), max(speedups)),
     }
+
+
+def _rollout_rows(work: Workload) -> Iterator[dict[str, Any]]:
+    model = work.model
+    approximate = () if model.spec.block_causal or model.is_encoder else ("prefix", "dual")
+    works = {cache: partial(work.rollout, cache) for cache in ("exact", *approximate)}
+    read = measure(model, {"plain": work.plain_rollout, **works}, work.config.repeats)
+    bare = read["plain"]._replace(turns=work.bare_seconds)
+    yield _row(work, "rollout", read["exact"], "uncached sampling", read["plain"], work.rollout_floor())
+    yield _row(work, "rollout", read["exact"], "bare passes", bare, work.rollout_floor())
+    for cache in approximate:
+        yield _row(work, f"rollout, {cache} cache", read[cache], "bare passes", bare, work.rollout_floor(cache))
+
+
+def _scoring_rows(work: Workload) -> Iterator[dict[str, Any]]:
+    config = work.config
+    widths = {"one_pass": ("one plain pass", config.new_tokens), "scoring": ("a pass a block", config.block_size)}
+    baselines = {
+        name: partial(work.plain_score, work.tensor(work.texts), width)
+        for key, (name, width) in widths.items()
+        if key in config.only
+    }
+    read = measure(work.model, {"ours": partial(work.score, work.texts), **baselines}, config.repeats)
+    for name in baselines:
+        yield _row(work, "scoring", read["ours"], name, read[name], work.scoring_floor)
+
+
+def _step_row(work: Workload) -> dict[str, Any]:
+    body, head = map(sum, zip(work.rollout_floor(), work.scoring_floor, strict=True))
+    works = {"ours": partial(work.step, plain=False), "plain": partial(work.step, plain=True)}
+    read = measure(work.model, works, work.config.repeats)
+    return _row(work, "step", read["ours"], "plain step", read["plain"], (body, head))
 
 
 def measure_model(model: DiffusionLM, config: BenchConfig) -> Iterator[dict[str, Any]]:
@@ -147,37 +181,16 @@ def measure_model(model: DiffusionLM, config: BenchConfig) -> Iterator[dict[str,
     if model.spec.block_causal and config.prompt_tokens % config.block_size and set(config.only) != {"one_pass"}:
         raise UserError("The baselines need a prompt of whole blocks. Change --prompt-tokens, or use --only one_pass.")
 
-    def read(function: Callable[[], object]) -> Reading:
-        return measure(model, function, config.repeats)
-
     with torch.no_grad():
         model.logits(work.tensor(work.texts[:1]))  # the first call sets kernels up
     if "rollout" in config.only:
-        plain = read(work.plain_rollout)
-        seconds = work.bare_seconds
-        bare = plain._replace(seconds=median(seconds), seconds_range=(min(seconds), max(seconds)))
-        exact = read(work.rollout)
-        yield _row(work, "rollout", exact, "uncached sampling", plain, work.rollout_floor())
-        yield _row(work, "rollout", exact, "bare passes", bare, work.rollout_floor())
-        for cache in () if model.spec.block_causal or model.is_encoder else ("prefix", "dual"):
-            cached = read(lambda: work.rollout(cache))  # noqa: B023
-            yield _row(work, f"rollout, {cache} cache", cached, "bare passes", bare, work.rollout_floor(cache))
+        yield from _rollout_rows(work)
     if config.lora_rank:
         add_lora(model, lora_config(model, LoraSettings(r=config.lora_rank)))
     if {"scoring", "one_pass"} & set(config.only):
-        ours = read(lambda: work.score(work.texts))
-        baselines = {
-            "one_pass": ("one plain pass", config.new_tokens),
-            "scoring": ("a pass a block", config.block_size),
-        }
-        for name, width in (baselines[key] for key in baselines if key in config.only):
-            plain = read(lambda: work.plain_score(work.tensor(work.texts), width))  # noqa: B023
-            yield _row(work, "scoring", ours, name, plain, work.scoring_floor)
+        yield from _scoring_rows(work)
     if "step" in config.only:
-        body, head = map(sum, zip(work.rollout_floor(), work.scoring_floor, strict=True))
-        yield _row(
-            work, "step", read(lambda: work.step(False)), "plain step", read(lambda: work.step(True)), (body, head)
-        )
+        yield _step_row(work)
 
 
 def _models(config: BenchConfig) -> Iterator[DiffusionLM]:

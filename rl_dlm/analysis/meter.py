@@ -3,26 +3,34 @@
 import gc
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from rl_dlm.heap import GLIBC, trim_heap
 from rl_dlm.models.diffusion_lm import DiffusionLM
 
+Work = Callable[[], object]
+
 
 class Reading(NamedTuple):
-    seconds: float
-    """The median of the repeats."""
-    seconds_range: tuple[float, float]
+    turns: list[float]
+    """The seconds of each repeat. The other figures are of the first."""
     positions: int
     """Through the body, forward passes only; one that is run again for the backward pass counts again."""
     head_positions: int
     peak_memory_mb: float | None
     """Above what was in use at the start."""
+
+    @property
+    def seconds(self) -> float:
+        return median(self.turns)
+
+    def figures(self) -> dict[str, Any]:
+        return {"seconds": self.seconds, **self._asdict()}
 
 
 def clock(device: torch.device) -> float:
@@ -50,20 +58,29 @@ def _watch_memory(device: torch.device) -> Callable[[], int | None]:
     return lambda: _resident_bytes("VmHWM") - before
 
 
-def measure(model: DiffusionLM, work: Callable[[], object], repeats: int) -> Reading:
+def _seconds(work: Work, device: torch.device) -> float:
+    started = clock(device)
+    work()
+    return clock(device) - started
+
+
+def _first_reading(model: DiffusionLM, work: Work) -> Reading:
     body: list[int] = []
     head: list[int] = []
-    seconds = []
     peak = _watch_memory(model.device)
     with (
         model.backbone.get_input_embeddings().register_forward_hook(lambda _, x, y: body.append(x[0].numel())),
         model.backbone.get_output_embeddings().register_forward_hook(lambda _, x, y: head.append(y[..., 0].numel())),
     ):
-        for repeat in range(repeats):
-            started = clock(model.device)
-            work()
-            seconds.append(clock(model.device) - started)
-            if repeat == 0:
-                used = peak()
-    megabytes = None if used is None else round(used / 1e6, 1)
-    return Reading(median(seconds), (min(seconds), max(seconds)), sum(body) // repeats, sum(head) // repeats, megabytes)
+        seconds = _seconds(work, model.device)
+    used = peak()
+    return Reading([seconds], sum(body), sum(head), None if used is None else round(used / 1e6, 1))
+
+
+def measure(model: DiffusionLM, works: Mapping[str, Work], repeats: int) -> dict[str, Reading]:
+    """The works take turns, so that a machine whose speed drifts slows them alike."""
+    readings = {name: _first_reading(model, work) for name, work in works.items()}
+    for _ in range(repeats - 1):
+        for name, work in works.items():
+            readings[name].turns.append(_seconds(work, model.device))
+    return readings

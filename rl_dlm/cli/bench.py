@@ -43,7 +43,7 @@ def bench(
     steps_per_block: int = 8,
     lora_rank: Annotated[int, typer.Option(help="0 trains all weights.")] = 16,
     positions_per_pass: int = 8192,
-    repeats: int = 1,
+    repeats: Annotated[int, typer.Option(help="Turns of ours and the baseline. Figures are medians.")] = 1,
     as_json: AsJson = False,
 ) -> None:
     """Time rollout, scoring and the whole step, each beside a plain baseline."""

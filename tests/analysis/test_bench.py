@@ -9,6 +9,7 @@ from rl_dlm import SamplingConfig, generate
 from rl_dlm.analysis.baselines import block_pass, uncached_sampling
 from rl_dlm.analysis.bench import measure_model
 from rl_dlm.analysis.config import BenchConfig
+from rl_dlm.analysis.meter import measure
 
 SIZES = {"prompts": 2, "group_size": 3, "prompt_tokens": 8, "new_tokens": 12, "block_size": 4, "steps_per_block": 3}
 CONFIG = BenchConfig(model="", dtype="float32", lora_rank=2, positions_per_pass=8192, repeats=1, **SIZES)
@@ -36,6 +37,18 @@ def test_counted_positions_meet_the_floor(kind):
     rollout, *_, one_pass, by_block, _ = rows
     assert rollout["head_positions"] == rollout["floor_head_positions"] == 6 * 3 * (4 + 2 + 1)
     assert [row["baseline_positions"] for row in (rollout, one_pass, by_block)] == [6 * 20 * n for n in (9, 1, 3)]
+
+
+def test_works_take_turns():
+    model, calls = make_model(), []
+
+    def work(length):
+        calls.append(length)
+        model.logits(torch.zeros(1, length, dtype=torch.long))
+
+    read = measure(model, {"short": lambda: work(2), "long": lambda: work(5)}, 3)
+    assert calls == [2, 5] * 3
+    assert [(len(reading.turns), reading.positions) for reading in read.values()] == [(3, 2), (3, 5)]
 
 
 def test_the_core_needs_no_trl_datasets_or_deepspeed():
