@@ -7,7 +7,7 @@ import numpy as np
 from experiments._harness import Experiment, Row, evaluations, over_seeds, pick, start
 from rl_dlm.analysis.plots import plot_sweep
 
-RECIPE = "multi-block-tiny"
+RECIPE, BASE = "multi-block-tiny", "base-0"
 THRESHOLDS = [0.3, 0.5, 0.7, 0.95]
 DECODERS = {
     "single block": "{slots: 1}",
@@ -44,13 +44,13 @@ def curve(experiment: Experiment, model: Path, seed: int, decoder: str) -> list[
 
 def train_base(experiment: Experiment) -> None:
     """One for all seeds, since some seeds never leave the plateau on which they only copy digits."""
-    base = experiment.train("sft", "running-sum-tiny-sft", "base-0", 0)
+    base = experiment.train("sft", "running-sum-tiny-sft", BASE, 0)
     if (accuracy := evaluations(base)[-1]) < 0.9:
         raise SystemExit(f"The base model solves {accuracy:.0%} of the task, and the comparison needs 90%.")
 
 
 def one_seed(experiment: Experiment, seed: int) -> Row:
-    base = experiment.folder / "base-0"
+    base = experiment.folder / BASE
     models = {
         "teacher_forcing": experiment.train(
             "sft", RECIPE, f"teacher_forcing-{seed}", seed, "objective=null", model=base
@@ -73,22 +73,21 @@ def one_seed(experiment: Experiment, seed: int) -> Row:
     return result
 
 
+def mean_point(point: Row, threshold: float) -> Row:
+    """A point of a curve over seeds, as `plot_sweep` takes it."""
+    row: Row = {key: float(np.mean(cell["values"])) for key, cell in point.items()}
+    if len(point["accuracy"]["values"]) > 1:
+        row |= {f"accuracy_{edge}": min(max(point["accuracy"][edge], 0), 1) for edge in ("low", "high")}
+    return row | {"swept": "threshold", "value": threshold}
+
+
 def main() -> None:
     experiment = start("multi-block", __doc__, [0, 1, 2])
     experiment.map(train_base, [()])
     results = experiment.map(one_seed, [(seed,) for seed in experiment.seeds])
     summary = over_seeds(results)
     curves = {
-        f"{model}, {decoder}": [
-            {key: float(np.mean(cell["values"])) for key, cell in point.items()}
-            | {
-                f"accuracy_{edge}": min(max(point["accuracy"][edge], 0), 1)
-                for edge in ("low", "high")
-                if len(results) > 1
-            }
-            | {"swept": "threshold", "value": value}
-            for point, value in zip(points, THRESHOLDS, strict=True)
-        ]
+        f"{model}, {decoder}": [mean_point(point, value) for point, value in zip(points, THRESHOLDS, strict=True)]
         for model in ("teacher_forcing", "multi_tf", *REWARDS)
         for decoder, points in summary[model].items()
         if decoder == "4 slots" or (model == "teacher_forcing" and decoder != "2 slots")

@@ -3,6 +3,7 @@
 The last needs runs/smollm2-gsm8k-sft, from `rl-dlm sft smollm2-gsm8k-sft`.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 from experiments._harness import Experiment, Row, over_seeds, start
@@ -27,13 +28,14 @@ BATCHES = 10
 
 
 def warm_start(experiment: Experiment, attention: str, seed: int) -> str:
+    """Trains it, and returns the override that names it."""
     model = experiment.train("sft", "sudoku-tiny-sft", f"{attention}-{seed}", seed, f"model.attention={attention}")
     return f"model.name={model / 'final'}"
 
 
 def over_batches(experiment: Experiment, seed: int) -> Row:
     """The two-view variants' gradient variance as a share of random_block's: one batch does not tell them apart."""
-    model, shares = warm_start(experiment, "block_causal", seed), []
+    model, shares = warm_start(replace(experiment, keep=True), "block_causal", seed), []  # the table's own
     for batch in range(1, BATCHES + 1):
         base, *rows = run_lab(load_recipe("sudoku-tiny", [model, f"training.seed={100 + batch}"]), CANDIDATES, 16, 0)
         shares.append({row["estimator"]: row["gradient_variance"] / base["gradient_variance"] for row in rows})
