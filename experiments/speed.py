@@ -11,7 +11,7 @@ from experiments._harness import Row
 from rl_dlm import load_model
 from rl_dlm.analysis.bench import Workload, run_bench
 from rl_dlm.analysis.config import BenchConfig
-from rl_dlm.analysis.meter import measure
+from rl_dlm.analysis.meter import Work, measure
 from rl_dlm.data.config import DataConfig
 from rl_dlm.data.load import load_rows
 from rl_dlm.episodes import encode_rows
@@ -65,19 +65,23 @@ def prepare(data: DataConfig, tokenizer: Any) -> None:
     encode_rows(load_rows(data, "train"), tokenizer, data)
 
 
+def repeat(work: Work, times: int) -> None:
+    for _ in range(times):
+        work()
+
+
 def scaling() -> Row:
-    """With 32 new tokens, ten groups still fit one scoring pass, so chunking caps nothing."""
+    """Ten times the size once, against the size ten times over: equal work, so both meet the same noise."""
     model = workload().model
-    works = {}
+    works: dict[str, Work] = {}
     with TemporaryDirectory() as folder:
-        for times in (1, 10):
-            work = Workload(model, BenchConfig(**SETTING | {"prompts": times, "new_tokens": 32}))
-            works[f"rollout x{times}"] = work.rollout
-            works[f"scoring x{times}"] = partial(work.score, work.texts)
-            works[f"data x{times}"] = partial(prepare, questions(Path(folder), 5000 * times), model.tokenizer)
-        for work_once in list(works.values())[:3]:
-            work_once()  # imports and kernel set-up would flatter the ratios
-        return {name: reading.figures() for name, reading in measure(model, works, 3).items()}
+        for size in (1, 10):
+            # With 32 new tokens ten groups fit one scoring pass, so chunking caps nothing.
+            work = Workload(model, BenchConfig(**SETTING | {"prompts": size, "new_tokens": 32}))
+            data = partial(prepare, questions(Path(folder), 3000 * size), model.tokenizer)
+            parts = {"rollout": work.rollout, "scoring": partial(work.score, work.texts), "data": data}
+            works |= {f"{name}, size {size}": partial(repeat, part, 10 // size) for name, part in parts.items()}
+        return {name: reading.figures() for name, reading in measure(model, dict(sorted(works.items())), 3).items()}
 
 
 PARTS = {
