@@ -125,35 +125,39 @@ def plot_variance(rows: Sequence[dict[str, Any]], path: Path) -> None:
     _save(figure, path)
 
 
+def _label_points(axes: Axes, x: Sequence[float], y: Sequence[float], names: Sequence[str], **style: Any) -> None:
+    """Points that nearly coincide share one label, since a sweep often has a flat stretch."""
+    places = (np.array([x, y]) / np.diff([axes.get_xlim(), axes.get_ylim()])).T
+    groups: dict[int, list[str]] = defaultdict(list)
+    for index, name in enumerate(names):
+        near = (first for first in groups if np.abs(places[first] - places[index]).max() < 0.05)
+        groups[next(near, index)].append(name)
+    for first, group in groups.items():
+        axes.annotate(", ".join(group), (x[first], y[first]), textcoords="offset points", fontsize=8, **style)
+
+
 @rc_context(STYLE)
 def plot_sweep(curves: Mapping[str, Sequence[Mapping[str, Any]]], path: Path) -> None:
     """Each curve is a model's evaluation reports, one for each swept value."""
     figure = Figure(figsize=(11, 4.5), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for name, rows in curves.items():
-        key = "accuracy" if "accuracy" in rows[0] else "reward"
-        for axes, cost, title in zip(
-            panels, ("tokens_per_pass", "seconds"), ("tokens per forward pass", "seconds"), strict=True
-        ):
-            x, y = ([row[column] for row in rows] for column in (cost, key))
-            errors = [
-                [abs((row.get(f"{key}_{side}") or row[key]) - row[key]) for row in rows] for side in ("low", "high")
-            ]
-            axes.errorbar(
-                x,
-                y,
-                errors,
-                marker="o",
-                markersize=4,
-                capsize=2,
-                linewidth=1.2,
-                label=name if axes is panels[0] else None,
-            )
-            for row in rows:
-                axes.annotate(str(row["value"]), (row[cost], row[key]), (4, 4), textcoords="offset points", fontsize=8)
-            axes.set(xlabel=title)
-        panels[0].set(ylabel=key)
+    first = next(iter(curves.values()))[0]
+    key = "accuracy" if "accuracy" in first else "reward"
+    costs = {"tokens_per_pass": "tokens per forward pass", "seconds": "seconds"}
+    for axes, (cost, title) in zip(figure.subplots(1, 2, sharey=True), costs.items(), strict=True):
+        points = [[[row[column] for row in rows] for column in (cost, key)] for rows in curves.values()]
+        for (name, rows), (x, y) in zip(curves.items(), points, strict=True):
+            edges = np.array([[row.get(f"{key}_{side}") for row in rows] for side in ("low", "high")], float)
+            errors = np.abs(edges - y)  # NaN, and so no bar, where there is no interval
+            axes.errorbar(x, y, errors, marker="o", markersize=4, capsize=2, linewidth=1.2, label=name)
+        for index, (rows, (x, y)) in enumerate(zip(curves.values(), points, strict=True)):
+            offset = (5, -10 if index % 2 else 4)  # a model's curve often meets its base's
+            _label_points(axes, x, y, [str(row["value"]) for row in rows], xytext=offset, color=f"C{index}")
+        axes.set(xlabel=title)
+    figure.axes[0].set(ylabel=key)
     figure.legend(
-        loc="outside upper center", ncols=4, title=f"Points are values of {rows[0]['swept']}, with 95% intervals"
+        *figure.axes[0].get_legend_handles_labels(),
+        loc="outside upper center",
+        ncols=4,
+        title=f"Points are values of {first['swept']}, with 95% intervals",
     )
     _save(figure, path)
