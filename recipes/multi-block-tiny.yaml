@@ -7,7 +7,7 @@ objective: {name: multi_tf, largest_group: 4, round_up: true}
 training:
   output_dir: runs/multi-block-tiny
   prompts_per_step: 32
-  learning_rate: 2e-3
+  learning_rate: 1e-3
   lr_scheduler_type: linear
   warmup_steps: 20
   max_steps: 600
