@@ -1,4 +1,4 @@
-"""CRoCoDiL on repeated motifs, against a plain masked model that is trained for at least as long."""
+"""CRoCoDiL on repeated motifs, against a plain masked model that is trained for about as long."""
 
 import time
 from collections.abc import Callable
@@ -18,7 +18,7 @@ STEPS = (1, 2, 4, 8, 32)
 PRIOR_STEPS = 16
 # Settings count as equal within this much validity, and this share of distinct motifs.
 VALIDITY_TOLERANCE, DIVERSITY_TOLERANCE = 0.01, 0.05
-PLAIN = ["objective=null", "training.max_steps=5500", "training.eval_steps=null"]
+PLAIN = ["objective=null", "training.max_steps=7000", "training.eval_steps=null"]
 RL = [
     "objective={name: grpo, group_size: 8}",
     "sampling.temperature=1",

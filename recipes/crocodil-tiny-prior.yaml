@@ -10,11 +10,11 @@ sampling:
   temperature: 0  # the latent supplies the diversity
   latent: {prior_steps: 16}
   batch_size: 512
-objective: {name: latent_prior}
+objective: {name: latent_prior, width: 512}
 training:
   output_dir: runs/crocodil-tiny-prior
   prompts_per_step: 32
-  learning_rate: 3e-3
+  learning_rate: 2e-3
   lr_scheduler_type: linear
   warmup_steps: 30
   max_steps: 3000
