@@ -1,4 +1,4 @@
-"""Figures: runs beside each other, and estimators beside each other."""
+"""Figures that compare runs, estimators, and the values of a swept setting."""
 
 import json
 from collections import defaultdict
@@ -125,15 +125,16 @@ def plot_variance(rows: Sequence[dict[str, Any]], path: Path) -> None:
     _save(figure, path)
 
 
-def _label_points(axes: Axes, x: Sequence[float], y: Sequence[float], names: Sequence[str], **style: Any) -> None:
+def _label_points(axes: Axes, rows: Sequence[Mapping[str, Any]], x: str, y: str, **style: Any) -> None:
     """Points that nearly coincide share one label, since a sweep often has a flat stretch."""
-    places = (np.array([x, y]) / np.diff([axes.get_xlim(), axes.get_ylim()])).T
+    points = [(row[x], row[y]) for row in rows]
+    places = np.array(points) / np.ptp([axes.get_xlim(), axes.get_ylim()], axis=1)
     groups: dict[int, list[str]] = defaultdict(list)
-    for index, name in enumerate(names):
+    for index, row in enumerate(rows):
         near = (first for first in groups if np.abs(places[first] - places[index]).max() < 0.05)
-        groups[next(near, index)].append(name)
+        groups[next(near, index)].append(str(row["value"]))
     for first, group in groups.items():
-        axes.annotate(", ".join(group), (x[first], y[first]), textcoords="offset points", fontsize=8, **style)
+        axes.annotate(", ".join(group), points[first], textcoords="offset points", fontsize=8, **style)
 
 
 @rc_context(STYLE)
@@ -144,14 +145,15 @@ def plot_sweep(curves: Mapping[str, Sequence[Mapping[str, Any]]], path: Path) ->
     key = "accuracy" if "accuracy" in first else "reward"
     costs = {"tokens_per_pass": "tokens per forward pass", "seconds": "seconds"}
     for axes, (cost, title) in zip(figure.subplots(1, 2, sharey=True), costs.items(), strict=True):
-        points = [[[row[column] for row in rows] for column in (cost, key)] for rows in curves.values()]
-        for (name, rows), (x, y) in zip(curves.items(), points, strict=True):
+        for name, rows in curves.items():
+            x, y = [row[cost] for row in rows], [row[key] for row in rows]
             edges = np.array([[row.get(f"{key}_{side}") for row in rows] for side in ("low", "high")], float)
             errors = np.abs(edges - y)  # NaN, and so no bar, where there is no interval
             axes.errorbar(x, y, errors, marker="o", markersize=4, capsize=2, linewidth=1.2, label=name)
-        for index, (rows, (x, y)) in enumerate(zip(curves.values(), points, strict=True)):
+        # Labels come after all curves, since what counts as near depends on the final limits.
+        for index, rows in enumerate(curves.values()):
             offset = (5, -10 if index % 2 else 4)  # a model's curve often meets its base's
-            _label_points(axes, x, y, [str(row["value"]) for row in rows], xytext=offset, color=f"C{index}")
+            _label_points(axes, rows, cost, key, xytext=offset, color=f"C{index}")
         axes.set(xlabel=title)
     figure.axes[0].set(ylabel=key)
     figure.legend(
