@@ -32,9 +32,10 @@ class HubSource(Section):
 class SourceConfig(Section):
     """One source of data: where its rows come from, and how they become prompts."""
 
-    task: Literal["gsm8k", "math", "countdown", "sudoku", "code", "text", "running_sum", "grammar", "motif"] | None = (
-        None
-    )
+    task: (
+        Literal["gsm8k", "math", "countdown", "sudoku", "code", "text", "running_sum", "sorting", "grammar", "motif"]
+        | None
+    ) = None
     """A built-in task: its data, columns and prompt."""
     train: str | HubSource | None = None
     """A file, a data set folder or a hub id. It replaces the task's training rows."""

@@ -55,15 +55,22 @@ class GeneratedTask(Task):
         return random.Random(f"{split} {self.seed}")
 
     def _draw_distinct(
-        self, draw: Callable[[random.Random], tuple[str, Row] | None], split: Split, excluded: Collection[str]
+        self,
+        draw: Callable[[random.Random], tuple[str, Row] | None],
+        split: Split,
+        excluded: Collection[str],
+        problem: Callable[[str], str] = str,
     ) -> list[Row]:
-        """Draws a split's rows, with distinct keys. `draw` returns a key and a row, or None to be called again."""
+        """Draws a split's rows, with distinct keys. `draw` returns a key and a row, or None to be called again.
+
+        Keys that `problem` maps to the same text belong to the same split.
+        """
         generator = self._generator(split)
         rows: dict[str, Row] = {}
         count, misses = self._row_count(split), 0
         while len(rows) < count:
             drawn = draw(generator)
-            if drawn and drawn[0] not in rows and drawn[0] not in excluded and split_of(drawn[0]) == split:
+            if drawn and drawn[0] not in rows and drawn[0] not in excluded and split_of(problem(drawn[0])) == split:
                 rows[drawn[0]], misses = drawn[1], 0
             elif (misses := misses + 1) > _MAX_MISSES:
                 raise self._too_few(len(rows), split)

@@ -8,6 +8,7 @@ from rl_dlm.data.tasks.gsm8k import GSM8K
 from rl_dlm.data.tasks.math import Math
 from rl_dlm.data.tasks.motif import Motif
 from rl_dlm.data.tasks.running_sum import RunningSum
+from rl_dlm.data.tasks.sorting import Sorting
 from rl_dlm.data.tasks.sudoku import Sudoku
 from rl_dlm.data.tasks.text import Text
 
@@ -19,6 +20,7 @@ TASKS: dict[str, type[Task]] = {
     "code": Code,
     "text": Text,
     "running_sum": RunningSum,
+    "sorting": Sorting,
     "grammar": Grammar,
     "motif": Motif,
 }
