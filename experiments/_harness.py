@@ -27,6 +27,7 @@ class Experiment:
     workers: int
     keep: bool
     data: Path | None
+    arms: Sequence[str]
 
     def train(self, verb: Verb, recipe: str, name: str, seed: int, *overrides: str, model: Path | None = None) -> Path:
         """Runs a recipe into the folder `name`, from the run `model` if one is given."""
@@ -35,8 +36,8 @@ class Experiment:
             start = [f"model.name={model / 'final'}"] if model else []
             loaded = load_recipe(recipe, [*start, f"training.output_dir={folder}", f"training.seed={seed}", *overrides])
             folder.mkdir(parents=True, exist_ok=True)
-            with (folder / "log.txt").open("w") as log, redirect_stderr(log):
-                run(loaded, verb, overwrite=True)
+            with (folder / "log.txt").open("a" if self.keep else "w") as log, redirect_stderr(log):
+                run(loaded, verb, resume=self.keep, overwrite=not self.keep)
             print(f"Finished {folder}", file=sys.stderr)
         return folder
 
@@ -66,19 +67,24 @@ class Experiment:
         print(f"Wrote {self.folder / 'summary.json'}")
 
 
-def start(name: str, description: str | None, seeds: Sequence[int], data: bool = False) -> Experiment:
+def start(
+    name: str, description: str | None, seeds: Sequence[int], data: bool = False, arms: Sequence[str] = ()
+) -> Experiment:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--seeds", type=int, nargs="+", default=seeds)
     parser.add_argument("--workers", type=int, default=min(4, os.cpu_count() or 1))
     parser.add_argument("--output", type=Path, default=Path("runs", name))
-    parser.add_argument("--keep", action="store_true", help="Reuse the runs and results in the output folder.")
+    parser.add_argument("--keep", action="store_true", help="Reuse the output folder's results, and resume its runs.")
+    if arms:
+        parser.add_argument("--arms", nargs="+", choices=arms, default=arms)
     if data:
         parser.add_argument(
             "--data", type=Path, help="A folder with GSM8K's train.jsonl and test.jsonl. Default: the hub."
         )
     given = parser.parse_args()
     given.output.mkdir(parents=True, exist_ok=True)
-    return Experiment(given.output.absolute(), given.seeds, given.workers, given.keep, getattr(given, "data", None))
+    optional = getattr(given, "data", None), getattr(given, "arms", ())
+    return Experiment(given.output.absolute(), given.seeds, given.workers, given.keep, *optional)
 
 
 def over_seeds(results: Sequence[Any]) -> Any:

@@ -146,6 +146,16 @@ def test_countdown_references_reach_the_target(numbers):
         assert len(row["nums"]) == numbers and max(row["nums"]) <= 30
 
 
+def test_no_order_of_a_held_out_sorting_problem_is_in_training_and_shuffled_answers_keep_the_digits():
+    train, test = generate("sorting", "train", 5000, shuffled=True), generate("sorting", "test", 500)
+    assert not {row["answer"] for row in train} & {row["answer"] for row in test}
+    assert all(
+        row["completion"] == row["answer"] == " ".join(sorted(filter(str.isdigit, row["prompt"]))) for row in test
+    )
+    assert all(sorted(row["completion"].split()) == row["answer"].split() for row in train)
+    assert sum(row["completion"] == row["answer"] for row in train) < 0.04 * len(train)
+
+
 def test_running_sum_alternates_copies_and_sums():
     rows = generate("running_sum", "test", 100)
     prompts, answers = (digits(row[key] for row in rows) for key in ("prompt", "answer"))
