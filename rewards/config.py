@@ -1,9 +1,10 @@
 """The `rewards` entries of a recipe, and the options of the built-in rewards."""
 
 import re
+from collections.abc import Callable
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError, field_validator, model_validator
 
 from .errors import did_you_mean
 
@@ -76,8 +77,8 @@ _NEVER_SLOW = ("countdown", "sudoku", "match", "format", "speed")
 class RewardConfig(_Settings):
     """One entry of `rewards`. A bare string stands for its name."""
 
-    name: str
-    """A built-in reward, `file.py:function` or `package.module:function`."""
+    name: SkipValidation[str | Callable[..., Any]]
+    """A built-in reward, `file.py:function`, `package.module:function`, or in Python a callable."""
     weight: float = Field(1.0, ge=-1e6, le=1e6)
     """Its factor in the total reward."""
     options: dict[str, Any] = {}
@@ -88,12 +89,14 @@ class RewardConfig(_Settings):
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
+        return {"name": value} if isinstance(value, str) or callable(value) else value
 
     @model_validator(mode="after")
     def _known(self) -> Self:
-        if ":" in self.name:
+        if callable(self.name) or ":" in str(self.name):
             return self
+        if not isinstance(self.name, str):
+            raise ValueError(f"A reward's name is text, not {self.name!r}.")
         if self.name not in OPTIONS:
             raise ValueError(
                 f"Unknown reward {self.name!r}. {did_you_mean(self.name, OPTIONS)} "

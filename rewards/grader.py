@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from statistics import fmean
 from typing import Any, Literal, Self
 
@@ -57,7 +58,13 @@ class Grader:
     whose reference is malformed, such as a gold that cannot be parsed, is always left out, with a warning.
     """
 
-    def __init__(self, rewards: Sequence[Entry], on_error: Literal["stop", "skip"] = "stop", warn: bool = True) -> None:
+    def __init__(
+        self,
+        rewards: Sequence[Entry],
+        on_error: Literal["stop", "skip"] = "stop",
+        warn: bool = True,
+        weights: Sequence[float] | None = None,
+    ) -> None:
         if not rewards:
             raise RewardError("There is no reward: name at least one.")
         if on_error not in ("stop", "skip"):
@@ -65,7 +72,12 @@ class Grader:
         self._stop = on_error == "stop"
         self._rewards: dict[str, tuple[Reward, float]] = {}
         self._warn, self._warned = warn, set[str]()
-        built = sorted(map(self._build, rewards), key=lambda pair: isinstance(pair[0], SpeedReward))
+        if weights is not None and len(weights) != len(rewards):
+            raise RewardError(
+                f"reward_weights has {len(weights)} weights for {len(rewards)} rewards. Give one for each."
+            )
+        built = [self._build(entry, weight) for entry, weight in zip_longest(rewards, weights or ())]
+        built.sort(key=lambda pair: isinstance(pair[0], SpeedReward))
         if isinstance(built[-1][0], SpeedReward) and not any(isinstance(reward, TaskGrader) for reward, _ in built):
             raise RewardError(
                 "The speed reward is paid on correct answers, in a run that has a task's grader too. Add one."
@@ -77,14 +89,13 @@ class Grader:
                 name = f"{reward.name}_{copies}"
             self._rewards[name] = reward, weight
 
-    def _build(self, entry: Entry) -> tuple[Reward, float]:
-        if callable(entry):
-            name = getattr(getattr(entry, "func", entry), "__name__", type(entry).__name__)
-            return FunctionReward(entry, name, {}, None, self._stop), 1.0
+    def _build(self, entry: Entry, weight: float | None) -> tuple[Reward, float]:
         try:
             config = RewardConfig.model_validate(entry)
         except ValidationError as error:
             raise RewardError(explain(error)) from None
+        if weight is not None and config.weight != 1:
+            raise RewardError("A reward has a `weight`, and reward_weights gives it another. Keep one.")
         reward: Reward
         match config.name:
             case "math":
@@ -101,10 +112,13 @@ class Grader:
                 reward = SpeedReward()
             case "format":
                 reward = FormatReward(FormatOptions(**config.options))
-            case reference:
+            case str(reference):
                 name = reference.rpartition(":")[2]
                 reward = FunctionReward(load_function(reference), name, config.options, config.timeout, self._stop)
-        return reward, config.weight
+            case function:
+                name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+                reward = FunctionReward(function, name, config.options, config.timeout, self._stop)
+        return reward, config.weight if weight is None else weight
 
     @property
     def gives_verdicts(self) -> bool:

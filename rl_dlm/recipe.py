@@ -16,13 +16,15 @@ from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.methods.sections import MODEL_KEYS, OBJECTIVE_SECTIONS, AnyObjectiveSection
 from rl_dlm.models.config import LoraSettings, ModelConfig
-from rl_dlm.objectives.config import ObjectiveConfig
+from rl_dlm.objectives.config import LOSS_NAMES, ObjectiveConfig
+from rl_dlm.objectives.vrpo_config import VrpoConfig
 from rl_dlm.rewards.config import RewardConfig
 from rl_dlm.rollout.config import SamplingConfig
 from rl_dlm.rollout.rollout import Cache
 from rl_dlm.section import Section, explain, suggest
 from rl_dlm.training.config import DiffusionGRPOConfig, SupervisedConfig, TrainingConfig
 from rl_dlm.training.run_folder import RunFolder
+from rl_dlm.user_functions import check_choice
 
 BUNDLED = Path(recipes.__file__).parent
 MAX_BYTES = 100_000
@@ -31,11 +33,11 @@ MAX_VALUES = 10_000
 # Keys whose values are input paths; * stands for any index of a list.
 _SOURCE = r"data\.(mix\.\d+\.)?(train|eval)(\.name)?"
 _MODEL = "|".join([r"model(\.name|\.base)?", r"eval\.perplexity_model", *map(re.escape, MODEL_KEYS)])
-_FUNCTION = r"(rewards\.\d+|estimator)(\.name)?"
+_FUNCTION = r"(rewards\.\d+|estimator|objective)(\.name)?|objective\.advantage|(eval\.)?sampling\.order"
 
-_OBJECTIVE_SECTIONS: list[type[Section]] = [ObjectiveConfig, *OBJECTIVE_SECTIONS]
-_OBJECTIVES = {
-    name: section for section in _OBJECTIVE_SECTIONS for name in get_args(section.model_fields["name"].annotation)
+_FOR_SFT: list[type[Section]] = [VrpoConfig, *OBJECTIVE_SECTIONS]
+_OBJECTIVES: dict[Any, type[Section]] = dict.fromkeys(LOSS_NAMES, ObjectiveConfig) | {
+    section.model_fields["name"].default: section for section in _FOR_SFT
 }
 
 
@@ -47,7 +49,7 @@ class Recipe(Section):
     rewards: list[RewardConfig] = []
     sampling: SamplingConfig = SamplingConfig()
     estimator: EstimatorConfig = EstimatorConfig()
-    objective: ObjectiveConfig | AnyObjectiveSection | None = None
+    objective: ObjectiveConfig | VrpoConfig | AnyObjectiveSection | None = None
     """By default GRPO for `train`, and the estimator's likelihood for `sft`."""
     training: TrainingConfig = TrainingConfig()
     eval: EvalConfig = EvalConfig()
@@ -65,9 +67,20 @@ class Recipe(Section):
         if value is None or isinstance(value, Section):
             return value
         name = value.get("name", "grpo") if isinstance(value, dict) else None
-        if not isinstance(name, str) or name not in _OBJECTIVES:
-            raise ValueError(f"unknown objective {name or value!r}.{suggest(str(name), _OBJECTIVES)}")
-        return _OBJECTIVES[name].model_validate(value)
+        return _OBJECTIVES.get(check_choice("objective", name or value, _OBJECTIVES), ObjectiveConfig).model_validate(
+            value
+        )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pairs_for_vrpo(cls, tree: Any) -> Any:
+        """Reads data that names no task as preference pairs, if the objective trains on those."""
+        objective, data = tree.get("objective"), tree.get("data")
+        if (objective.get("name") if isinstance(objective, dict) else objective) != "vrpo" or not isinstance(
+            data, dict
+        ):
+            return tree
+        return tree if data.get("task") or data.get("mix") else tree | {"data": data | {"task": "preference"}}
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -22,6 +22,7 @@ ROWS = {
     "gsm8k": lambda n: {"question": f"{n}+1?", "answer": f"So #### {n + 1}"},
     "math": lambda n: {"problem": f"{n}+1?", "solution": f"\\boxed{{{n + 1}}}"},
     "code": lambda n: {"text": f"Give {n}.", "code": f"f = lambda: {n}", "test_list": [f"assert f() == {n}"]},
+    "preference": lambda n: {"prompt": f"{n}+1?", "chosen": f"{n + 1}", "rejected": f"{n}"},
     "text": lambda n: {"text": "ab", "content": f"x = {n}"},
 }
 SHORT = ["training.max_steps=2", "training.prompts_per_step=2", "training.deepspeed=null", "training.warmup_steps=0"]
@@ -53,7 +54,7 @@ def shrunk(name, folder, data=None):
         overrides += [f"data.{split}={data / file}" for split, file in zip(("train", "eval"), FILES[task], strict=True)]
         overrides += ["data.max_train_rows=20", "data.max_prompt_tokens=480"]
         overrides += ["data.max_eval_rows=8"] * (task == "code")
-    elif task in (*FILES, "text"):
+    elif task in ROWS:
         (folder / "rows.jsonl").write_text("\n".join(json.dumps(ROWS[task](number)) for number in range(4)))
         overrides += [f"data.train={folder}/rows.jsonl", f"data.eval={folder}/rows.jsonl", "data.holdout=null"]
     else:

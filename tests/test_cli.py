@@ -114,7 +114,7 @@ def test_a_dry_run_resolves_the_recipe_and_sizes_llada(cli, shared, tmp_path, of
         (["train", "sudoku-tiny", "estimator.cache=dual"], "Set estimator.cache=exact"),
         (["train", "llada-gsm8k", "sampling.cache=prefix", "estimator.cache=dual"], "Set estimator.cache=prefix"),
         (["sft", "sudoku-tiny-sft", "estimator.cache=dual"], "for RL alone"),
-        (["train", "tracerl-gsm8k", "estimator.options.steps=2"], "leaves some out"),
+        (["train", "tracerl-gsm8k", "estimator=full_block"], "Use estimator trajectory"),
         (["train", "tracerl-gsm8k", "estimator.options.most_uncertain=true"], "set options.steps too"),
         (["plot", "."], "no run folder"),
         (["bench", "--new-tokens", "33"], "must divide"),

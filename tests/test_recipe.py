@@ -51,7 +51,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(file):
         ("training.group_size=4", "Did you mean 'objective.group_size'"),
         ("rewards.0.wieght=2", "Did you mean 'weight'"),
         ("eval.sampling.temprature=0", "Did you mean 'temperature'"),
-        ("sampling.order=best", "sampling.order: Input should be 'confidence'"),
+        ("sampling.order=best", "sampling.order: unknown order 'best'"),
         ("training.learning_rate=.nan", "finite"),
         ("training.max_steps=0", "greater than 0"),
         ("training.max_steps=true", "a number"),

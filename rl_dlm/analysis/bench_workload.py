@@ -19,7 +19,8 @@ from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.merging import lora_merged
 from rl_dlm.objectives.config import ObjectiveConfig
-from rl_dlm.objectives.losses import LossInputs, grpo
+from rl_dlm.objectives.grpo import make_grpo
+from rl_dlm.objectives.inputs import LossInputs
 from rl_dlm.rollout.config import SamplingConfig
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.samplers import generate
@@ -81,8 +82,9 @@ class Workload:
         scorer, done = Scorer(self.model, positions_per_pass=self.config.positions_per_pass), 0
         for plans in chunk_whole(self.plans(texts), scorer.positions_per_pass):  # the trainer's micro-batches
             scores, advantages = scorer(plans), self.advantages[done : done + len(plans)]
-            inputs = LossInputs(scores, scores.with_log_probs(scores.log_probs.detach()), None, advantages)
-            grpo(inputs, ObjectiveConfig()).total.backward()
+            old, tokens = scores.with_log_probs(scores.log_probs.detach()), self.config.new_tokens
+            grpo = make_grpo(ObjectiveConfig(), self.estimator, tokens)
+            grpo(LossInputs(scores, old, None, advantages, self.rows, self.rows * tokens))[0].sum().backward()
             done += len(plans)
 
     def plain_score(self, texts: Tensor, width: int) -> None:

@@ -8,6 +8,7 @@ from rl_dlm.models.config import Dtype
 from rl_dlm.models.spec import Attention
 from rl_dlm.rollout.config import SamplingConfig
 from rl_dlm.section import Section, explain
+from rl_dlm.user_functions import is_own
 
 Measure = Literal["length", "repetition", "distinct", "perplexity", "rouge", "correction"]
 Measurement = Literal["rollout", "scoring", "one_pass", "step", "compiled"]
@@ -48,7 +49,7 @@ class EvalConfig(Section):
             config = SamplingConfig.model_validate(merged(base.model_dump(), self.sampling))
         except ValidationError as error:
             raise ValueError(f"eval.sampling: {explain(error, SamplingConfig)}") from None
-        draws_noise = config.order == "random" or (config.method and config.method.draws_noise)
+        draws_noise = config.order == "random" or is_own(config.order) or (config.method and config.method.draws_noise)
         if self.samples > 1 and config.temperature == 0 and not draws_noise:
             raise ValueError("eval.samples is above 1, but at temperature 0 all would be the same. Raise it")
         return config

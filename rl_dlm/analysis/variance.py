@@ -18,7 +18,7 @@ from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.methods.crocodil.sampler import GuidedRollout
 from rl_dlm.methods.crocodil.scorer import GuidedScorer
 from rl_dlm.models.diffusion_lm import DiffusionLM
-from rl_dlm.objectives.advantages import group_advantages
+from rl_dlm.objectives.advantages import batch_advantages
 from rl_dlm.objectives.config import ObjectiveConfig
 from rl_dlm.rollout.rollout import Cache, Rollout
 
@@ -72,7 +72,7 @@ class GradedRollouts:
         self.scorer, size = scorer, objective.group_size
         responses = [Response.from_rollout(scorer.model.spec, rollout) for rollout in rollouts]
         self.groups = [responses[first : first + size] for first in range(0, len(responses), size)]
-        advantages = np.concatenate([group_advantages(group, objective) for group in rewards.reshape(-1, size)])
+        advantages = batch_advantages(rewards.reshape(-1, size), objective).flatten()
         self.coefficients = advantages / np.array([len(response) for response in responses]) / len(responses)
         self.parameters = [parameter for parameter in scorer.model.parameters() if parameter.requires_grad]
 

@@ -36,10 +36,7 @@ def _chosen(estimators: Sequence[Any] | None, config: DiffusionGRPOConfig) -> li
     cached = [each | {"cache": cache} for each in CACHED_ESTIMATORS if cache != "exact"]
     chosen = list(map(EstimatorConfig.model_validate, estimators or (*DEFAULT_ESTIMATORS, *cached, config.estimator)))
     for each in chosen:
-        if each.cache not in ("exact", cache):
-            raise UserError(
-                f"{each.label} scores through the {each.cache} cache, but sampling.cache is {cache}. Make them equal."
-            )
+        each.check_sampling(config.sampling)
     return chosen
 
 

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from rl_dlm.data.files import column_name
 from rl_dlm.data.tasks.base import Task
-from rl_dlm.data.tasks.table import GENERATED_TASKS, TASKS
+from rl_dlm.data.tasks.table import GENERATED_TASKS, TASKS, WITHOUT_ROWS
 from rl_dlm.section import Section, suggest
 
 
@@ -32,10 +32,7 @@ class HubSource(Section):
 class SourceConfig(Section):
     """One source of data: where its rows come from, and how they become prompts."""
 
-    task: (
-        Literal["gsm8k", "math", "countdown", "sudoku", "code", "text", "running_sum", "sorting", "grammar", "motif"]
-        | None
-    ) = None
+    task: Literal[tuple(TASKS)] | None = None  # type: ignore[valid-type]
     """A built-in task: its data, columns and prompt."""
     train: str | HubSource | None = None
     """A file, a data set folder or a hub id. It replaces the task's training rows."""
@@ -74,7 +71,7 @@ class SourceConfig(Section):
 
     @property
     def evaluates_on(self) -> Literal["test", "validation"]:
-        has_test = self.eval or self.task not in (None, "text")
+        has_test = self.eval or self.task not in WITHOUT_ROWS
         return self.eval_split or ("validation" if self.holdout and not has_test else "test")
 
     @field_validator("train", "eval", mode="before")
@@ -105,7 +102,7 @@ class SourceConfig(Section):
         return self
 
     def _check_keys(self) -> None:
-        if self.task in (None, "text") and not (self.train or self.eval):
+        if self.task in WITHOUT_ROWS and not (self.train or self.eval):
             raise ValueError("name a `task`, or data as `train` or `eval`")
         if self.task in ("text", "motif") and (self.template or self.system):
             raise ValueError(f"{self.task} has no prompt, so `template` and `system` have nothing to act on")

@@ -33,12 +33,12 @@ def template_fields(template: str, columns: Collection[str]) -> set[str]:
 
 def with_prompt(row: Row, template: str | None, fields: Collection[str], system: str | None) -> Row:
     """Returns the row with its final `prompt`, and its `completion` as text. `fields` are the template's columns."""
-    built_from_columns = template and "prompt" not in fields and not _is_chat(row.get("prompt") or row.get("messages"))
+    built_from_columns = template and "prompt" not in fields and not is_chat(row.get("prompt") or row.get("messages"))
     given = "" if built_from_columns else required_cell(row, "prompt", "messages")
     completion = row.get("completion")
     prompt: str | Chat
-    if _is_chat(given):
-        prompt = _chat(given)
+    if is_chat(given):
+        prompt = as_chat(given)
         if prompt[-1]["role"] == "assistant":
             reply = prompt.pop()["content"]
             completion = completion or reply
@@ -52,8 +52,8 @@ def with_prompt(row: Row, template: str | None, fields: Collection[str], system:
     row = row | {"prompt": _with_system(prompt, system) if system else prompt}
     if is_blank(completion):
         row.pop("completion", None)
-    elif _is_chat(completion):
-        row["completion"] = "".join(message["content"] for message in _chat(completion))
+    elif is_chat(completion):
+        row["completion"] = "".join(message["content"] for message in as_chat(completion))
     else:
         row["completion"] = str(completion)
     return row
@@ -78,13 +78,13 @@ def _fill(template: str, fields: Collection[str], row: Row) -> str:
     return _FIELD.sub(value, template)
 
 
-def _is_chat(value: Any) -> bool:
+def is_chat(value: Any) -> bool:
     if isinstance(value, str):
         return bool(_CHAT_AS_TEXT.match(value))
     return isinstance(value, list | dict)
 
 
-def _chat(value: Any) -> Chat:
+def as_chat(value: Any) -> Chat:
     messages = parse_cell(value)
     if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
         raise UserError(f'a chat is a list of {{"role": "user", "content": "text"}} messages, not {value!r:.80}.')

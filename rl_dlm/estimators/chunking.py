@@ -1,6 +1,7 @@
 """Divides plans into chunks that one forward pass can hold."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import accumulate, pairwise
 
 from rl_dlm.estimators.packing.base import Cost
 from rl_dlm.estimators.packing.table import cost_of, packing_of
@@ -14,34 +15,39 @@ class _Pass:
         self.positions = 0
         self._keys: set[Hashable] = set()
 
-    def added_by(self, cost: Cost) -> int:
-        return cost.positions - cost.shared_positions * (cost.key in self._keys)
-
-    def add(self, cost: Cost) -> None:
-        self.positions += self.added_by(cost)
-        self._keys.add(cost.key)
+    def add(self, costs: Iterable[Cost]) -> "_Pass":
+        for cost in costs:
+            self.positions += cost.positions - cost.shared_positions * (cost.key in self._keys)
+            self._keys.add(cost.key)
+        return self
 
 
 def count_positions(plans: Iterable[Plan]) -> int:
     """Counts the positions of one pass over these plans, without padding."""
-    one_pass = _Pass()
-    for plan in plans:
-        one_pass.add(cost_of(plan))
-    return one_pass.positions
+    return _Pass().add(map(cost_of, plans)).positions
+
+
+def chunk_sets(sets: Iterable[Sequence[Plan]], limit: int) -> list[int]:
+    """Divides sets of plans, in order, into runs of at most `limit` positions, and returns the runs' lengths.
+
+    A larger set is a run of its own.
+    """
+    lengths: list[int] = []
+    current = _Pass()
+    for plans in sets:
+        costs = list(map(cost_of, plans))
+        if not lengths or current.add(costs).positions > limit:
+            lengths.append(0)
+            current = _Pass().add(costs)
+        lengths[-1] += 1
+    return lengths
 
 
 def chunk_whole(plans: Iterable[Plan], limit: int) -> list[list[Plan]]:
     """Divides the plans, in order, into chunks of at most `limit` positions. A larger plan is a chunk of its own."""
-    chunks: list[list[Plan]] = []
-    current = _Pass()
-    for plan in plans:
-        cost = cost_of(plan)
-        if not chunks or current.positions + current.added_by(cost) > limit:
-            chunks.append([])
-            current = _Pass()
-        chunks[-1].append(plan)
-        current.add(cost)
-    return chunks
+    plans = list(plans)
+    borders = [0, *accumulate(chunk_sets(([plan] for plan in plans), limit))]
+    return [plans[start:end] for start, end in pairwise(borders)]
 
 
 def chunk(plans: Sequence[Plan], limit: int) -> list[list[Plan]]:

@@ -2,17 +2,20 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache
-from typing import Any, NamedTuple, Self, get_type_hints
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from pydantic import BaseModel, ValidationError, create_model, model_validator
+from pydantic import BaseModel, model_validator
 
-from rl_dlm.estimators import block, published
+from rl_dlm.errors import UserError
+from rl_dlm.estimators import block, published, trajectory
 from rl_dlm.estimators.plan import View
-from rl_dlm.estimators.trajectory import trajectory
-from rl_dlm.rewards.plugins import load_function
 from rl_dlm.rollout.rollout import Cache
-from rl_dlm.section import Section, explain, suggest
+from rl_dlm.section import Section
+from rl_dlm.user_functions import call, check_choice, function_of, options_model, resolve_options
+
+if TYPE_CHECKING:
+    from rl_dlm.rollout.config import SamplingConfig
 
 BLOCK_ELBO = "block ELBO"
 
@@ -23,6 +26,10 @@ class Estimator(NamedTuple):
     """What its expectation is."""
     blockwise: bool = True
     """Whether each view is of one block with clean text before it, as a view through a cache must be."""
+    per_token: bool = False
+    """Whether it is known to give each token a log-probability. An ELBO only estimates their sum."""
+    replays: bool = False
+    """Whether its views are steps that the sampler recorded."""
 
 
 ESTIMATORS = {
@@ -31,27 +38,23 @@ ESTIMATORS = {
     "exact": Estimator(block.exact, BLOCK_ELBO),
     "sequence": Estimator(published.sequence, "sequence ELBO", blockwise=False),
     "quadrature": Estimator(published.quadrature, "sequence ELBO, by quadrature", blockwise=False),
-    "mean_field": Estimator(published.mean_field, "mean field", blockwise=False),
-    "coupled": Estimator(published.coupled, "coupled score", blockwise=False),
+    "mean_field": Estimator(published.mean_field, "mean field", blockwise=False, per_token=True),
+    "coupled": Estimator(published.coupled, "coupled score", blockwise=False, per_token=True),
     "spg_block": Estimator(published.spg_block, "SPG's score", blockwise=False),
-    "trajectory": Estimator(trajectory, "trajectory"),
+    "trajectory": Estimator(trajectory.trajectory, "trajectory", per_token=True, replays=True),
+    "high_entropy": Estimator(trajectory.high_entropy, "part of the trajectory", per_token=True, replays=True),
+    "fallbacks": Estimator(trajectory.fallbacks, "part of the trajectory", per_token=True, replays=True),
 }
 
 
 @cache
 def _find(name: str) -> tuple[Estimator, type[BaseModel]]:
     """Returns the estimator, and a model of its options: the parameters after `response` and `rng`."""
-    if name not in ESTIMATORS and ":" not in name:
-        raise ValueError(f"unknown estimator {name!r}.{suggest(name, ESTIMATORS)} Your own is written file.py:name")
-    estimator = ESTIMATORS.get(name) or Estimator(load_function(name), "the user's own")
-    parameters = list(inspect.signature(estimator.function).parameters.values())
-    if len(parameters) < 2:
+    if check_choice("estimator", name, ESTIMATORS) in ESTIMATORS:
+        return ESTIMATORS[name], options_model(ESTIMATORS[name].function, 2)
+    if len(inspect.signature(function := function_of(name)).parameters) < 2:
         raise ValueError(f"{name} must take (response, rng) and return a list of views")
-    hints = get_type_hints(estimator.function, include_extras=True)
-    fields: dict[str, Any] = {
-        p.name: (hints.get(p.name, Any), ... if p.default is p.empty else p.default) for p in parameters[2:]
-    }
-    return estimator, create_model("Options", __base__=Section, **fields)
+    return Estimator(partial(call, "estimator", name), "the user's own"), options_model(function, 2)
 
 
 class EstimatorConfig(Section):
@@ -70,13 +73,10 @@ class EstimatorConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        try:
-            options = self.resolved_options
-        except ValidationError as error:
-            raise ValueError(f"options of {self.name}: {explain(error, _find(self.name)[1])}") from None
+        options = self.resolved_options
         if self.name == "full_block" and options["mirrored"] and options["views"] % 2:
             raise ValueError("mirrored views come in pairs: set options.views to 2, or another even number")
-        if self.shared and self.name in ("exact", "trajectory"):
+        if self.shared and (self.name == "exact" or self.estimator.replays):
             raise ValueError(f"{self.name} draws no masks, so there are none to share: remove `shared`")
         if self.name == "trajectory" and options["most_uncertain"] and options["steps"] is None:
             raise ValueError("most_uncertain chooses among a block's steps: set options.steps too, or remove it")
@@ -87,22 +87,36 @@ class EstimatorConfig(Section):
             )
         return self
 
+    def check_sampling(self, sampling: "SamplingConfig") -> None:
+        """Raises an error if this estimator cannot score what was sampled with these settings."""
+        if self.cache not in ("exact", sampling.cache):
+            raise UserError(
+                f"estimator.cache is {self.cache}, but sampling.cache is {sampling.cache}, so rollouts would be "
+                f"scored through a cache that did not draw them. Set estimator.cache={sampling.cache}"
+            )
+        if self.name == "fallbacks" and (sampling.threshold is None or sampling.engine != "builtin"):
+            raise UserError("the fallbacks estimator needs a sampling.threshold, and the built-in engine")
+
     @property
     def estimator(self) -> Estimator:
         return _find(self.name)[0]
 
     @property
     def resolved_options(self) -> dict[str, Any]:
-        return dict(_find(self.name)[1](**self.options))
+        return resolve_options(self.name, _find(self.name)[1], self.options)
 
     @property
     def needs_rollouts(self) -> bool:
-        return self.name == "trajectory" or (self.name == "full_block" and self.resolved_options["focus"] > 0)
+        return self.estimator.replays or (self.name == "full_block" and self.resolved_options["focus"] > 0)
 
     @property
     def label(self) -> str:
         """The name, with a suffix for each setting that is not the default."""
         fields = _find(self.name)[1].model_fields
-        changed = [(key, value) for key, value in self.resolved_options.items() if value != fields[key].default]
+        changed = [
+            (key, value)
+            for key, value in self.resolved_options.items()
+            if key not in fields or value != fields[key].default
+        ]
         suffixes = [key if value is True else f"{key}{value}" for key, value in changed]
         return "_".join([self.name, *suffixes, *["shared"] * self.shared, *[self.cache] * (self.cache != "exact")])

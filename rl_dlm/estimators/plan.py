@@ -37,6 +37,8 @@ class Response:
     """What a method's scorer needs besides the tokens: the fields of its subclass of `Rollout`."""
     cache: Cache = "exact"
     """The sampler's cache that its views are scored through. Under an approximate one, a view is of one block."""
+    entropies: np.ndarray | None = None  # [response], of the distributions that the tokens were drawn from
+    fallbacks: np.ndarray | None = None  # [response]: whether a token was revealed without passing the threshold
 
     @classmethod
     def from_rollout(cls, spec: DiffusionSpec, rollout: Rollout) -> "Response":
@@ -50,6 +52,8 @@ class Response:
             np.array([-1] * length + rollout.reveal_steps),
             -np.expm1([0.0] * length + rollout.log_probs),
             rollout.method_state,
+            entropies=np.array(rollout.entropies) if rollout.entropies else None,
+            fallbacks=np.array(rollout.fallbacks) if rollout.fallbacks else None,
         )
 
     def __len__(self) -> int:

@@ -19,6 +19,7 @@ from rl_dlm.models.transfers import upload
 DEFAULT_POSITIONS_PER_PASS = 8192
 # One call of the head makes at most this many logits: 128 MB in float32.
 LOGITS_PER_CALL = 2**25
+LEAST_LOG_PROB = -1e4  # its exponential is 0, but unlike minus infinity it leaves no NaN in a product with that
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,11 @@ class Scores:
     position: Tensor  # [scored], counted from the response's start
     lengths: Tensor  # [plans]: N, the response tokens in scored blocks
     counts: list[int]  # each plan's entries, on the host
+    longest: int  # of `lengths`, on the host
+    entropies: Tensor | None = None  # [scored], of the distributions that `log_probs` are from
 
     def with_log_probs(self, log_probs: Tensor) -> "Scores":
-        return replace(self, log_probs=log_probs)
+        return replace(self, log_probs=log_probs, entropies=None)
 
     def split_by_plan(self, values: Tensor) -> tuple[Tensor, ...]:
         """Splits [scored] values into a tensor for each plan."""
@@ -46,7 +49,7 @@ class Scores:
 
     def sum_by_position(self, values: Tensor) -> Tensor:
         """Sums [scored] values into [plans, length]."""
-        shape = (len(self.lengths), int(self.lengths.max()) if len(self.lengths) else 0)
+        shape = (len(self.lengths), self.longest)
         return values.new_zeros(shape).index_put((self.plan, self.position), values, accumulate=True)
 
     def total(self) -> Tensor:
@@ -77,20 +80,26 @@ class Scorer:
     dropout: bool = False
     recomputed_chunk: Callable[..., Tensor] = recomputed
     """Runs a chunk whose activations are not kept. A backend may give each a backward call of its own."""
+    with_entropies: bool = False
+    chunks_as_checkpointed: bool = False
+    """Chunk as under activation checkpointing, also without a gradient, so that scores round as the policy's do."""
 
     def __call__(self, plans: Sequence[Plan]) -> Scores:
         views = [(index, plan.response, view) for index, plan in enumerate(plans) for view in plan.views]
         counts = [len(view.scored) for _, _, view in views]
 
+        outputs = torch.cat([recomputed(self._head, *inputs) for inputs in self._head_inputs(plans)], dim=1)
         joined = self._joined
         return Scores(
-            log_probs=torch.cat([recomputed(self.log_probs, *inputs) for inputs in self._head_inputs(plans)]),
+            log_probs=outputs[0],
             weights=joined([view.weights for _, _, view in views], np.float32),
             plan=joined([np.repeat([index for index, _, _ in views], counts)]),
             view=joined([np.repeat(np.arange(len(views)), counts)]),
             position=joined([view.scored - response.prompt_length for _, response, view in views]),
             lengths=joined([np.array([len(plan.response) for plan in plans])]),
             counts=[sum(len(view.scored) for view in plan.views) for plan in plans],
+            longest=max((len(plan.response) for plan in plans), default=0),
+            entropies=outputs[1] if self.with_entropies else None,
         )
 
     @torch.no_grad()
@@ -112,7 +121,7 @@ class Scorer:
         three times. They are then smaller, and are used only where they keep less than one checkpointed pass would.
         """
         chunks = chunk(plans, self.positions_per_pass)
-        if self.model.checkpoints_activations and self._agreed(len(chunks)) > 1:
+        if (self.chunks_as_checkpointed or self.model.checkpoints_activations) and self._agreed(len(chunks)) > 1:
             saving = checkpointing_saving(self.model.backbone.config.num_hidden_layers)
             whole, chunks = [plan for plan in plans if plan.views], chunk(plans, int(self.positions_per_pass / saving))
             largest = max(map(count_positions, chunks), default=0)
@@ -149,14 +158,19 @@ class Scorer:
         return packing_of(plans[0]).states(model, plans)
 
     def targets(self, plans: Sequence[Plan]) -> list[Tensor]:
-        """Returns what `log_probs` is given besides the states, as [scored, ...] tensors. The first is the tokens."""
+        """Returns what `log_probs` is given besides the logits, as [scored, ...] tensors. The first is the tokens."""
         return [self._joined([plan.response.tokens[view.scored] for plan in plans for view in plan.views])]
 
-    def log_probs(self, states: Tensor, *targets: Tensor) -> Tensor:
-        """Runs the head on [scored, width] states, and returns the [scored] log-probabilities of their targets."""
-        return self._token_log_probs(self.model.token_logits(states), targets[0])
+    def _head(self, states: Tensor, *targets: Tensor) -> Tensor:
+        """Runs the head on [scored, width] states. Returns a row of log-probabilities, then maybe one of entropies."""
+        if not self.with_entropies:
+            return self.log_probs(self.model.token_logits(states), *targets)[None]
+        logits = self.model.token_logits(states)
+        every = (logits / self.temperature).log_softmax(-1).clamp(min=LEAST_LOG_PROB)
+        return torch.stack([self.log_probs(logits, *targets), -(every.exp() * every).sum(-1)])
 
-    def _token_log_probs(self, logits: Tensor, tokens: Tensor) -> Tensor:
+    def log_probs(self, logits: Tensor, *targets: Tensor) -> Tensor:
+        """Turns [scored, vocab] logits into the [scored] log-probabilities of their targets."""
         if self.temperature != 1:
             logits = logits / self.temperature
-        return logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+        return logits.log_softmax(-1).gather(1, targets[0][:, None])[:, 0]

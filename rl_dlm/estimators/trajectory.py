@@ -1,10 +1,12 @@
-"""The trajectory estimator, which scores the denoising steps that the sampler recorded."""
+"""The estimators that score the denoising steps which the sampler recorded: all of them, or a part."""
 
 from dataclasses import replace
 from itertools import groupby
+from math import ceil
+from typing import Annotated
 
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.plan import Response, View
@@ -18,6 +20,18 @@ def _merged_steps(response: Response, reveal_steps: np.ndarray, merge: int) -> n
     # A cached view is of one block, so the count starts again in each.
     first = np.concatenate([np.full(len(block), reveal_steps[block].min()) for block in response.blocks])
     return steps - (steps - first) % merge
+
+
+def _step_views(response: Response, revealed: np.ndarray, weights: np.ndarray) -> list[View]:
+    """Makes a view of each step that revealed a token with a weight. Both arrays are [response]."""
+    positions, views = response.positions, []
+    for step in np.unique(revealed[weights > 0]):
+        end = response.block_start(positions[revealed == step].max()) + response.block_size
+        scored = (revealed == step) & (weights > 0)
+        views.append(
+            response.view(positions[(revealed >= step) & (positions < end)], weights[scored], positions[scored])
+        )
+    return views
 
 
 def _subset(
@@ -48,13 +62,37 @@ def trajectory(
     """
     if response.reveal_steps is None or response.uncertainty is None:
         raise UserError("The trajectory estimator needs sampled rollouts, and these completions were given.")
-    positions, revealed = response.positions, _merged_steps(response, response.reveal_steps, merge)
-    views = []
-    for step in np.unique(revealed):
-        scored = positions[revealed == step]
-        end = response.block_start(scored.max()) + response.block_size
-        views.append(response.view(positions[(revealed >= step) & (positions < end)], 1.0, scored=scored))
+    views = _step_views(response, _merged_steps(response, response.reveal_steps, merge), np.ones(len(response)))
     if steps is None:
         return views
     by_block = (list(block) for _, block in groupby(views, key=lambda view: view.start))
     return [view for block in by_block for view in _subset(block, steps, most_uncertain, response.uncertainty, rng)]
+
+
+def high_entropy(
+    response: Response, rng: np.random.Generator, *, share: Annotated[float, Field(gt=0, le=1)] = 0.25
+) -> list[View]:
+    """Scores the `share` of the response's tokens that were drawn with the most entropy, as JustGRPO-Fast does."""
+    if response.reveal_steps is None or response.entropies is None:
+        raise UserError("The high_entropy estimator needs rollouts from a sampler that records entropies.")
+    weights = np.zeros(len(response))
+    weights[np.argsort(-response.entropies, kind="stable")[: ceil(round(share * len(response), 6))]] = 1
+    return _step_views(response, response.reveal_steps[response.positions], weights)
+
+
+def fallbacks(response: Response, rng: np.random.Generator, *, per_block: PositiveInt | None = None) -> list[View]:
+    """Scores the tokens that were revealed without passing the threshold, up to the first stop token, as ForkGRPO does.
+
+    The weights add up to the response's length, so a mean over its tokens is one over its fallbacks. `per_block` scores
+    a uniform sample of so many in each block, rescaled so as to be unbiased.
+    """
+    if response.reveal_steps is None or response.fallbacks is None:
+        raise UserError("The fallbacks estimator needs rollouts that the built-in engine sampled with a threshold.")
+    is_stop = np.isin(response.tokens[response.positions], response.spec.stop_ids)
+    counted, weights = response.fallbacks & (is_stop.cumsum() - is_stop == 0), np.zeros(len(response))
+    for block in response.blocks:
+        offsets = block - response.prompt_length
+        if len(found := offsets[counted[offsets]]):
+            chosen = rng.permutation(found)[:per_block]
+            weights[chosen] = len(found) / len(chosen) * len(response) / counted.sum()
+    return _step_views(response, response.reveal_steps[response.positions], weights)

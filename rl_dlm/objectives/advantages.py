@@ -1,12 +1,17 @@
-"""Turns rewards into group-relative advantages."""
+"""Turns rewards into advantages. An advantage is a function of one group's [graded] rewards."""
+
+from collections.abc import Callable
 
 import numpy as np
 from scipy.special import softmax
 
+from rl_dlm.errors import UserError
 from rl_dlm.objectives.config import ObjectiveConfig
+from rl_dlm.user_functions import Choice, call, describe_result, is_own, name_of
 
 # Rewards closer than this share of their size differ only by rounding, which standardising would blow up.
 TIE = 1e-9
+DEVIATION_FLOOR = 1e-4  # TRL's
 
 
 def has_spread(rewards: np.ndarray) -> bool:
@@ -14,19 +19,60 @@ def has_spread(rewards: np.ndarray) -> bool:
     return len(graded) > 1 and bool(np.ptp(graded) > TIE * np.abs(graded).max())
 
 
-def group_advantages(rewards: np.ndarray, config: ObjectiveConfig) -> np.ndarray:
-    """Turns [group] rewards into advantages. A NaN is left out: it gets 0, and is no part of the baseline."""
-    advantages = np.zeros(len(rewards))
-    if not has_spread(rewards):
-        return advantages
-    graded = ~np.isnan(rewards)
-    values = rewards[graded] - rewards[graded].mean()
-    if config.advantage == "standardized":
-        values /= values.std(ddof=1)
-    elif config.advantage == "leave_one_out":
-        values *= len(values) / (len(values) - 1)
+def deviation(rewards: np.ndarray) -> float:
+    """Returns the sample standard deviation of the rewards that are not NaN, or 0 if they are too few."""
+    graded = rewards[~np.isnan(rewards)]
+    return float(graded.std(ddof=1)) if len(graded) > 1 else 0.0
+
+
+def mean(rewards: np.ndarray) -> np.ndarray:
+    return rewards - rewards.mean() if has_spread(rewards) else np.zeros_like(rewards)
+
+
+def standardized(rewards: np.ndarray) -> np.ndarray:
+    centred = mean(rewards)
+    return centred / (deviation(centred) or 1)
+
+
+def leave_one_out(rewards: np.ndarray) -> np.ndarray:
+    return mean(rewards) * (len(rewards) / max(1, len(rewards) - 1))
+
+
+ADVANTAGES: dict[Choice, Callable[[np.ndarray], np.ndarray]] = {
+    each.__name__: each for each in (standardized, mean, leave_one_out)
+}
+
+
+def _own(advantage: Choice, rewards: np.ndarray) -> np.ndarray:
+    result = call("advantage", advantage, rewards.copy())
+    values = np.asarray(result)
+    if values.shape != rewards.shape or values.dtype.kind not in "biuf":
+        raise UserError(
+            f"The advantage {name_of(advantage)} must return a number for each of a group's {len(rewards)} rewards, "
+            f"but returned {describe_result(result)}."
+        )
+    if not np.isfinite(values).all():
+        raise UserError(
+            f"The advantage {name_of(advantage)} returned a value that is not finite, for the rewards {rewards}."
+        )
+    return values.astype(float)
+
+
+def _of_group(rewards: np.ndarray, batch_deviation: float, config: ObjectiveConfig) -> np.ndarray:
+    choice = "mean" if config.scale_rewards and config.advantage == "standardized" else config.advantage
+    values = _own(choice, rewards) if is_own(choice) else ADVANTAGES[choice](rewards)
+    if config.scale_rewards in ("group", "batch"):
+        values /= (deviation(rewards) if config.scale_rewards == "group" else batch_deviation) + DEVIATION_FLOOR
     if config.name == "wd1":
         # Scaled by the group's size, so that a mean over completions is wd1's sum over a group.
         values = len(values) * (softmax(values) - softmax(-values))
-    advantages[graded] = values
+    return values
+
+
+def batch_advantages(rewards: np.ndarray, config: ObjectiveConfig) -> np.ndarray:
+    """Turns [groups, group_size] rewards into advantages. A NaN is left out: it gets 0, and is in no baseline."""
+    advantages, batch_deviation = np.zeros(rewards.shape), deviation(rewards)
+    for row, group in zip(advantages, rewards, strict=True):
+        if (graded := ~np.isnan(group)).any():
+            row[graded] = _of_group(group[graded], batch_deviation, config)
     return advantages

@@ -52,6 +52,7 @@ class DecodeBatch:
         self.reveal_steps = torch.zeros_like(self.tokens)
         self.log_probs = torch.zeros_like(self.tokens, dtype=torch.float32)
         self.entropies = torch.zeros_like(self.log_probs)
+        self.confidences = torch.zeros_like(self.log_probs)
 
     @property
     def progress(self) -> np.ndarray:
@@ -68,7 +69,7 @@ class DecodeBatch:
 
     @property
     def records(self) -> tuple[Tensor, ...]:
-        return self.tokens, self.reveal_steps, self.log_probs, self.entropies
+        return self.tokens, self.reveal_steps, self.log_probs, self.entropies, self.confidences
 
     def add(self, indices: Sequence[int]) -> np.ndarray:
         """Starts these requests, and returns their rows."""

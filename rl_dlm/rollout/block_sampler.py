@@ -98,7 +98,8 @@ class BlockSampler(Sampler):
 
     def _reveal(self, batch: DecodeBatch, window: Window, drawn: Draw, chosen: Tensor) -> None:
         step = batch.by_row(batch.progress["step"])[:, None]
-        for stored, new in zip(batch.records, (drawn.token, step, drawn.log_prob, drawn.entropy), strict=True):
+        revealed = (drawn.token, step, drawn.log_prob, drawn.entropy, drawn.confidence)
+        for stored, new in zip(batch.records, revealed, strict=True):
             stored.scatter_(1, window.positions, torch.where(chosen, new, stored.gather(1, window.positions)))
 
     def _denoise(self, batch: DecodeBatch) -> None:
@@ -145,9 +146,9 @@ class BlockSampler(Sampler):
         finished = {}
         for state, *record in zip(batch.progress[rows], *records, strict=True):
             request = batch.requests[state["request"]]
-            ids, steps, log_probs, entropies = (values[len(request.prompt_ids) : state["end"]] for values in record)
+            ids, steps, log_probs, *more = (values[len(request.prompt_ids) : state["end"]] for values in record)
             finished[int(state["request"])] = self.make_rollout(
-                request, ids, steps, log_probs, int(state["step"]), entropies
+                request, ids, steps, log_probs, int(state["step"]), *more
             )
         batch.remove(rows)
         return finished

@@ -1,8 +1,16 @@
 """The recipe's `sampling` section."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self, get_args
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from rl_dlm.errors import UserError
 from rl_dlm.methods.method import SamplerSection
@@ -10,8 +18,10 @@ from rl_dlm.methods.sections import SAMPLER_SECTIONS, SamplerKeys
 from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.rollout.rollout import Cache
 from rl_dlm.section import Section
+from rl_dlm.user_functions import Choice, check_choice, is_own
 
 Order = Literal["confidence", "top_probability", "entropy", "margin", "random", "left_to_right"]
+"""The orders that every engine has."""
 
 DEFAULT_BLOCK_SIZE = 32
 
@@ -38,8 +48,8 @@ class SamplingConfig(SamplerKeys):
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: PositiveInt | None = None
-    order: Order = "confidence"
-    """Which masked positions a step reveals."""
+    order: Choice = "confidence"
+    """Which masked positions a step reveals: an `Order`, ForkGRPO's `fork`, or your own."""
     threshold: float | None = Field(None, ge=0, le=1)
     """Reveal every position whose probability is above this, where that is at least the step's count."""
     stop_at_eos: bool = True
@@ -51,6 +61,21 @@ class SamplingConfig(SamplerKeys):
     """Run the denoising step under `torch.compile`, as CUDA graphs on a GPU. Its cache then stays between batches."""
     engine: Literal["builtin", "vllm"] = "builtin"
     vllm: VllmConfig = VllmConfig()
+
+    @field_validator("order")
+    @classmethod
+    def _known_order(cls, value: Any) -> Choice:
+        return check_choice("order", value, (*get_args(Order), "fork"))
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.order == "fork" and self.threshold is None:
+            raise ValueError("order: fork reveals what is above a threshold. Set `threshold`, such as 0.9")
+        if self.engine == "vllm" and self.order not in get_args(Order):
+            raise ValueError(f"the vllm engine has only the orders {', '.join(get_args(Order))}: remove `engine`")
+        if self.compile and is_own(self.order):
+            raise ValueError("your own order runs eagerly: remove `compile`")
+        return self
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -30,8 +30,10 @@ class Rollout:
     """Forward passes of the model, without the prompt's own."""
     extra_passes: float = 0.0
     """The sampler's other work, counted in forward passes."""
-    entropy: float | None = field(default=None, compare=False)
-    """The mean, over the response, of the entropy of the distribution that each token was drawn from."""
+    entropies: list[float] = field(default_factory=list, compare=False)
+    """For each response token, the entropy of the distribution that it was drawn from, if the sampler records it."""
+    fallbacks: list[bool] = field(default_factory=list, compare=False)
+    """Under a threshold, whether each response token was revealed without passing it, if the sampler records it."""
 
     # Every rollout can be asked for these two. The subclasses that have one make it a field.
     prefix = path = cast(Any, None)

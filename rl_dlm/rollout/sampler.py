@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -72,6 +71,7 @@ class Sampler:
         log_probs: list[float],
         passes: int,
         entropies: Sequence[float] = (),
+        confidences: Sequence[float] = (),
     ) -> Rollout:
         """Builds the rollout of a decoded response, whose completion ends at its first stop token."""
         if not np.isfinite(log_probs).all():
@@ -81,7 +81,7 @@ class Sampler:
         stopped = bool(stops) and self.config.stop_at_eos
         if stopped:
             completion = completion[: stops[0] + 1]
-        tokenizer = self.model.tokenizer
+        tokenizer, threshold = self.model.tokenizer, self.config.threshold
         words = completion[:-1] if stopped else completion
         return Rollout(
             prompt_ids=list(request.prompt_ids),
@@ -94,5 +94,6 @@ class Sampler:
             block_size=self.block_size,
             canvas_length=request.canvas_end - len(request.prompt_ids),
             passes=passes,
-            entropy=fmean(entropies) if entropies else None,
+            entropies=list(entropies),
+            fallbacks=[] if threshold is None else (np.array(confidences, np.float32) <= threshold).tolist(),
         )

@@ -1,4 +1,7 @@
-"""A denoising step, as a function of tensors: it draws no noise, reads no value, and so never waits for the device."""
+"""A denoising step, as a function of tensors: it draws no noise, reads no value, and so never waits for the device.
+
+A user's own order is the exception.
+"""
 
 from typing import NamedTuple
 
@@ -7,8 +10,10 @@ from torch import Tensor
 
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.rollout.config import SamplingConfig
+from rl_dlm.rollout.own_order import Step, own_priorities
 from rl_dlm.rollout.passes import Body
 from rl_dlm.rollout.unmasking import BLIND_ORDERS, Draw, draw, highest, with_threshold
+from rl_dlm.user_functions import is_own
 
 
 class Window(NamedTuple):
@@ -46,7 +51,15 @@ def draw_at(
     """
     cells = (~candidates).flatten().to(torch.uint8).argsort(stable=True)[head_rows]
     logits = model.token_logits(body(model, window.sources.flatten()[cells]), widened=False)
-    drawn = draw(logits, window.token_noise.flatten()[cells], config)
+    order_noise = window.order_noise.flatten()[cells]
+    drawn = draw(logits, window.token_noise.flatten()[cells], config, order_noise)
+    if is_own(config.order):
+        masked = window.masked.flatten()[cells].nonzero()[:, 0]
+        # Unless a sampler edits tokens, the masked cells come first, and a slice copies no logits.
+        index = slice(len(masked)) if candidates is window.masked else masked
+        step = Step(*(each[index] for each in (window.positions.flatten()[cells], drawn.token, order_noise, logits)))
+        priorities = own_priorities(config.order, step, window.masked.sum(1).tolist())
+        drawn = drawn._replace(priority=priorities.new_zeros(len(cells)).index_put((masked,), priorities))
     return Draw(*(each.new_zeros(candidates.numel()).index_put((cells,), each).view_as(candidates) for each in drawn))
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from rl_dlm.rollout.config import SamplingConfig
 
-# These orders need no logits, so the head can skip the positions that they pass over.
-BLIND_ORDERS = ("random", "left_to_right")
+# These orders rank without the logits, so unless there is a threshold the head can skip what they pass over.
+BLIND_ORDERS = ("random", "left_to_right", "fork")
 BUCKET_SIZE = 256
 # Logits that are drawn from at once: what a CPU keeps in its cache, and a bound on a GPU's memory.
 CPU_LOGITS, GPU_LOGITS = 2**19, 2**27
@@ -68,15 +68,17 @@ def _inverse_cdf(probabilities: Tensor, uniform: Tensor) -> Tensor:
     return inside.gather(1, _locate(probabilities.gather(1, inside) * (tokens < size), within)[0])
 
 
-def draw(logits: Tensor, uniform: Tensor, config: SamplingConfig) -> Draw:
-    """Draws from [tokens, vocab] logits with [tokens] uniform numbers.
+def draw(logits: Tensor, uniform: Tensor, config: SamplingConfig, second: Tensor | None = None) -> Draw:
+    """Draws from [tokens, vocab] logits with [tokens] uniform numbers. The order `fork` needs as many `second` ones.
 
     Confidence and priority come from the model's own distribution, before temperature and filters, as in LLaDA.
     """
+    second = uniform if second is None else second
     if torch.compiler.is_compiling():  # fused, it keeps few copies of the logits
-        return _draw(logits.float(), uniform, config)
+        return _draw(logits.float(), uniform, second, config)
     rows = (CPU_LOGITS if logits.is_cpu else GPU_LOGITS) // logits.shape[1] + 1
-    draws = [_draw(chunk.float(), u, config) for chunk, u in zip(logits.split(rows), uniform.split(rows), strict=True)]
+    chunks = zip(logits.split(rows), uniform.split(rows), second.split(rows), strict=True)
+    draws = [_draw(chunk.float(), first, again, config) for chunk, first, again in chunks]
     return Draw(*map(torch.cat, zip(*draws, strict=True)))
 
 
@@ -86,7 +88,7 @@ def _entropy(weights: Tensor) -> Tensor:
     return total.log() - logs.mul_(weights).sum(-1) / total
 
 
-def _draw(logits: Tensor, uniform: Tensor, config: SamplingConfig) -> Draw:
+def _draw(logits: Tensor, uniform: Tensor, second: Tensor, config: SamplingConfig) -> Draw:
     plain = logits.softmax(-1)
     tempered = plain if config.temperature in (0, 1) else (logits / config.temperature).softmax(-1)
     if config.temperature:
@@ -94,7 +96,10 @@ def _draw(logits: Tensor, uniform: Tensor, config: SamplingConfig) -> Draw:
         token, entropy = _inverse_cdf(weights, uniform), _entropy(weights)
     else:
         token, entropy = logits.argmax(-1, keepdim=True), torch.zeros_like(uniform)
-    confidence = plain.gather(1, token)[:, 0] if config.order == "confidence" else plain.amax(-1)
+    confidence = plain.gather(1, token)[:, 0] if config.order in ("confidence", "fork") else plain.amax(-1)
+    if config.order == "fork" and config.temperature and config.threshold is not None:
+        # A token that failed the threshold is from the policy's tail, so a fallback is drawn afresh.
+        token = torch.where(confidence[:, None] > config.threshold, token, _inverse_cdf(weights, second))
     if config.order == "entropy":
         priority = -torch.special.entr(plain).sum(-1)
     elif config.order == "margin":

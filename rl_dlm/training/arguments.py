@@ -1,7 +1,6 @@
 """Turns our settings into the `TrainingArguments` that callbacks and schedulers read."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -20,6 +19,7 @@ from rl_dlm.section import suggest
 from rl_dlm.training import ranks
 from rl_dlm.training.config import ZERO_STAGES, TrainerConfig, TrainingConfig
 from rl_dlm.training.process_group import joining
+from rl_dlm.training.trl_names import HONOURED
 
 PASSED_ON = (
     "output_dir",
@@ -48,12 +48,6 @@ TAKEN_OVER = (
     "bf16",
     "fp16",
     "fsdp",
-)
-# The keys of `extra` that take effect. Any other brings a warning.
-HONOURED = re.compile(
-    r"adam_.*|optim.*|lr_scheduler_kwargs|ddp_.*|tf32|full_determinism|(activation|gradient)_checkpointing_kwargs"
-    r"|run_name|project|trackio_.*|hub_private_repo|log_level.*|log_on_each_node|logging_strategy|logging_first_step"
-    r"|save_strategy|eval_delay|metric_for_best_model|greater_is_better"
 )
 DEFAULTS: dict[str, Any] = {"ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False}
 TIMEOUT, LONGEST_TIMEOUT = 1800, 10**9  # seconds; much more overflows torch's clocks
@@ -162,7 +156,7 @@ def _checked_values(config: TrainerConfig, evaluates: bool) -> dict[str, Any]:
         "eval_steps": config.eval_steps or config.max_steps,
         "per_device_train_batch_size": 1,
         "ignore_data_skip": True,
-        "logging_steps": 1,
+        "logging_steps": config.logging_steps or 1,
         "disable_tqdm": True,
     }
     _check_extra(config.extra, decided)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -19,6 +19,15 @@ class Sample:
     advantage: float
     old: Tensor | None = None  # [scored]
     reference: Tensor | None = None  # [scored]
+    sampler_log_probs: list[float] | None = None  # [response], if the loss corrects for the sampler
+    high_entropy: list[bool] | None = None  # [response], if the loss keeps only such tokens
+
+
+class Counts(NamedTuple):
+    """The completions in a global batch's loss, and their tokens."""
+
+    completions: int
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,9 @@ class Batch:
 
     items: Sequence[Any]
     normalizer: int
-    """What summed losses are divided by: the global batch's completions or tokens."""
+    """What summed losses are divided by: the global batch's completions, pairs or tokens."""
+    token_count: int = 1
+    """The global batch's, for an RL loss that averages over tokens."""
     staleness: int = 0
     """The updates that have been made since the weights that sampled it."""
     metrics: Mapping[str, float] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """Stores the current RL batch in a checkpoint that falls between two updates on it. Each rank writes its own file."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from rl_dlm.estimators.plan import Plan, Response, View
 from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.training import ranks
-from rl_dlm.training.batch import Sample
+from rl_dlm.training.batch import Counts, Sample
 from rl_dlm.training.run_folder import FORMAT_VERSION
 
 Stored = dict[str, Any]
@@ -36,6 +37,7 @@ def _stored(sample: Sample) -> Stored:
         "advantage": sample.advantage,
         # Cloned, since a slice would be saved with all of its micro-batch's scores.
         "scores": [None if scores is None else scores.cpu().clone() for scores in (sample.old, sample.reference)],
+        "by_token": [sample.sampler_log_probs, sample.high_entropy],
     }
 
 
@@ -53,23 +55,27 @@ def _restored(stored: Stored, spec: DiffusionSpec, device: torch.device) -> Samp
     response = Response(spec, tokens, prompt_length, block_size, canvas_end, method_state=state, cache=cache)
     views = [View(start, np.array(ids), np.array(at, dtype=int), np.array(w)) for start, ids, at, w in stored["views"]]
     old, reference = (None if scores is None else scores.to(device) for scores in stored["scores"])
-    return Sample(Plan(response, views), stored["advantage"], old, reference)
+    return Sample(Plan(response, views), stored["advantage"], old, reference, *stored.get("by_token", ()))
 
 
-def save_groups(checkpoint: Path, groups: Sequence[Sequence[Sample]], normalizer: int) -> None:
+def save_groups(checkpoint: Path, groups: Sequence[Sequence[Sample]], counts: Counts) -> None:
     stored = [[_stored(sample) for sample in group] for group in groups]
+    header = {"format_version": FORMAT_VERSION, "files": ranks.world_size()}
     torch.save(
-        {"format_version": FORMAT_VERSION, "files": ranks.world_size(), "groups": stored, "count": normalizer},
+        header | {"groups": stored, "count": counts.completions, "tokens": counts.tokens},
         _file(checkpoint, ranks.rank()),
     )
 
 
-def load_groups(checkpoint: Path, spec: DiffusionSpec, device: torch.device) -> tuple[list[list[Sample]], int]:
-    """Returns this rank's groups, however many ranks saved them, and the batch's normalizer."""
+def load_groups(checkpoint: Path, spec: DiffusionSpec, device: torch.device) -> tuple[list[list[Sample]], Counts]:
+    """Returns this rank's groups, however many ranks saved them, and the batch's counts."""
     first = torch.load(_file(checkpoint, 0), map_location="cpu", weights_only=True)
     others = (_file(checkpoint, rank) for rank in range(1, first.get("files", 1)))
     files = [first, *(torch.load(path, map_location="cpu", weights_only=True) for path in others)]
-    groups = ranks.shard(ranks.interleave([file["groups"] for file in files]))
+    # Dynamic sampling leaves ranks with unequal numbers of groups. Padded, each goes back to the rank that had it.
+    groups = ranks.shard([group for row in zip_longest(*(f["groups"] for f in files), fillvalue=[]) for group in row])
     if first.get("format_version", 1) == 1:
         groups = [[_from_version_1(sample) for sample in group] for group in groups]
-    return [[_restored(sample, spec, device) for sample in group] for group in groups], first["count"]
+    # An older file has the one count that its loss averages over. As both counts, it gives that same average.
+    counts = Counts(first["count"], first.get("tokens", first["count"]))
+    return [[_restored(sample, spec, device) for sample in group] for group in groups], counts

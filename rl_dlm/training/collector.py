@@ -27,20 +27,22 @@ class Collector:
         """Reads back what `save` stored."""
 
 
-@lru_cache(maxsize=2)
-def _epoch_order(seed: int, epoch: int, size: int) -> np.ndarray:
-    return generator("data order", (seed, epoch, 0)).permutation(size)
+@lru_cache(maxsize=16)
+def _epoch_order(seed: int, epoch: int, round_number: int, size: int) -> np.ndarray:
+    return generator("data order", (seed, epoch, round_number)).permutation(size)
 
 
-def draw_rows(config: TrainingConfig, size: int, batch_number: int) -> list[tuple[int, Key]]:
+def draw_rows(config: TrainingConfig, size: int, batch_number: int, round_number: int = 0) -> list[tuple[int, Key]]:
     """Chooses a global batch among `size` rows, and returns each one's index and random key.
 
-    It depends on the seed and the batch's number alone, so a resume has nothing to replay.
+    It depends on the seed and the two numbers alone, so a resume has nothing to replay. Each further round of dynamic
+    sampling goes through the rows in an order of its own.
     """
     seed, count = config.seed, config.prompts_per_step
     places = (divmod(batch_number * count + slot, size) for slot in range(count))
+    rows = (_epoch_order(seed, epoch, round_number, size)[at] for epoch, at in places)
     # The keys of step 0 are evaluation's.
-    return [(_epoch_order(seed, epoch, size)[at], (seed, batch_number + 1, i)) for i, (epoch, at) in enumerate(places)]
+    return [(row, (seed, batch_number + 1, slot)) for slot, row in enumerate(rows, round_number * count)]
 
 
 class SupervisedCollector(Collector):

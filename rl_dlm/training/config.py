@@ -1,19 +1,33 @@
 """The recipe's `training` section, and the configs of the two trainers."""
 
+import logging
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from rl_dlm.analysis.config import EvalConfig
 from rl_dlm.data.config import PromptConfig
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.methods.sections import AnyObjectiveSection
+from rl_dlm.models.config import ModelConfig
 from rl_dlm.objectives.config import ObjectiveConfig, check_pair
+from rl_dlm.objectives.vrpo_config import VrpoConfig
 from rl_dlm.rollout.config import SamplingConfig
 from rl_dlm.section import Section, explain, suggest
+from rl_dlm.training.trl_names import MOVED, from_trl, with_given_names
 
+logger = logging.getLogger(__name__)
 ZERO_STAGES = {"zero1": 1, "zero2": 2, "zero3": 3}
 
 
@@ -84,6 +98,8 @@ class TrainerConfig(TrainingConfig, PromptConfig):
     sampling: SamplingConfig = SamplingConfig()
     estimator: EstimatorConfig = EstimatorConfig()
     eval: EvalConfig = EvalConfig()
+    logging_steps: PositiveInt | None = None
+    """Callbacks and `report_to` get the means of so many steps. metrics.jsonl has every step."""
 
     def __init__(self, **settings: Any) -> None:
         try:
@@ -101,7 +117,7 @@ class TrainerConfig(TrainingConfig, PromptConfig):
 
 
 class SupervisedConfig(TrainerConfig):
-    objective: AnyObjectiveSection | None = None
+    objective: VrpoConfig | AnyObjectiveSection | None = None
 
     @model_validator(mode="after")
     def _check_supervised(self) -> Self:
@@ -115,7 +131,55 @@ class SupervisedConfig(TrainerConfig):
 
 
 class DiffusionGRPOConfig(TrainerConfig):
+    """The settings of an RL run. It also takes those arguments of TRL's `GRPOConfig` that mean the same here.
+
+    Unlike TRL's, `gradient_accumulation_steps` splits the batch of `prompts_per_step`, and does not multiply it.
+    """
+
     objective: ObjectiveConfig = ObjectiveConfig()
+    reward_weights: list[float] | None = None
+    """A factor for each of `reward_funcs`."""
+    num_train_epochs: PositiveFloat | None = None
+    """Sets `max_steps` from the number of rows, unless that is given too."""
+    eval_strategy: Literal["no", "steps"] | None = None
+    """`no` says that there is no eval_dataset, and `steps` makes `logging_steps` the default of `eval_steps`."""
+    bf16: bool | None = None
+    """Compute in bfloat16. By default a model that is loaded by name does so on a GPU."""
+    model_init_kwargs: dict[str, Any] | None = None
+    """The keywords of `load_model`."""
+
+    def __init__(self, folder: str | Path | None = None, /, **given: Any) -> None:
+        settings = from_trl(given if folder is None else {"output_dir": folder, **given}, type(self).model_fields)
+        try:
+            super().__init__(**settings)
+        except UserError as error:
+            raise UserError(with_given_names(str(error), given)) from None
+        if self.gradient_accumulation_steps > 1 and "prompts_per_step" not in given:
+            logger.warning(
+                "gradient_accumulation_steps splits each update's %d prompts, where TRL's would multiply them. "
+                "Set prompts_per_step to choose the batch.",
+                self.prompts_per_step,
+            )
+
+    def __getattr__(self, name: str) -> Any:
+        """Reads a setting by TRL's name."""
+        if name in ("use_vllm", "vllm_importance_sampling_correction"):
+            return attrgetter(MOVED[name])(self) not in ("builtin", None)
+        return attrgetter(MOVED[name])(self) if name in MOVED else super().__getattr__(name)  # type: ignore[misc]
+
+    @field_validator("model_init_kwargs")
+    @classmethod
+    def _keys_of_model(cls, given: dict[str, Any] | None) -> dict[str, Any] | None:
+        if not given:
+            return None
+        given = given | ({"dtype": str(given["dtype"]).removeprefix("torch.")} if "dtype" in given else {})
+        if "name" in given:
+            raise ValueError("the model's name is the trainer's argument `model`")
+        try:
+            ModelConfig(name="any", **given)
+        except ValidationError as error:
+            raise ValueError(explain(error, ModelConfig)) from None
+        return given
 
     @model_validator(mode="after")
     def _check_rl(self) -> Self:
@@ -126,11 +190,9 @@ class DiffusionGRPOConfig(TrainerConfig):
             )
         if self.objective.drop_truncated and not self.sampling.stop_at_eos:
             raise ValueError("objective.drop_truncated would drop every completion while sampling.stop_at_eos is false")
-        if self.estimator.cache not in ("exact", self.sampling.cache):
-            raise ValueError(
-                f"estimator.cache is {self.estimator.cache}, but sampling.cache is {self.sampling.cache}, so rollouts "
-                f"would be scored through a cache that did not draw them. Set estimator.cache={self.sampling.cache}"
-            )
+        self.estimator.check_sampling(self.sampling)
+        if self.objective.sampler_correction and self.sampling.method:
+            raise ValueError("objective.sampler_correction is for the block sampler and vLLM, and not for a method's")
         check_pair(self.objective, self.estimator)
         if self.sampling.method:
             self.sampling.method.check_rl(self.estimator)

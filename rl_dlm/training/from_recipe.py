@@ -9,6 +9,7 @@ from rl_dlm.data.load import load_rows
 from rl_dlm.errors import UserError
 from rl_dlm.models.config import ModelConfig
 from rl_dlm.objectives.config import ObjectiveConfig
+from rl_dlm.objectives.vrpo_config import VrpoConfig
 from rl_dlm.recipe import Recipe
 from rl_dlm.training.run_folder import RunFolder, read_progress_to_resume
 
@@ -44,12 +45,15 @@ def check_folder(recipe: Recipe, resume: bool, overwrite: bool) -> None:
 
 def make_parts(recipe: Recipe, verb: Verb, rows: Rows, model: ModelConfig) -> "Parts":
     """Makes what the recipe's trainer is made of. `model` is the recipe's own, or a dry run's form of it."""
+    from rl_dlm.training.evaluator import UNNAMED
     from rl_dlm.training.grpo import rl_parts
+    from rl_dlm.training.preference import preference_parts
     from rl_dlm.training.sft import supervised_parts
 
     if verb == "sft":
-        return supervised_parts(model, recipe.rewards, recipe.supervised_config(), *rows, recipe.lora)
-    return rl_parts(model, recipe.rewards, recipe.rl_config(), *rows, recipe.lora)
+        make = preference_parts if isinstance(recipe.objective, VrpoConfig) else supervised_parts
+        return make(model, recipe.rewards, recipe.supervised_config(), *rows, recipe.lora)
+    return rl_parts(model, recipe.rewards, recipe.rl_config(), rows[0], {UNNAMED: rows[1]}, recipe.lora)
 
 
 def run(recipe: Recipe, verb: Verb, resume: bool = False, overwrite: bool = False) -> Path:

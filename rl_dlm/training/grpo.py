@@ -1,23 +1,58 @@
 """The RL trainer, in the manner of TRL's `GRPOTrainer`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from math import ceil
+from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
+import peft
+import torch
+from transformers import PreTrainedModel, TrainerCallback
+from transformers.trainer_utils import TrainOutput
 
 from rl_dlm.episodes import Row
 from rl_dlm.errors import UserError
-from rl_dlm.models.config import LoraSettings
+from rl_dlm.models.checkpoints.adopt import adopt
+from rl_dlm.models.config import ModelConfig
+from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.objectives.losses import make_loss
 from rl_dlm.rewards.grader import Grader
 from rl_dlm.samplers import make_scorer
 from rl_dlm.training import ranks
 from rl_dlm.training.config import DiffusionGRPOConfig
-from rl_dlm.training.evaluator import Evaluator
+from rl_dlm.training.evaluator import UNNAMED, Evaluator
 from rl_dlm.training.objective import PolicyGradient
+from rl_dlm.training.python_terms import in_python_terms
 from rl_dlm.training.rollout_collector import RolloutCollector
-from rl_dlm.training.setup import Lora, ModelSource, Parts, load_again, set_up
+from rl_dlm.training.setup import Lora, ModelSource, Parts, make_reference, set_up
 from rl_dlm.training.trainer import DiffusionTrainer
+from rl_dlm.user_functions import is_own
+
+# For the arguments of TRL's trainer that ours lacks.
+INSTEAD = {
+    "tokenizer": "Pass it as processing_class.",
+    "optimizers": "Assign trainer.optimizer and trainer.lr_scheduler before train().",
+    "quantization_config": "Set model_init_kwargs={'load_in_4bit': True}.",
+    "reward_processing_classes": "Call your reward model from a reward function.",
+    **dict.fromkeys(("tools", "rollout_func", "environment_factory"), "Rollouts have one turn, from our samplers."),
+}
+
+
+def _warn_of_mismatches(config: DiffusionGRPOConfig) -> None:
+    """Warns where the estimator describes another sampler than the one that draws the rollouts."""
+    sampling, estimator = config.sampling, config.estimator
+    if sampling.cache != estimator.cache and not config.objective.sampler_correction:
+        ranks.warn(
+            f"Rollouts are sampled through the {sampling.cache} cache and scored without it, so they are off-policy. "
+            f"Set sampling.cache=exact, or give a block-wise estimator `cache: {sampling.cache}`."
+        )
+    is_elbo = not estimator.estimator.per_token and not is_own(estimator.name)
+    if is_elbo and sampling.order == "confidence" and sampling.steps_per_block != 1:
+        ranks.warn(
+            f"Rollouts are sampled in `confidence` order, but {estimator.name} is an ELBO, which describes a random "
+            "order. RL may learn little from that pair. Set sampling.order=random, or estimator=trajectory."
+        )
 
 
 def rl_parts(
@@ -25,56 +60,107 @@ def rl_parts(
     reward_funcs: Any,
     config: DiffusionGRPOConfig,
     train_rows: Sequence[Row],
-    eval_rows: Sequence[Row],
+    eval_sets: Mapping[str, Sequence[Row]],
     lora: Lora,
     tokenizer: Any = None,
 ) -> Parts:
     """Checks the inputs of an RL run, loads its model, and makes what plugs into the loop."""
     if not (rewards := reward_funcs if isinstance(reward_funcs, list | tuple) else [reward_funcs]):
         raise UserError("RL needs a reward. List at least one under `rewards`.")
-    grader = Grader(rewards, config.on_reward_error)
+    grader = Grader(rewards, config.on_reward_error, weights=config.reward_weights)
     grader.check(train_rows)
-    setup = set_up(model, grader, config, train_rows, eval_rows, lora, tokenizer)
-    if lora and (lora.dropout if isinstance(lora, LoraSettings) else lora.lora_dropout):
-        ranks.warn("LoRA dropout stays off in RL: it would move the ratio away from 1 at equal weights.")
-    if (cache := config.sampling.cache) != config.estimator.cache:
-        ranks.warn(
-            f"Rollouts are sampled through the {cache} cache and scored without it, so they are off-policy. "
-            f"Set sampling.cache=exact, or give a block-wise estimator `cache: {cache}`."
-        )
+    dtype = torch.bfloat16 if config.bf16 else None
+    setup = set_up(model, grader, config, train_rows, eval_sets, lora, tokenizer, dropout=False, compute_dtype=dtype)
+    _warn_of_mismatches(config)
 
-    backend, worker = setup.backend, setup.worker
+    backend, worker, section = setup.backend, setup.worker, config.objective
     assert worker is not None
     scorer = make_scorer(backend.policy, config.sampling, config.positions_per_pass, backend.max_over_ranks)
-    in_updates = replace(scorer, recomputed_chunk=backend.recomputed_chunk)
-    objective = PolicyGradient(config.objective, in_updates, setup.meter)
-    if config.objective.kl_weight and lora is None:
-        objective.reference = replace(scorer, model=backend.frozen_copy(lambda: load_again(model)))
+    objective = PolicyGradient(
+        make_loss(section, config.estimator, config.sampling.max_new_tokens),
+        replace(scorer, recomputed_chunk=backend.recomputed_chunk, with_entropies=is_own(section.name)),
+        make_reference(backend, model, lora) if section.kl_weight else None,
+        setup.meter,
+    )
     collector = RolloutCollector(worker, scorer, setup.train_examples, config)
-    evaluator = Evaluator(backend, config, setup.eval_examples, worker)
-    return Parts(setup, collector, objective, evaluator)
+    return Parts(setup, collector, objective, Evaluator(backend, config, setup.eval_sets, worker))
+
+
+def _model_source(model: Any, config: DiffusionGRPOConfig, tokenizer: Any) -> ModelSource:
+    given = config.model_init_kwargs or {}
+    if isinstance(model, str | Path):
+        precision = {} if config.bf16 is None else {"dtype": "bfloat16" if config.bf16 else "float32"}
+        return ModelConfig(name=str(model), **precision | given)
+    if isinstance(model, PreTrainedModel | peft.PeftModel):
+        if hasattr(model, "peft_config"):
+            raise UserError("`model` has an adapter. Pass its base model or the adapter's folder, and a peft_config.")
+        return adopt(model, tokenizer, given)
+    if not isinstance(model, DiffusionLM | ModelConfig):
+        raise UserError(f"`model` is a {type(model).__name__}. Pass a name, a DiffusionLM or a PreTrainedModel.")
+    if given:
+        raise UserError("The model is already loaded, so model_init_kwargs can do nothing. Give them to load_model.")
+    return model
+
+
+def _rows(argument: str, dataset: Any) -> list[Row]:
+    if isinstance(dataset, Mapping):
+        raise UserError(f"{argument} holds {', '.join(map(repr, dataset))}, and no rows. Pass one split of a data set.")
+    rows = list(dataset or ())
+    if not all(isinstance(row, Mapping) for row in rows):
+        raise UserError(f"{argument} must hold rows, which are dicts with a `prompt`.")
+    return rows
+
+
+def _eval_sets(dataset: Any) -> dict[str, list[Row]]:
+    if not isinstance(dataset, Mapping):
+        return {UNNAMED: _rows("eval_dataset", dataset)}
+    sets = {str(name): _rows(f"eval_dataset[{name!r}]", rows) for name, rows in dataset.items()}
+    for name in (name for name, rows in sets.items() if not rows):
+        raise UserError(f"eval_dataset[{name!r}] has no rows. Remove it.")
+    return sets
+
+
+def _with_steps(config: DiffusionGRPOConfig, rows: int) -> DiffusionGRPOConfig:
+    """Turns `num_train_epochs` into `max_steps`."""
+    if config.num_train_epochs is None:
+        return config
+    batches = max(1, ceil(config.num_train_epochs * rows / config.prompts_per_step))
+    return config.model_copy(update={"max_steps": batches * config.objective.updates_per_batch})
 
 
 class DiffusionGRPOTrainer(DiffusionTrainer):
     """Trains a masked diffusion LM with GRPO or one of its relatives.
 
-    `model` is a `DiffusionLM`, a hub id or a folder. `reward_funcs` are functions in TRL's convention, or a recipe's
-    `rewards` entries. The data sets are sequences of rows with a `prompt` column. `train()` writes a run folder, and
-    `policy` is the model being trained.
+    `model` is a hub id, a folder, a `DiffusionLM` or a `PreTrainedModel`. `reward_funcs` are functions in TRL's
+    convention, or a recipe's `rewards` entries. A data set is a sequence of rows with a `prompt` column, and
+    `eval_dataset` may be a dict of them. `train()` writes a run folder, and `policy` is the model being trained.
     """
 
+    @in_python_terms()
     def __init__(
         self,
-        model: ModelSource,
+        model: ModelSource | PreTrainedModel,
         reward_funcs: Any,
         args: DiffusionGRPOConfig | None = None,
         train_dataset: Iterable[Row] = (),
-        eval_dataset: Iterable[Row] | None = None,
+        eval_dataset: Iterable[Row] | Mapping[str, Iterable[Row]] | None = None,
         processing_class: Any = None,
         callbacks: list[TrainerCallback] | None = None,
         peft_config: Lora = None,
+        **others: Any,
     ) -> None:
+        for name in others:
+            raise UserError(f"The trainer has no argument {name}. {INSTEAD.get(name, 'Settings go in `args`.')}")
         if not isinstance(args, DiffusionGRPOConfig | None):
             raise UserError(f"`args` is a {type(args).__name__}. Pass an rl_dlm.DiffusionGRPOConfig.")
-        config, rows = args or DiffusionGRPOConfig(), (list(train_dataset), list(eval_dataset or ()))
-        super().__init__(*rl_parts(model, reward_funcs, config, *rows, peft_config, processing_class), callbacks or ())
+        rows, eval_sets = _rows("train_dataset", train_dataset), _eval_sets(eval_dataset)
+        config = _with_steps(args or DiffusionGRPOConfig(), len(rows))
+        if config.eval_strategy == "no" and any(eval_sets.values()):
+            raise UserError("eval_strategy is 'no', but a run with an eval_dataset evaluates. Remove one of the two.")
+        source = _model_source(model, config, processing_class)
+        parts = rl_parts(source, reward_funcs, config, rows, eval_sets, peft_config, processing_class)
+        super().__init__(*parts, callbacks or ())
+
+    @in_python_terms()
+    def train(self, resume_from_checkpoint: bool | None = False, *, overwrite: bool = False) -> TrainOutput | None:
+        return super().train(resume_from_checkpoint, overwrite=overwrite)

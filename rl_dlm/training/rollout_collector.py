@@ -2,36 +2,59 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl_dlm.episodes import Episode, Example
+from rl_dlm.errors import UserError
 from rl_dlm.estimators.plan import Response
 from rl_dlm.estimators.planning import plan_group
 from rl_dlm.estimators.scorer import Scorer
-from rl_dlm.objectives.advantages import group_advantages, has_spread
-from rl_dlm.objectives.losses import OBJECTIVES
+from rl_dlm.objectives.advantages import batch_advantages, deviation, has_spread
 from rl_dlm.randomness import Key
-from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.training import ranks
-from rl_dlm.training.batch import Batch, Sample
+from rl_dlm.training.batch import Batch, Counts, Sample
 from rl_dlm.training.batch_file import load_groups, save_groups
 from rl_dlm.training.collector import Collector, draw_rows
 from rl_dlm.training.config import DiffusionGRPOConfig
+from rl_dlm.training.dynamic_sampling import kept_groups, next_round_size
 from rl_dlm.training.sampler_gap import SamplerGap
 from rl_dlm.training.worker import Graded, RolloutWorker
 
 IDLE_BATCHES_BEFORE_WARNING = 3
 
 
-def _entropy(rollouts: Sequence[Rollout]) -> dict[str, float]:
+class Group(NamedTuple):
+    episodes: list[Episode]
+    key: Key
+    place: int
+    """Among the groups of all ranks and rounds."""
+
+
+@dataclass
+class Sampled:
+    """All that was sampled for a batch, in one round or several."""
+
+    groups: list[Group] = field(default_factory=list)
+    """This rank's."""
+    graded: Graded = field(default_factory=Graded)
+    rounds: int = 0
+    seconds: dict[str, float] = field(default_factory=lambda: {"seconds/rollout": 0.0, "seconds/reward": 0.0})
+
+    @property
+    def rewards(self) -> np.ndarray:
+        """Those of all ranks, as [groups, group_size], with NaN where there is none."""
+        return np.array([[episode["reward"] for episode in group] for group in self.graded.global_groups], dtype=float)
+
+
+def _entropy(groups: Sequence[Group]) -> dict[str, float]:
     """Returns the mean entropy over the global batch's tokens, if the sampler records it."""
-    own = [(each.entropy, len(each.response_ids)) for each in rollouts if each.entropy is not None]
-    entropies, tokens = np.reshape([pair for pairs in ranks.gather(own) for pair in pairs], (-1, 2)).T
-    return {"entropy": float(np.average(entropies, weights=tokens))} if len(tokens) else {}
+    own = [value for group in groups for episode in group.episodes for value in episode.rollout.entropies]
+    sums = ranks.add_up({"nats": sum(own), "tokens": len(own)})
+    return {"entropy": sums["nats"] / sums["tokens"]} if sums["tokens"] else {}
 
 
 class RolloutCollector(Collector):
@@ -44,76 +67,118 @@ class RolloutCollector(Collector):
         self.objective, self.spec = config.objective, scorer.model.spec
         self.groups: Sequence[list[Sample]] = []
         """This rank's groups of the current batch, without the samples that can have no gradient."""
-        self.normalizer = 1
+        self.counts = Counts(1, 1)
         self.idle_batches = 0
         self.sampler_gap = SamplerGap(worker.backend, scorer, config.sampling.cache, config.estimator.cache)
 
     def batch_for(self, step: int) -> Batch:
         number, staleness = divmod(step, self.objective.updates_per_batch)
         if staleness:
-            return replace(
-                self._current(), staleness=staleness, metrics={"seconds/rollout": 0.0, "seconds/reward": 0.0}
-            )
+            return replace(self._current(), staleness=staleness, metrics=Sampled().seconds)
 
-        indices_and_keys = ranks.shard(draw_rows(self.config, len(self.examples), number))
-        examples, keys = [self.examples[index] for index, _ in indices_and_keys], [key for _, key in indices_and_keys]
-        started = time.perf_counter()
-        rollouts = self.worker.sample(self.config.sampling, examples, keys, self.objective.group_size, grouped=True)
-        sampled = time.perf_counter()
-        graded = self.worker.grade(examples, rollouts)
-        seconds = {"seconds/rollout": sampled - started, "seconds/reward": time.perf_counter() - sampled}
-
-        self.groups = [self._plan(group, key) for group, key in zip(graded.groups, keys, strict=True)]
-        self.normalizer = self._count(graded.groups)
-        gaps = self.sampler_gap([[episode.rollout for episode in group] for group in graded.groups], keys)
-        metrics = self._metrics(graded) | _entropy(rollouts) | gaps | seconds
-        return replace(self._current(), metrics=metrics, records=self._records(graded.groups[:1]))
+        sampled, kept = self._sample(number)
+        advantages, groups = np.zeros(sampled.rewards.shape), [group for group in sampled.groups if kept[group.place]]
+        advantages[kept] = ranks.halting_together(lambda: batch_advantages(sampled.rewards[kept], self.objective))
+        in_loss = [episode for group in groups for episode in group.episodes if self._in_loss(episode)]
+        self.counts, least_entropy = self._count(in_loss), self._least_entropy(in_loss)
+        self.groups = ranks.halting_together(
+            lambda: [self._plan(group, advantages[group.place], least_entropy) for group in groups]
+        )
+        return replace(self._current(), metrics=self._metrics(sampled), records=self._records(sampled, advantages))
 
     def save(self, checkpoint: Path, step: int) -> None:
         if step % self.objective.updates_per_batch:
-            save_groups(checkpoint, self.groups, self.normalizer)
+            save_groups(checkpoint, self.groups, self.counts)
 
     def load(self, checkpoint: Path, step: int) -> None:
         if step % self.objective.updates_per_batch:
-            self.groups, self.normalizer = load_groups(checkpoint, self.spec, self.scorer.model.device)
+            self.groups, self.counts = load_groups(checkpoint, self.spec, self.scorer.model.device)
 
     def _current(self) -> Batch:
-        return Batch([sample for group in self.groups for sample in group], self.normalizer)
+        return Batch([sample for group in self.groups for sample in group], *self.counts)
 
-    def _advantages(self, group: Sequence[Episode]) -> np.ndarray:
-        return group_advantages(np.array([episode.reward for episode in group], dtype=float), self.objective)
+    def _sample(self, number: int) -> tuple[Sampled, np.ndarray]:
+        """Samples and grades batch `number`. Also marks the [groups] that are trained on."""
+        sampled, wanted = Sampled(), self.config.prompts_per_step
+        self._add_round(sampled, number, wanted)
+        if not self.objective.dynamic_sampling:
+            return sampled, np.ones(wanted, bool)
+        while True:
+            kept = kept_groups(sampled.rewards, wanted)
+            if kept.sum() == wanted or sampled.rounds == self.objective.max_sampling_rounds:
+                return sampled, kept
+            self._add_round(sampled, number, next_round_size(kept, wanted))
+
+    def _add_round(self, sampled: Sampled, number: int, prompts: int) -> None:
+        rows = ranks.shard(draw_rows(self.config, len(self.examples), number, sampled.rounds)[:prompts])
+        examples, keys = [self.examples[index] for index, _ in rows], [key for _, key in rows]
+        started = time.perf_counter()
+        rollouts = self.worker.sample(self.config.sampling, examples, keys, self.objective.group_size, grouped=True)
+        sampled.seconds["seconds/rollout"] += time.perf_counter() - started
+        started = time.perf_counter()
+        graded = self.worker.grade(examples, rollouts)
+        sampled.seconds["seconds/reward"] += time.perf_counter() - started
+        earlier = len(sampled.graded.global_groups)
+        sampled.groups += map(Group, graded.groups, keys, ranks.shard(range(earlier, earlier + prompts)))
+        sampled.graded, sampled.rounds = sampled.graded + graded, sampled.rounds + 1
 
     def _in_loss(self, episode: Episode) -> bool:
         return episode.reward is not None and not (self.objective.drop_truncated and episode.rollout.truncated)
 
-    def _plan(self, group: Sequence[Episode], key: Key) -> list[Sample]:
-        advantages = self._advantages(group)
+    def _count(self, episodes: Sequence[Episode]) -> Counts:
+        own = {"completions": len(episodes), "tokens": sum(len(each.rollout.response_ids) for each in episodes)}
+        return Counts(*(max(1, int(count)) for count in ranks.add_up(own).values()))
+
+    def _least_entropy(self, episodes: Sequence[Episode]) -> float | None:
+        """Finds the entropy from which `top_entropy_quantile` keeps a token, over all ranks' tokens."""
+        if (share := self.objective.top_entropy_quantile) == 1:
+            return None
+        entropies = np.concatenate(ranks.gather([value for each in episodes for value in each.rollout.entropies]))
+        return float(np.quantile(entropies, 1 - share)) if len(entropies) else 0.0
+
+    def _plan(self, group: Group, advantages: np.ndarray, least_entropy: float | None) -> list[Sample]:
         wanted = [
-            i for i, each in enumerate(group) if self._in_loss(each) and (advantages[i] or self.objective.kl_weight)
+            index
+            for index, episode in enumerate(group.episodes)
+            if self._in_loss(episode) and (advantages[index] or not self.objective.skips_zero_advantages)
         ]
         if not wanted:
             return []
-        plans = plan_group(self.config.estimator, [Response.from_rollout(self.spec, e.rollout) for e in group], key)
-        return [Sample(plans[index], float(advantages[index])) for index in wanted]
-
-    def _count(self, groups: Sequence[Sequence[Episode]]) -> int:
-        """Counts what the loss is a mean over, on all ranks: completions or their tokens."""
-        lengths = [len(each.rollout.response_ids) for group in groups for each in group if self._in_loss(each)]
-        return max(1, sum(ranks.gather(sum(lengths) if OBJECTIVES[self.objective.name].per_token else len(lengths))))
-
-    def _records(self, groups: Sequence[Sequence[Episode]]) -> list[dict[str, Any]]:
+        rollouts = [episode.rollout for episode in group.episodes]
+        if least_entropy is not None and not rollouts[0].entropies:
+            raise UserError("objective.top_entropy_quantile needs entropies, which this sampler does not record.")
+        plans = plan_group(self.config.estimator, [Response.from_rollout(self.spec, r) for r in rollouts], group.key)
         return [
-            {"split": "train", "prompt": episode.row["prompt"], **episode.record(), "advantage": float(advantage)}
-            for group in groups
-            for episode, advantage in zip(group, self._advantages(group), strict=True)
+            Sample(
+                plans[index],
+                float(advantages[index]),
+                sampler_log_probs=rollouts[index].log_probs if self.objective.sampler_correction else None,
+                high_entropy=None if least_entropy is None else [e >= least_entropy for e in rollouts[index].entropies],
+            )
+            for index in wanted
         ]
 
-    def _metrics(self, graded: Graded) -> dict[str, float]:
-        """Returns the global batch's metrics, and warns once several batches in a row have given no gradient."""
-        rewards = np.array([[episode["reward"] for episode in group] for group in graded.global_groups], dtype=float)
-        no_spread_share = float(np.mean([not has_spread(group) for group in rewards]))
-        all_dropped = self.objective.drop_truncated and graded.metrics["truncated_share"] == 1
-        self.idle_batches = self.idle_batches + 1 if all_dropped or no_spread_share == 1 else 0
+    def _records(self, sampled: Sampled, advantages: np.ndarray) -> list[dict[str, Any]]:
+        return [
+            {"split": "train", "prompt": episode.row["prompt"], **episode.record(), "advantage": float(advantage)}
+            for group in sampled.groups[:1]
+            for episode, advantage in zip(group.episodes, advantages[group.place], strict=True)
+        ]
+
+    def _metrics(self, sampled: Sampled) -> dict[str, float]:
+        """Returns the global batch's metrics. They are of all that was sampled, also of groups that were not kept."""
+        groups, rewards = sampled.groups, sampled.rewards
+        metrics = sampled.graded.metrics | {"reward_std": deviation(rewards)}
+        metrics["no_spread_share"] = float(np.mean([not has_spread(group) for group in rewards]))
+        if self.objective.dynamic_sampling:
+            metrics["sampling_rounds"] = sampled.rounds
+        self._warn_if_idle(metrics)
+        gaps = self.sampler_gap([[e.rollout for e in group.episodes] for group in groups], [g.key for g in groups])
+        return metrics | _entropy(groups) | gaps | sampled.seconds
+
+    def _warn_if_idle(self, metrics: dict[str, float]) -> None:
+        all_dropped = self.objective.drop_truncated and metrics["truncated_share"] == 1
+        self.idle_batches = self.idle_batches + 1 if all_dropped or metrics["no_spread_share"] == 1 else 0
         if self.idle_batches == IDLE_BATCHES_BEFORE_WARNING:
             cause = (
                 "every completion was cut off and dropped. Raise sampling.max_new_tokens"
@@ -122,4 +187,3 @@ class RolloutCollector(Collector):
                 "a partial reward, a higher sampling.temperature or a larger objective.group_size"
             )
             ranks.warn(f"This run is getting no gradient: for {self.idle_batches} batches in a row, {cause}.")
-        return graded.metrics | {"no_spread_share": no_spread_share}

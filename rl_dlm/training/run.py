@@ -4,6 +4,8 @@ import os
 import re
 import time
 from collections.abc import Mapping, Sequence
+from itertools import chain
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +14,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_callback import CallbackHandler
 
 from rl_dlm.errors import UserError
-from rl_dlm.objectives.losses import Loss
+from rl_dlm.objectives.inputs import Loss
 from rl_dlm.section import suggest
 from rl_dlm.training import ranks
 from rl_dlm.training.backend import Backend
@@ -44,7 +46,7 @@ class Run:
         self.control, self.is_in_train = TrainerControl(), False
         self._line: dict[str, Any] = {}  # this step's line of metrics.jsonl
         self._records: list[Mapping[str, Any]] = []
-        self._step_metrics: dict[str, float] = {}
+        self._unreported: list[dict[str, float]] = []  # the steps that callbacks have not heard of
         self._losses: list[float] = []
         os.environ["TENSORBOARD_LOGGING_DIR"] = str(self._folder.path / "tensorboard")
         everyone = [DefaultFlowCallback, *get_reporting_integration_callbacks(self.args.report_to), *callbacks]
@@ -79,22 +81,29 @@ class Run:
     def begin_update(self, batch: Batch) -> None:
         self._batch, self._update_started = batch, time.perf_counter()
         self._sums: dict[str, Tensor] = {}
+        self._failure: str | None = None
 
     def end_micro_batch(self, micro_batch: Batch, loss: Loss) -> None:
         for name, value in {"loss": loss.total, **loss.metrics}.items():
             self._sums[name] = self._sums.get(name, 0) + value.detach().double()
-        if micro_batch.ends_substep and not micro_batch.is_last:
+        self._failure = self._failure or loss.failure
+        if micro_batch.is_last:
+            for failure in filter(None, ranks.gather(self._failure)):
+                raise ranks.Halt(failure)
+        elif micro_batch.ends_substep:
             self.notify("on_substep_end")
 
     def end_step(self, update: Mapping[str, float]) -> None:
         own = {name: total.item() for name, total in self._sums.items()}
         sums, usages = zip(*ranks.gather((own, self._meter.read())), strict=True)
-        means = {name: sum(each[name] for each in sums) / self._batch.normalizer for name in own}
+        names = dict.fromkeys(name for each in sums for name in each)  # a user's loss is not called on an idle rank
+        means = {name: sum(each.get(name, 0) for each in sums) / self._batch.normalizer for name in names}
         seconds = {"seconds/update": time.perf_counter() - self._update_started}
-        self._step_metrics = {"loss": means["loss"], **update, **self._batch.metrics, **means, **seconds}
-        self._step_metrics |= usage_metrics(usages, self._step_metrics)
+        metrics = {"loss": means["loss"], **update, **self._batch.metrics, **means, **seconds}
+        metrics |= usage_metrics(usages, metrics)
+        self._unreported.append(metrics)
         self._losses.append(means["loss"])
-        self._line |= self._step_metrics
+        self._line |= metrics
         self._records += self._batch.records
         self.state.global_step += 1
         self.state.epoch = self.state.global_step / self.state.max_steps
@@ -119,15 +128,22 @@ class Run:
         return summary
 
     def _follow_control(self) -> None:
-        if self.control.should_log and self._step_metrics:
-            metrics, self._step_metrics = self._step_metrics, {}
-            self.log(metrics)
+        if self.control.should_log and self._unreported:
+            self._report_steps()
         if self.control.should_evaluate:
             self._track_best(self.evaluate())
         self.write_line()  # before the checkpoint, which records how long the logs are
         if self.control.should_save:
             self._checkpoints.save()
             self.notify("on_save")
+
+    def _report_steps(self) -> None:
+        """Logs the means since the last report, as TRL does. The line of metrics.jsonl keeps its step's own figures."""
+        steps, self._unreported, line = self._unreported, [], dict(self._line)
+        means = {name: fmean(s[name] for s in steps if name in s) for name in dict.fromkeys(chain(*steps))}
+        self.log(steps[0] if len(steps) == 1 else means | {"learning_rate": steps[-1]["learning_rate"]})
+        if len(steps) > 1:
+            self._line = {name: value for name, value in self._line.items() if name not in means} | line
 
     def write_line(self) -> None:
         """Writes all that was logged in this step as one line of metrics.jsonl, and its samples."""

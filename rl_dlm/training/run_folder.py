@@ -23,10 +23,20 @@ PROGRESS = "progress.json"
 MAY_CHANGE = re.compile(
     r"eval\..*|sampling\.(batch_size|compile|engine|vllm\..*)|model\.(base|device)|training\.(output_dir|max_steps|save_steps|save_total_limit"
     r"|eval_steps|report_to|on_reward_error|gradient_accumulation_steps|activation_checkpointing|positions_per_pass"
-    r"|gather_for_rollouts|merge_for_rollouts)"
+    r"|gather_for_rollouts|merge_for_rollouts|logging_steps|eval_strategy|num_train_epochs)"
 )
 # The keys that an older run's recipe lacks, with what it did without them.
-ADDED_KEYS = {"sampling.compile": False, "estimator.cache": "exact"}
+ADDED_KEYS = {
+    "sampling.compile": False,
+    "estimator.cache": "exact",
+    "objective.dynamic_sampling": False,
+    "objective.max_sampling_rounds": 10,
+    "objective.sapo_temperature_pos": 1.0,
+    "objective.sapo_temperature_neg": 1.05,
+    "objective.top_entropy_quantile": 1.0,
+}
+# A run that was started from Python stores these sections inside `training`.
+_NESTED = re.compile(r"^training\.(?=(sampling|estimator|objective|eval)\.)")
 
 
 def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -34,7 +44,7 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         for name, inner in value.items():
             yield from _flat(inner, f"{key}.{name}" if key else name)
     elif value is not None:
-        yield key, value
+        yield _NESTED.sub("", key), value
 
 
 def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -1,7 +1,7 @@
 """What both trainers do first: check the rows, load the model, make it trainable, and choose the backend."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -30,6 +30,7 @@ from rl_dlm.training.evaluator import NO_VERDICTS, Evaluator
 from rl_dlm.training.flops import FlopCounter
 from rl_dlm.training.objective import Objective
 from rl_dlm.training.process_group import own_device
+from rl_dlm.training.reference import Reference
 from rl_dlm.training.usage import UsageMeter
 from rl_dlm.training.worker import RolloutWorker
 
@@ -44,7 +45,7 @@ class Setup:
     worker: RolloutWorker | None
     """None if there are no rewards."""
     train_examples: list[Example]
-    eval_examples: list[Example]
+    eval_sets: dict[str, list[Example]]
     meter: UsageMeter
 
 
@@ -77,10 +78,14 @@ def _load(settings: ModelConfig) -> DiffusionLM:
     return load_model(**settings.model_dump(exclude={"device"}), device=placement(settings)[0])
 
 
-def load_again(model: ModelSource) -> DiffusionLM:
-    """Makes a second model from the same source."""
+def make_reference(backend: Backend, model: ModelSource, lora: Lora) -> Reference:
+    """Keeps the policy as it is now. Under LoRA that needs no copy."""
     source = _settings(model)
-    return copy.deepcopy(source) if isinstance(source, DiffusionLM) else _load(source)
+
+    def load_again() -> DiffusionLM:
+        return copy.deepcopy(source) if isinstance(source, DiffusionLM) else _load(source)
+
+    return Reference(None if lora else backend.frozen_copy(load_again))
 
 
 def _make_trainable(model: DiffusionLM, lora: Lora, config: TrainingConfig) -> None:
@@ -115,12 +120,18 @@ def set_up(
     grader: Grader | None,
     config: TrainerConfig,
     train_rows: Sequence[Row],
-    eval_rows: Sequence[Row],
+    eval_sets: Mapping[str, Sequence[Row]],
     lora: Lora,
     tokenizer: Any = None,
     trains_backbone: bool = True,
+    dropout: bool = True,
+    compute_dtype: torch.dtype | None = None,
 ) -> Setup:
-    """Refuses what it can before the model is loaded, and the rest before it is changed."""
+    """Refuses what it can before the model is loaded, and the rest before it is changed.
+
+    `dropout` says whether the objective has it on. `compute_dtype` is by default the model's own.
+    """
+    eval_rows = [row for rows in eval_sets.values() for row in rows]
     if not train_rows:
         raise UserError("There are no training rows. Set data.train or data.task.")
     if not eval_rows and (config.eval_steps or config.eval.stop_at_accuracy):
@@ -131,6 +142,7 @@ def set_up(
 
     source = _settings(model)
     device, dtype = placement(source)
+    dtype = compute_dtype or dtype
     if isinstance(source, Weightless):
         args = check_arguments(config, bool(eval_rows), dtype, source.processes)
     else:
@@ -139,13 +151,17 @@ def set_up(
     if policy.device != device and device.type == "cuda":
         policy.to(device)  # a program loaded it on another rank's GPU
     policy.tokenizer = tokenizer or policy.tokenizer
-    train, held_out = (encode_rows(rows, policy.tokenizer, config) for rows in (train_rows, eval_rows))
+    train = encode_rows(train_rows, policy.tokenizer, config)
+    encoded = {name: encode_rows(rows, policy.tokenizer, config) for name, rows in eval_sets.items()}
+    held_out = [example for examples in encoded.values() for example in examples]
     for sampling, examples in ((config.sampling, train), (config.eval.sampling_over(config.sampling), held_out)):
         sampler = make_sampler(policy, sampling)
         for length in {len(example.prompt_ids) for example in examples}:
             sampler.canvas_end(length)  # refuses a canvas that the model has no positions for
     if trains_backbone:
         _make_trainable(policy, lora, config)
+    if not dropout and lora and (lora.dropout if isinstance(lora, LoraSettings) else lora.lora_dropout):
+        ranks.warn("LoRA dropout stays off: the policy would differ from its old or reference self at equal weights.")
 
     # Once, before any step: dropout and users' rewards draw from the global generators.
     (enable_full_determinism if args.full_determinism else set_seed)(config.seed)
@@ -155,4 +171,4 @@ def set_up(
     unmerged = backend.max_over_ranks or getattr(policy.backbone, "is_loaded_in_4bit", False)
     meter = UsageMeter(FlopCounter(policy, config, merges=config.merge_for_rollouts and not unmerged), trains_backbone)
     worker = RolloutWorker(backend, grader, state, meter) if grader else None
-    return Setup(backend, state, worker, train, held_out, meter)
+    return Setup(backend, state, worker, train, encoded, meter)

@@ -4,13 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from rl_dlm.episodes import Example, Row, reference_text
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.plan import Response
 from rl_dlm.estimators.references import reference_response
 from rl_dlm.estimators.scorer import Scorer
+from rl_dlm.methods.method import ObjectiveSection
 from rl_dlm.models.config import TINY, ModelConfig
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.tiny import PIECE, tiny_model, tiny_tokenizer
@@ -21,7 +22,7 @@ from rl_dlm.samplers import make_sampler
 from rl_dlm.training import ranks
 from rl_dlm.training.collector import SupervisedCollector
 from rl_dlm.training.config import SupervisedConfig
-from rl_dlm.training.evaluator import Evaluator
+from rl_dlm.training.evaluator import UNNAMED, Evaluator
 from rl_dlm.training.objective import SupervisedLoss
 from rl_dlm.training.setup import Lora, ModelSource, Parts, placement, set_up
 
@@ -56,12 +57,13 @@ def _responses(sampler: Sampler, examples: Sequence[Example]) -> list[Response]:
     return [response for response in laid_out if response]
 
 
-def _check_dropped(kept: int, given: int, config: SupervisedConfig) -> None:
+def check_dropped(kept: int, given: int, config: SupervisedConfig, unit: str) -> None:
+    """Reports the rows that were too long to lay out. `unit` is what a row holds."""
     limit = f"sampling.max_new_tokens ({config.sampling.max_new_tokens})"
     if not kept:
-        raise UserError(f"Every completion is longer than {limit}. Raise it.")
+        raise UserError(f"Every {unit} is longer than {limit}. Raise it.")
     if kept < given:
-        count = f"{given - kept:,} of {given:,} completions are longer than {limit}"
+        count = f"{given - kept:,} of {given:,} {unit}s are longer than {limit}"
         if config.overlong == "refuse":
             raise UserError(f"{count}. Raise it, or set data.overlong=drop.")
         ranks.warn(f"{count} and are dropped.")
@@ -76,7 +78,7 @@ def supervised_parts(
     lora: Lora,
 ) -> Parts:
     """Checks the inputs of a supervised run, loads its model, and makes the parts that minimise its loss a token."""
-    section = config.objective
+    section = cast(ObjectiveSection | None, config.objective)
     trains_backbone = section is None or section.trains_backbone
     if lora is not None and section and not trains_backbone:
         raise UserError(f"objective: {section.name} leaves the backbone as it is. Remove the `lora` section.")
@@ -84,23 +86,23 @@ def supervised_parts(
     if isinstance(model, ModelConfig) and model.name == TINY:
         model = _tiny_for(model, config, train_rows)
     grader = Grader(rewards, config.on_reward_error) if rewards else None
-    setup = set_up(model, grader, config, train_rows, eval_rows, lora, trains_backbone=trains_backbone)
+    setup = set_up(model, grader, config, train_rows, {UNNAMED: eval_rows}, lora, trains_backbone=trains_backbone)
     backend, policy = setup.backend, setup.backend.policy
     if backend.max_over_ranks and section and not section.runs_sharded:
         raise UserError(f"ZeRO-3 cannot shard this {section.name} objective. Set training.deepspeed=zero2.")
 
     sampler = make_sampler(policy, config.sampling)
     responses = _responses(sampler, setup.train_examples)
-    _check_dropped(len(responses), len(setup.train_examples), config)
+    check_dropped(len(responses), len(setup.train_examples), config, "completion")
     objective_class = section.objective_class() if section else SupervisedObjective
     objective = objective_class(policy, section, config.estimator, config.seed, config.prompts_per_step, responses)
     backend.learning_rates = objective.learning_rates()
     scorer = Scorer(policy, positions_per_pass=config.positions_per_pass, max_over_ranks=backend.max_over_ranks)
-    held_out, losses = _responses(sampler, setup.eval_examples), partial(objective.eval_losses, scorer=scorer)
+    held_out, losses = _responses(sampler, setup.eval_sets[UNNAMED]), partial(objective.eval_losses, scorer=scorer)
     in_updates = replace(scorer, dropout=True, recomputed_chunk=backend.recomputed_chunk)
     return Parts(
         setup,
         SupervisedCollector(responses, config),
         SupervisedLoss(objective, in_updates, setup.meter),
-        Evaluator(backend, config, setup.eval_examples, setup.worker, held_out, losses),
+        Evaluator(backend, config, setup.eval_sets, setup.worker, held_out, losses, sum(map(len, held_out))),
     )

@@ -23,6 +23,7 @@ from rl_dlm.training.progress import ProgressDisplay
 from rl_dlm.training.run import Run
 from rl_dlm.training.run_folder import FINAL, RunFolder
 from rl_dlm.training.setup import Setup
+from rl_dlm.user_functions import name_of
 
 
 class DiffusionTrainer(Run):
@@ -41,7 +42,7 @@ class DiffusionTrainer(Run):
         self._signals, self._display = StopOnSignal(), ProgressDisplay(config.eval_steps)
         self.model, self.processing_class = backend.policy.backbone, backend.policy.tokenizer
         self.accelerator = backend.accelerator
-        self.stored_recipe: Mapping[str, Any] = {"training": config.model_dump(mode="json")}
+        self.stored_recipe: Mapping[str, Any] = {"training": config.model_dump(mode="json", fallback=name_of)}
         """What the run folder records, and a resume is checked against."""
         checkpoints = Checkpoints(RunFolder(config.output_dir), backend, collector, setup.state, self.save_model)
         super().__init__(backend, setup.state, checkpoints, evaluator, setup.meter, [*callbacks, self._signals])

@@ -1,10 +1,9 @@
 """Samples and grades this rank's prompts. The rollouts stay on it, and only their metrics reach other ranks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
-from typing import NamedTuple
 
 from transformers import TrainerState
 
@@ -20,13 +19,23 @@ from rl_dlm.training.guards import naming_memory_keys
 from rl_dlm.training.usage import UsageMeter
 
 
-class Graded(NamedTuple):
-    groups: list[list[Episode]]
+@dataclass(frozen=True)
+class Graded:
+    groups: list[list[Episode]] = field(default_factory=list)
     """This rank's."""
-    global_groups: list[list[EpisodeMetrics]]
+    global_groups: list[list[EpisodeMetrics]] = field(default_factory=list)
     """The metrics of every rank's episodes, in the order of the prompts."""
-    metrics: dict[str, float]
-    """Their means, and those of what the rewards logged."""
+    logs: list[dict[str, float]] = field(default_factory=list)
+    """What the rewards logged, in each call on each rank."""
+
+    def __add__(self, other: "Graded") -> "Graded":
+        return Graded(self.groups + other.groups, self.global_groups + other.global_groups, self.logs + other.logs)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The means over all episodes, and those of the logs."""
+        logged = {name: fmean(each[name] for each in self.logs if name in each) for log in self.logs for name in log}
+        return logged | summarise([each for group in self.global_groups for each in group])
 
 
 @dataclass
@@ -51,6 +60,4 @@ class RolloutWorker:
     def grade(self, examples: Sequence[Example], rollouts: Sequence[Rollout]) -> Graded:
         groups, own_logs = ranks.halting_together(lambda: grade(self.grader, examples, rollouts, self.state))
         global_groups = ranks.unshard([[episode.metrics() for episode in group] for group in groups])
-        logs = ranks.gather(own_logs)
-        logged = {name: fmean(each[name] for each in logs if name in each) for log in logs for name in log}
-        return Graded(groups, global_groups, logged | summarise([each for group in global_groups for each in group]))
+        return Graded(groups, global_groups, ranks.gather(own_logs))

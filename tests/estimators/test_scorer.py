@@ -34,7 +34,7 @@ def one_view_at_a_time(plain, plans, temperature):
 def test_packed_and_chunked_scores_and_gradients_equal_one_pass_a_view(kind, limit, tile, monkeypatch):
     monkeypatch.setattr(block_causal, "TILE_QUERIES", tile)
     model = make_model(kind)
-    rollouts = generate(model, PROMPTS, SamplingConfig(max_new_tokens=10), samples=2)
+    rollouts = generate(model, PROMPTS, SamplingConfig(max_new_tokens=10, threshold=0.9), samples=2)
     names = [name for name in ESTIMATORS if name != "exact"]
     plans = plans_for(model, rollouts) + [plans_for(model, [r], n)[0] for r, n in zip(rollouts, names, strict=False)]
     plain = Plain(model)

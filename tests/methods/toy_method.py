@@ -75,8 +75,8 @@ class BiasedScorer(Scorer):
             torch.from_numpy(np.array(biases, np.float32).reshape(-1, self.model.backbone.config.vocab_size)),
         ]
 
-    def log_probs(self, states, tokens, biases):
-        return (self.model.token_logits(states) + biases).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+    def log_probs(self, logits, tokens, biases):
+        return (logits + biases).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
 
 
 SAMPLED, GAPS = {}, []

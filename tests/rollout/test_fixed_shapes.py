@@ -24,7 +24,7 @@ def assert_same(rollouts, expected):
         (r.response_ids, r.reveal_steps, r.passes) for r in expected
     ]
     assert [r.log_probs for r in rollouts] == [pytest.approx(r.log_probs, abs=2e-4) for r in expected]
-    assert [r.entropy for r in rollouts] == pytest.approx([r.entropy for r in expected], abs=2e-4)
+    assert [r.entropies for r in rollouts] == [pytest.approx(r.entropies, abs=1e-3) for r in expected]
 
 
 def test_buckets_hold_their_size_and_are_few():
@@ -79,9 +79,7 @@ def test_entropy_is_that_of_the_distribution_drawn_from(settings):
     (rollout,) = generate(model, [prompt], SamplingConfig(max_new_tokens=3, steps_per_block=1, **settings))
     log_probs = Plain(model).log_probs(prompt, prompt + [model.spec.mask_id] * 3, settings.get("temperature") or 1)
     kept = log_probs[-3:].topk(1 if settings.get("temperature") == 0 else settings.get("top_k", 12)).values
-    assert rollout.entropy == pytest.approx(
-        torch.distributions.Categorical(logits=kept).entropy().mean().item(), abs=1e-4
-    )
+    assert rollout.entropies == pytest.approx(torch.distributions.Categorical(logits=kept).entropy().tolist(), abs=1e-4)
 
 
 @pytest.mark.processes

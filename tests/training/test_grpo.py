@@ -159,7 +159,7 @@ def test_truncated_completions_can_be_left_out_of_the_loss(tmp_path):
     trainer.train()
     share = metrics(tmp_path)[0]["truncated_share"]
     assert 0 < share < 1
-    assert sum(map(len, trainer._collector.groups)) == trainer._collector.normalizer == round(12 * (1 - share))
+    assert sum(map(len, trainer._collector.groups)) == trainer._collector.counts.completions == round(12 * (1 - share))
 
 
 @pytest.mark.parametrize("cache", ["prefix", "dual"])
@@ -213,7 +213,7 @@ def test_each_family_keeps_its_logits_through_training_saving_and_export(tmp_pat
     ("settings", "message"),
     [
         ({"extra": {"adam_beta": 0.9}}, "Did you mean 'adam_beta"),
-        ({"extra": {"learning_rate": 1}}, "Set training.learning_rate"),
+        ({"extra": {"learning_rate": 1}}, "Set learning_rate"),
         ({"extra": {"num_train_epochs": 1}}, "cannot be set"),
         ({"report_to": "nowhere"}, "not installed"),
         ({"eval_steps": 5}, "held-out rows"),

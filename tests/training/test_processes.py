@@ -14,10 +14,12 @@ import psutil
 import pytest
 import torch
 
+from documented import write_examples
 from rl_dlm import load_model
 from rl_dlm.errors import UserError
 from rl_dlm.training.launch import LAUNCH_FOLDER
 from runs import assert_same_run, faulty, finish, lines, metrics, start, train, weights
+from several_runs import continue_runs
 
 pytestmark = pytest.mark.processes
 
@@ -25,6 +27,7 @@ pytestmark = pytest.mark.processes
 STEADY = "training.extra.adam_epsilon=1e-4"
 BIDIRECTIONAL = ["model.name={workshop}/bidirectional", "training.positions_per_pass=40"]
 IDLE_RANK = "training.prompts_per_step=1"
+PAIRS = ["data.columns={{chosen: completion, rejected: prompt}}"]
 CACHED = ["sampling.cache=dual", "estimator.name=trajectory", "estimator.cache=dual"]
 
 
@@ -73,6 +76,7 @@ def assert_gone(processes):
         ("train", [*BIDIRECTIONAL, *CACHED], ["training.deepspeed={zero3}", "training.gather_for_rollouts=false"]),
         ("sft", ["objective=multi_tf"], ["training.deepspeed={zero3}", "training.gradient_accumulation_steps=2"]),
         ("sft", [BIDIRECTIONAL[0], "objective=dsl", IDLE_RANK], ["training.deepspeed={zero3}"]),
+        ("sft", ["objective=vrpo", "lora=null", *PAIRS], ["training.deepspeed={zero3}"]),
     ],
     ids=[
         "ddp-idle-rank",
@@ -85,6 +89,7 @@ def assert_gone(processes):
         "zero3-cached",
         "zero3-sft",
         "zero3-dsl",
+        "zero3-vrpo",
     ],
 )
 def test_two_processes_give_the_weights_of_one(workshop, tmp_path, zero3, verb, common, spread):
@@ -102,6 +107,54 @@ def test_two_processes_give_the_weights_of_one(workshop, tmp_path, zero3, verb, 
     torch.testing.assert_close(
         *(load_model(tmp_path / name / "final").logits(ids) for name in ("two", "one")), atol=1e-3, rtol=0
     )
+
+
+def test_own_functions_and_dynamic_sampling_on_two_processes(workshop, tmp_path):
+    mine, recipe = write_examples(tmp_path), workshop / "recipe.yaml"
+    (tmp_path / "rare.py").write_text("def rare(completions, **_): return [text[:1] == '1' for text in completions]")
+    on_policy = ["objective={group_size: 3}", "training.extra.optim=sgd", "training.learning_rate=1"]
+    own = [*on_policy, f"objective.name={mine}:reinforce", f"sampling.order={mine}:leftmost"]
+    dynamic = [STEADY, f"rewards=[{tmp_path}/rare.py:rare]", "estimator=trajectory", "objective.dynamic_sampling=true"]
+    dynamic += ["objective.loss_type=dapo", "objective.scale_rewards=batch", "objective.top_entropy_quantile=0.5"]
+    bonus = [*on_policy, f"objective.name={mine}:with_bonus", IDLE_RANK]
+    runs = [
+        ("own", [*own, "training.gradient_accumulation_steps=2"]),
+        ("bonus", bonus),
+        ("dynamic", dynamic),
+        ("resumed", [*dynamic, "training.max_steps=1"]),
+        ("resumed", dynamic),
+    ]
+    continue_runs(
+        2, [[recipe, f"training.output_dir={tmp_path / name}", "data.eval=null", *each] for name, each in runs]
+    )
+
+    assert_same_run(tmp_path / "resumed", tmp_path / "dynamic")
+    assert metrics(tmp_path / "dynamic")[0]["sampling_rounds"] > 1
+    for name, alone in {
+        "own": [*on_policy, "sampling.order=left_to_right"],
+        "bonus": bonus,
+        "dynamic": dynamic,
+    }.items():
+        one = train(workshop, tmp_path / f"{name}-alone", "data.eval=null", *alone)
+        torch.testing.assert_close(weights(tmp_path / name / "final"), weights(one / "final"), atol=2e-5, rtol=0)
+        if name != "own":
+            assert metrics(tmp_path / name) == [pytest.approx(line, rel=1e-3, abs=1e-5) for line in metrics(one)]
+
+
+def test_under_zero3_a_loss_that_fails_on_one_rank_stops_all_and_saves(workshop, tmp_path, zero3):
+    (tmp_path / "late.py").write_text(
+        "import os\n"
+        "calls = []\n"
+        "def late(batch):\n"
+        "    calls.append(1)\n"
+        "    assert os.environ['RANK'] == '0' or len(calls) < 5, 'no luck'\n"
+        "    return batch.new.sum_by_plan(batch.new.entropies)\n"
+    )
+    settings = [f"objective.name={tmp_path}/late.py:late", f"training.deepspeed={zero3}", "training.save_steps=100"]
+    settings += ["training.gradient_accumulation_steps=2", "--processes=2"]
+    _, errors = finish(launch(workshop, tmp_path / "run", *settings), 1)
+    assert "late.py:late raised AssertionError in late.py, line 5: no luck" in errors
+    assert [path.name for path in tmp_path.glob("run/checkpoint-*")] == ["checkpoint-2"]
 
 
 def test_bfloat16_under_zero_keeps_updates_below_its_resolution(workshop, tmp_path):

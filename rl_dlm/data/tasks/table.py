@@ -7,6 +7,7 @@ from rl_dlm.data.tasks.grammar import Grammar
 from rl_dlm.data.tasks.gsm8k import GSM8K
 from rl_dlm.data.tasks.math import Math
 from rl_dlm.data.tasks.motif import Motif
+from rl_dlm.data.tasks.preference import Preference
 from rl_dlm.data.tasks.running_sum import RunningSum
 from rl_dlm.data.tasks.sorting import Sorting
 from rl_dlm.data.tasks.sudoku import Sudoku
@@ -19,9 +20,12 @@ TASKS: dict[str, type[Task]] = {
     "sudoku": Sudoku,
     "code": Code,
     "text": Text,
+    "preference": Preference,
     "running_sum": RunningSum,
     "sorting": Sorting,
     "grammar": Grammar,
     "motif": Motif,
 }
 GENERATED_TASKS = [name for name, task in TASKS.items() if issubclass(task, GeneratedTask)]
+WITHOUT_ROWS = (None, "text", "preference")
+"""The values of `data.task` that bring no rows of their own."""

@@ -61,13 +61,12 @@ class PathScorer(Scorer):
         )
         return [*super().targets(plans), *more]
 
-    def log_probs(self, states: Tensor, *targets: Tensor) -> Tensor:
+    def log_probs(self, logits: Tensor, *targets: Tensor) -> Tensor:
         if self.sde is None:
-            return super().log_probs(states, *targets)
+            return super().log_probs(logits, *targets)
         tokens, moves, steps = targets
-        logits = self.model.token_logits(states)
         mean = mean_code(logits, Converter.of(self.model).codes, self.sde.support)
         variance = eta_of(self.sde) ** 2 * steps.masked_fill(steps == 0, 1)
         distance = (moves - steps[:, None] * mean).square().sum(1)
         density = -(distance / variance + moves.shape[1] * (2 * math.pi * variance).log()) / 2
-        return torch.where(steps > 0, density, self._token_log_probs(logits, tokens))
+        return torch.where(steps > 0, density, super().log_probs(logits, tokens))

@@ -27,11 +27,11 @@ def _ids(config: Config, key: str) -> list[int]:
 class _Tokens:
     """Finds the ids of the mask token and the stop tokens in a checkpoint's tokenizer and configs."""
 
-    def __init__(self, folder: Path, config: Config, family: Family, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, folder: Path | None, config: Config, family: Family, tokenizer: PreTrainedTokenizerBase) -> None:
         self.family, self.tokenizer = family, tokenizer
-        self.configs = (read_json(folder / "generation_config.json", optional=True), config)
+        self.configs = (read_json(folder / "generation_config.json", optional=True) if folder else {}, config)
         # Where the files spell one id in two ways, as SDAR's do, the declared id is the trained one.
-        self.vocabulary = tokenizer.get_vocab() | declared_ids(folder)
+        self.vocabulary = tokenizer.get_vocab() | (declared_ids(folder) if folder else {})
         self.template = str(tokenizer.chat_template or "")
 
     def named(self, token: str | int, key: str) -> int:
@@ -88,7 +88,7 @@ def _special_ids(settings: ModelConfig, saved: DiffusionSpec | None, tokens: _To
 def describe(
     settings: ModelConfig,
     saved: DiffusionSpec | None,
-    folder: Path,
+    folder: Path | None,
     config: Config,
     family: Family,
     tokenizer: PreTrainedTokenizerBase | None,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 from pydantic import ValidationError
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.adapters import merge_adapter
@@ -151,6 +151,20 @@ def find_files(settings: ModelConfig, check_base: bool = True) -> ModelFiles:
     return ModelFiles(named, full, adapters, record, config, find_family(config), stock_config(config))
 
 
+def source_of(found: ModelFiles, backbone: PreTrainedModel) -> Source:
+    """Records that the backbone has the weights of these files."""
+    full, name = found.full, found.full.hub_id or str(found.full.folder)
+    return Source(
+        base=Base(name=name, commit=full.commit, fingerprint=files_fingerprint(full.weight_files())),
+        merged_adapters=tuple(
+            {name: (adapter / name).read_bytes() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
+            for adapter in found.adapters
+        ),
+        authors_files=(full if found.family.published else Checkpoint(full.folder / AUTHORS_FOLDER)).small_files(),
+        loaded_fingerprint=fingerprint(backbone.parameters()),
+    )
+
+
 def _load(settings: ModelConfig) -> DiffusionLM:
     device, found = choose_device(settings.device), find_files(settings)
     named, full, adapters, family = found.named, found.full, found.adapters, found.family
@@ -163,14 +177,6 @@ def _load(settings: ModelConfig) -> DiffusionLM:
     for adapter in adapters:
         backbone = merge_adapter(backbone, adapter)
 
-    source = Source(
-        base=Base(name=backbone.name_or_path, commit=full.commit, fingerprint=files_fingerprint(files)),
-        merged_adapters=tuple(
-            {name: (adapter / name).read_bytes() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)} for adapter in adapters
-        ),
-        authors_files=(full if family.published else Checkpoint(full.folder / AUTHORS_FOLDER)).small_files(),
-        loaded_fingerprint=fingerprint(backbone.parameters()),
-    )
-    model = DiffusionLM(backbone, tokenizer, spec, source)
+    model = DiffusionLM(backbone, tokenizer, spec, source_of(found, backbone))
     model.set_extra_weights(read_extra_weights(named.folder) or read_extra_weights(full.folder, files))
     return model.eval()

@@ -22,6 +22,7 @@ from rl_dlm.training.dry_run.meta_backend import MetaBackend
 from rl_dlm.training.dry_run.meta_device import LiveBytes
 from rl_dlm.training.dry_run.workload import MicroBatch, Shards, Workload
 from rl_dlm.training.usage import GB
+from rl_dlm.user_functions import is_own
 
 NF4_BYTES = 0.5 + 4 / 64  # four bits, and a float32 scale for every 64 weights
 # The optimisers whose state is counted by making a step. Any other but an 8-bit one counts as AdamW.
@@ -96,7 +97,7 @@ class MemoryEstimate:
         held["weights"] -= sum(_quantised(self.policy)) * (self.size - NF4_BYTES)
         if self.processes > 1 and not self.backend.deepspeed:
             held["gradients"] *= 2  # DDP's buckets
-        if getattr(self.parts.objective, "reference", None):
+        if self.workload.reference_passes and self.workload.objective.reference.frozen:
             held["reference"] = held["weights"]
         return held
 
@@ -111,6 +112,8 @@ class MemoryEstimate:
     def _sampling(self, sampling: SamplingConfig, prompts: Sequence[list[int]], samples: int) -> float:
         if not prompts:
             return 0
+        if is_own(sampling.order):  # it may read values, which are not there
+            sampling = sampling.model_copy(update={"order": "entropy"})
         sampler = make_sampler(self.policy, sampling)
         # The widest pass is among the first two, or with a cache the one that opens the second block.
         has_cache = self.policy.spec.block_causal or sampling.cache != "exact"

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rl_dlm.data.config import SourceConfig
+from rl_dlm.data.tasks.table import WITHOUT_ROWS
 from rl_dlm.models.checkpoints.weightless import Unavailable, Weightless
 from rl_dlm.models.config import TINY
 from rl_dlm.objectives.config import ObjectiveConfig
@@ -41,7 +42,8 @@ def placeholder_rows(recipe: Recipe, rows: Rows | None, model: Weightless) -> Ro
         length = max(1, min(length, room - (shapes.spec.block_size or 0)))
     held_out = len(rows[1]) if rows else sum(map(_held_out_guess, recipe.data.sources))
     train, rng = recipe.training.prompts_per_step, np.random.default_rng(0)
-    made = [{"prompt": ids, "completion": ""} for ids in rng.integers(10, size=(train + held_out, length)).tolist()]
+    replies = dict.fromkeys(("completion", "chosen", "rejected"), "")
+    made = [{"prompt": ids, **replies} for ids in rng.integers(10, size=(train + held_out, length)).tolist()]
     return made[:train], made[train:]
 
 
@@ -50,4 +52,4 @@ def _held_out_guess(source: SourceConfig) -> int:
         return source.max_eval_rows
     if source.evaluates_on == "validation" and source.holdout:
         return source.holdout
-    return HELD_OUT_GUESS if source.eval or source.task not in (None, "text") else 0
+    return HELD_OUT_GUESS if source.eval or source.task not in WITHOUT_ROWS else 0

@@ -23,7 +23,7 @@ from rl_dlm.terminal import printable
 from rl_dlm.training.dry_run.memory import MemoryEstimate
 from rl_dlm.training.dry_run.meta_device import LiveBytes
 from rl_dlm.training.dry_run.placeholders import placeholder_recipe, placeholder_rows
-from rl_dlm.training.dry_run.workload import RlWorkload, Workload
+from rl_dlm.training.dry_run.workload import workload_of
 from rl_dlm.training.from_recipe import Rows, Verb, check_folder, make_parts
 from rl_dlm.training.setup import Parts, require_verdicts
 
@@ -54,7 +54,7 @@ def dry_run_report(
         if parts.setup.worker:
             parts.setup.worker.grader.close()
         parts.setup.backend.prepare()
-        workload = (RlWorkload if verb == "train" else Workload)(parts, processes)
+        workload = workload_of(parts, processes)
         lengths = [len(example.prompt_ids) for example in parts.setup.train_examples]
         report["prompt_tokens"] = {"mean": round(fmean(lengths), 1), "longest": max(lengths), "of_data": has_prompts}
         report["memory_gb"] = MemoryEstimate(workload, live).gigabytes()
@@ -113,6 +113,8 @@ def _rough(recipe: Recipe, parts: Parts) -> list[str]:
         notes.append("A method's sampler: its FLOPs, and the scoring of its rollouts, count as the block sampler's.")
     if any(sampling.engine == "vllm" for sampling in samplings):
         notes.append("The vLLM server: it was not contacted, and its memory and FLOPs are left out.")
+    if getattr(recipe.objective, "dynamic_sampling", False):
+        notes.append("Dynamic sampling: its further rounds are left out of the time.")
     return notes
 
 

@@ -1,6 +1,7 @@
 """Chooses the few rows that stand for a run when it is sized, and makes up their longest rollouts."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -54,5 +55,7 @@ def longest_rollout(sampler: Sampler, prompt: list[int]) -> Rollout:
         end = min(start + size, canvas_end)
         counts = step_count(np.array(end - start), len(per_block), per_block)
         steps += (steps[-1] + 1 + per_block.repeat(counts))[: end - max(start, len(prompt))].tolist()
-    ids = [sampler.spec.stop_ids[0]] * (canvas_end - len(prompt))
-    return Rollout(prompt, ids, "", True, ids, steps[1:], [-1.0] * len(ids), size, len(ids), steps[-1] + 1)
+    word = min(set(range(len(sampler.spec.stop_ids) + 2)) - {sampler.spec.mask_id, *sampler.spec.stop_ids})
+    ids = [word] * (canvas_end - len(prompt))
+    rollout = Rollout(prompt, ids, "", True, ids, steps[1:], [-1.0] * len(ids), size, len(ids), steps[-1] + 1)
+    return replace(rollout, entropies=[1.0] * len(ids), fallbacks=[True] * len(ids))

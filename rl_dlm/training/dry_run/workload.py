@@ -5,12 +5,15 @@ from dataclasses import dataclass, fields, replace
 from math import ceil
 from typing import Any, NamedTuple, cast
 
+from torch import Tensor
+
 from rl_dlm.estimators.chunking import checkpointing_saving, chunk, count_positions
 from rl_dlm.estimators.packing.canvases import CanvasPacking
 from rl_dlm.estimators.packing.table import packing_of
 from rl_dlm.estimators.plan import Plan, Response
 from rl_dlm.estimators.planning import plan_group
 from rl_dlm.estimators.scorer import Scorer
+from rl_dlm.objectives.inputs import LossInputs, Metrics
 from rl_dlm.objectives.supervised import Item
 from rl_dlm.rollout.config import SamplingConfig
 from rl_dlm.samplers import make_sampler
@@ -18,6 +21,8 @@ from rl_dlm.training.batch import Batch, Sample
 from rl_dlm.training.collector import SupervisedCollector
 from rl_dlm.training.config import DiffusionGRPOConfig, TrainerConfig
 from rl_dlm.training.dry_run.row_choice import dealt, heaviest, longest_rollout, shards, typical
+from rl_dlm.training.preference import PreferenceCollector
+from rl_dlm.training.rollout_collector import RolloutCollector
 from rl_dlm.training.setup import Parts
 
 Shards = Sequence[Sequence[Any]]
@@ -28,7 +33,7 @@ EVAL_PASSES = 3
 UNEVEN_ITEMS = 1024
 
 
-def _keyed(responses: Sequence[Response]) -> list[Item]:
+def _keyed(responses: Sequence[Any]) -> list[Item]:
     return [(response, (0, 1, row)) for row, response in enumerate(responses)]
 
 
@@ -72,8 +77,9 @@ class Workload:
         self.config, self.objective = cast(TrainerConfig, setup.backend.config), cast(Any, self.parts.objective)
         self.policy, self.counter = setup.backend.policy, setup.meter.counter
         self.eval_sampling = self.config.eval.sampling_over(self.config.sampling)
-        self.held_out = [example.prompt_ids for example in setup.eval_examples] if setup.worker else []
+        self.held_out = [example.prompt_ids for example in self.parts.evaluator.examples] if setup.worker else []
         self.group_size = self.updates_per_batch = 1
+        self.reference_passes = int(getattr(self.objective, "reference", None) is not None)
 
     def batches(self) -> tuple[Shards, Shards]:
         """Returns the shards that are trained on before the optimiser has a state, and those after.
@@ -97,8 +103,8 @@ class Workload:
 
     def eval_items(self) -> list[Item]:
         """Returns the heaviest held-out responses whose loss is taken at once, up to a few passes' worth."""
-        responses = self.parts.evaluator.responses
-        items = _keyed(heaviest(dealt(responses, self.processes), self.config.sampling.batch_size, _tokens))
+        references = dealt(self.parts.evaluator.references, self.processes)
+        items = _keyed(heaviest(references, self.config.sampling.batch_size, self._length))
         return items[: sum(self.objective.micro_batch_sizes(items)[:EVAL_PASSES])]
 
     def largest_micro_batches(self, batches: Shards) -> list[MicroBatch]:
@@ -121,11 +127,11 @@ class Workload:
         for items in steps:
             split = Batch(items, 1).split(self.config.gradient_accumulation_steps, self.objective.micro_batch_sizes)
             parts = [list(micro_batch.items) for micro_batch in split if micro_batch.items]
-            found += [MicroBatch(part, list(map(self._plan, part)), len(parts) == 1) for part in parts]
+            found += [MicroBatch(part, self._plans_of(part), len(parts) == 1) for part in parts]
         return found
 
-    def _plan(self, item: Any) -> Plan:
-        return self.objective.objective.typical_plan(item)
+    def _plans_of(self, items: Sequence[Any]) -> list[Plan]:
+        return list(map(self.objective.objective.typical_plan, items))
 
     @property
     def _rows(self) -> Sequence[Any]:
@@ -145,13 +151,16 @@ class Workload:
         return step | {"evaluation": evaluation, "run": config.max_steps * step["step"] + evaluations * evaluation}
 
     def _step_flops(self) -> tuple[float, float]:
-        plans = list(map(self._plan, _keyed(typical(self._rows, _tokens))))
-        return 0.0, self.counter.of_update(plans) * self.config.prompts_per_step / len(plans)
+        items = _keyed(typical(self._rows, self._length))
+        plans = self._plans_of(items)
+        flops = self.counter.of_update(plans) + self.reference_passes * self.counter.of_scoring(plans)
+        return 0.0, flops * self.config.prompts_per_step / len(items)
 
     def _eval_flops(self) -> float:
-        responses = self.parts.evaluator.responses
-        plans = list(map(self._plan, _keyed(typical(responses, _tokens))))
-        losses = self.counter.of_scoring(plans) * len(responses) / max(1, len(plans))
+        references = self.parts.evaluator.references
+        items = _keyed(typical(references, self._length))
+        scoring = (1 + self.reference_passes) * self.counter.of_scoring(self._plans_of(items))
+        losses = scoring * len(references) / max(1, len(items))
         sampling = self._flops_a_prompt(self.eval_sampling, self.held_out, self.config.eval.samples)
         return losses + sampling * len(self.held_out)
 
@@ -159,6 +168,20 @@ class Workload:
         sampler, chosen = make_sampler(self.policy, sampling), typical(prompts, len)
         groups = ([longest_rollout(sampler, prompt)] * samples for prompt in chosen)
         return sum(self.counter.of_rollouts(group, sampling) for group in groups) / max(1, len(chosen))
+
+
+class PreferenceWorkload(Workload):
+    """The work of a run on preference pairs."""
+
+    def _plans_of(self, items: Sequence[Any]) -> list[Plan]:
+        return [plan for item in items for plan in self.objective.plans(item)]
+
+    @property
+    def _rows(self) -> Sequence[Any]:
+        return cast(PreferenceCollector, self.parts.collector).pairs
+
+    def _length(self, row: Any) -> int:
+        return sum(map(_tokens, row))
 
 
 class RlWorkload(Workload):
@@ -172,8 +195,7 @@ class RlWorkload(Workload):
         self.prompts = [example.prompt_ids for example in self.parts.setup.train_examples]
         self.updates_per_batch = min(self.rl.updates_per_batch, config.max_steps)
         # A method's scorer needs what its own sampler recorded, which a made-up rollout lacks.
-        scorers = {name: _plain(scorer) for name, scorer in vars(self.objective).items() if isinstance(scorer, Scorer)}
-        self.objective = replace(self.objective, **scorers)
+        self.objective = replace(self.objective, scorer=_plain(self.objective.scorer), loss=_any_loss)
 
     def rollout_prompts(self, batches: Shards) -> list[list[int]]:
         return heaviest(batches, ceil(self.config.sampling.batch_size / self.group_size), len)
@@ -193,8 +215,8 @@ class RlWorkload(Workload):
             largest += [_of_plans(shorter)] if (shorter := _cut(last[0], limit)) else []
         return largest
 
-    def _plan(self, item: Sample) -> Plan:
-        return item.plan
+    def _plans_of(self, items: Sequence[Sample]) -> list[Plan]:
+        return [item.plan for item in items]
 
     @property
     def _rows(self) -> Sequence[Any]:
@@ -214,10 +236,21 @@ class RlWorkload(Workload):
     def _step_flops(self) -> tuple[float, float]:
         prompts, count = typical(self.prompts, len), self.config.prompts_per_step
         plans, updates = self._plans(prompts), self.updates_per_batch
-        reference = self.counter.of_scoring(plans) / updates if self.rl.kl_weight else 0
+        reference = self.reference_passes * self.counter.of_scoring(plans) / updates
         rollout = self._flops_a_prompt(self.config.sampling, self.prompts, self.group_size) * count / updates
         return rollout, (self.counter.of_update(plans) + reference) * count / len(prompts)
 
 
+def _any_loss(batch: LossInputs) -> tuple[Tensor, Metrics]:
+    """Stands in for the recipe's loss, whose own tensors are small. A user's may read values, which are not there."""
+    scores = batch.new
+    return scores.total() + (0 if scores.entropies is None else scores.sum_by_plan(scores.entropies)), {}
+
+
 def _plain(scorer: Scorer) -> Scorer:
     return Scorer(**{field.name: getattr(scorer, field.name) for field in fields(Scorer)})
+
+
+def workload_of(parts: Parts, processes: int) -> Workload:
+    kinds: dict[type, type[Workload]] = {RolloutCollector: RlWorkload, PreferenceCollector: PreferenceWorkload}
+    return kinds.get(type(parts.collector), Workload)(parts, processes)

@@ -79,7 +79,7 @@ def denoise(canvases: Sequence[Canvas], logits: Tensor) -> None:
     token, log_prob, confidence, priority, entropy = (
         values.view_as(masked) for values in draw(logits, token_noise.flatten(), config)
     )
-    priority = {"random": order_noise, "left_to_right": -places.float()}.get(config.order, priority)
+    priority = {"random": order_noise, "left_to_right": -places.float()}.get(str(config.order), priority)
     counts = step_count(np.array(size), config.steps_per_block or size, np.array([c.block_step for c in canvases]))
     chosen = highest(priority.masked_fill(forced, torch.inf), masked, torch.from_numpy(counts).to(logits.device))
     if config.threshold is not None:

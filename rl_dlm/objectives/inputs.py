@@ -1,0 +1,47 @@
+"""What a loss is given, and what it returns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rl_dlm.estimators.scorer import Scores
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """Some completions of a batch, scored under the policy as it is, as it sampled them, and as it was at step 0."""
+
+    new: Scores
+    old: Scores
+    reference: Scores | None
+    advantages: Tensor  # [completions]
+    completion_count: int
+    """Of the global batch, as is `token_count`."""
+    token_count: int
+    sampler_log_probs: Tensor | None = None  # [completions, length], for objective.sampler_correction
+    high_entropy: Tensor | None = None  # [completions, length], for objective.top_entropy_quantile
+
+
+Metrics = Mapping[str, Tensor]
+LossFunction = Callable[[LossInputs], tuple[Tensor, Metrics]]
+"""Returns a loss and metrics for each completion. The loop averages them over the global batch."""
+
+
+class Loss(NamedTuple):
+    """A loss and its metrics, each summed over a micro-batch."""
+
+    total: Tensor
+    metrics: Metrics
+    failure: str | None = None
+    """Why a user's loss gave none. The run stops once all ranks have made their backward passes."""
+
+    @classmethod
+    def summed(cls, losses: Tensor, metrics: Metrics) -> "Loss":
+        return cls(losses.sum(), {name: values.sum() for name, values in metrics.items()})
+
+
+def token_mean(sums: Tensor, batch: LossInputs) -> Tensor:
+    """Rescales [completions] sums over tokens, so that their mean over the global batch is a mean over its tokens."""
+    return sums * (batch.completion_count / batch.token_count)

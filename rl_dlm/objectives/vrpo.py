@@ -1,0 +1,29 @@
+"""VRPO's loss on preference pairs."""
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from rl_dlm.estimators.scorer import Scores
+from rl_dlm.objectives.inputs import Metrics
+from rl_dlm.objectives.vrpo_config import VrpoConfig
+
+
+def _accuracy(lead: Tensor) -> Tensor:
+    return (1 + lead.detach().sign()) / 2  # a tie counts as a half
+
+
+def vrpo(new: Scores, reference: Scores, config: VrpoConfig) -> tuple[Tensor, Metrics]:
+    """Returns a loss and metrics for each pair. The plans alternate between a chosen and a rejected response.
+
+    A plan holds all of its response's draws, so they are averaged inside the sigmoid, and the reference shares them.
+    """
+    elbo = new.total()
+    # Subtracted token by token, the margin is exactly 0 at equal weights, in whatever order a device adds up.
+    gain = new.with_log_probs(new.log_probs - reference.log_probs).total()
+    margin = config.beta * (gain[0::2] - gain[1::2])
+    loss = -logsigmoid(margin) - config.sft_weight * elbo[0::2] / new.lengths[0::2]
+    return loss, {
+        "margin": margin,
+        "preference_accuracy": _accuracy(margin),
+        "likelihood_accuracy": _accuracy(elbo[0::2] - elbo[1::2]),
+    }

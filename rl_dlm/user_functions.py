@@ -1,0 +1,101 @@
+"""Loads, names and calls a user's own estimator, loss, advantage or unmasking order."""
+
+import inspect
+import traceback
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Annotated, Any, get_type_hints
+
+from pydantic import BaseModel, SkipValidation, ValidationError, create_model
+
+from rl_dlm.errors import UserError
+from rl_dlm.rewards.plugins import load_function
+from rl_dlm.section import Section, explain, suggest
+
+Function = Callable[..., Any]
+Choice = Annotated[str | Function, SkipValidation]
+"""A built-in name, `file.py:name`, `package.module:name`, or in Python a callable. `check_choice` validates it."""
+
+
+@cache
+def _load(reference: str, working_folder: Path) -> Function:
+    """Loads a function once, so that editing its file does not change a run that is under way."""
+    return load_function(reference)
+
+
+def is_own(choice: Choice) -> bool:
+    return callable(choice) or ":" in choice
+
+
+def function_of(choice: Choice) -> Function:
+    return choice if callable(choice) else _load(choice, Path.cwd())
+
+
+def name_of(choice: Any) -> str:
+    """Returns a name for messages and for the run folder, which is the same in every process."""
+    if isinstance(choice, str):
+        return choice
+    if isinstance(choice, partial):
+        plain = (f"{key}={value!r}" for key, value in choice.keywords.items() if isinstance(value, str | int | float))
+        return f"{name_of(choice.func)}({', '.join(plain)})"
+    return getattr(choice, "__qualname__", type(choice).__qualname__)
+
+
+def check_choice(kind: str, choice: Any, built_in: Collection[str]) -> Choice:
+    """Returns a built-in name or a function that loads, and raises a ValueError for anything else."""
+    if callable(choice) or (isinstance(choice, str) and ":" in choice):
+        function_of(choice)
+    elif not isinstance(choice, str) or choice not in built_in:
+        raise ValueError(f"unknown {kind} {choice!r}.{suggest(str(choice), built_in)} Your own is written file.py:name")
+    return choice
+
+
+def options_model(function: Function, inputs: int) -> type[BaseModel]:
+    """Makes a section of a function's options: its parameters after the first `inputs`."""
+    parameters = list(inspect.signature(function).parameters.values())[inputs:]
+    hints: dict[str, Any] = {}
+    with suppress(NameError, TypeError):  # an annotation that is only for a type checker, or a callable object
+        hints = get_type_hints(function, include_extras=True)
+    fields: dict[str, Any] = {
+        p.name: (hints.get(p.name, Any), ... if p.default is p.empty else p.default)
+        for p in parameters
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    }
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    return create_model("Options", __base__=_AnyOptions if takes_any else _Options, **fields)
+
+
+class _Options(Section, arbitrary_types_allowed=True):
+    pass
+
+
+class _AnyOptions(_Options, extra="allow"):
+    pass
+
+
+def resolve_options(name: str, model: type[BaseModel], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns every option of the function `name`, or raises a ValueError that names a wrong one."""
+    try:
+        return dict(model(**given))
+    except ValidationError as error:
+        raise ValueError(f"options of {name}: {explain(error, model)}") from None
+
+
+def call(kind: str, choice: Choice, /, *inputs: Any, **options: Any) -> Any:
+    """Calls a user's function. An exception becomes an error that names the function and the line."""
+    try:
+        return function_of(choice)(*inputs, **options)
+    except Exception as error:
+        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+            raise
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        own = [frame for frame in frames if frame.filename == frames[0].filename]
+        where = f" in {Path(own[-1].filename).name}, line {own[-1].lineno}" if own else ""
+        raise UserError(f"The {kind} {name_of(choice)} raised {type(error).__name__}{where}: {error}") from error
+
+
+def describe_result(value: Any) -> str:
+    """Says what a function returned, for an error about its shape."""
+    return f"the shape {list(value.shape)}" if hasattr(value, "shape") else f"{value!r:.60}"
