@@ -1,7 +1,7 @@
 """RL on a pretrained model: SmolLM2-135M-Instruct learns to sort five digits, from a warm start on the format alone.
 
-Every arm starts from one warm start, and gets the same prompts and as many rollouts. The test problems' digits are in no
-training problem, in any order. A second start continues the first, and the summary is of all runs that have ended.
+Every arm starts from one warm start, and gets the same prompts and as many rollouts. No test problem's digits are in
+training, in any order. A second start continues the first, and the summary is of all runs that have ended.
 """
 
 import json
