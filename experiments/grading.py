@@ -1,11 +1,12 @@
 """Measures the graders: their agreement with public benchmarks, their counts on LLaDA's generations, and their speed.
 
-    python experiments/grading.py DATA [--only agreement llada speed] [--output runs/grading]
+    python experiments/grading.py DATA [--only agreement harder llada speed] [--output runs/grading]
 
 docs/rewards.md lists the files that DATA must hold.
 """
 
 import argparse
+import ast
 import json
 import logging
 import re
@@ -19,7 +20,7 @@ from statistics import median
 from typing import Any
 
 from rl_dlm.data.files import read_rows
-from rl_dlm.rewards.answers import final_answer
+from rl_dlm.rewards.answers import final_answer, last_box
 from rl_dlm.rewards.config import RewardConfig
 from rl_dlm.rewards.grader import Grader
 from rl_dlm.rewards.workers import cores
@@ -56,6 +57,33 @@ def agreement(data: Path) -> Row:
         "mbpp_sanitized": passes("code", mbpp, [row["code"] for row in mbpp]),
         "mbpp_full": passes("code", full_mbpp, [row["code"] for row in full_mbpp]),
     }
+
+
+def harder(data: Path) -> Row:
+    """Checks KodCode's pytest files on their solutions, and whether golds from physics and contests equal themselves."""
+    kodcode = read_rows(data / "kodcode/Verified_*_Complete.json")
+    solutions = [row["response"] for row in kodcode]
+    minerva = [last_box(row["solution"]).text for row in read_rows(data / "minerva_math/test.jsonl")]
+    olympiad = [row["final_answer"][0] for row in read_rows(data / "olympiadbench/test.jsonl")]
+    result = {
+        "kodcode": passes("code", kodcode, solutions),
+        "kodcode_emptied": passes("code", kodcode, list(map(emptied, solutions))),
+    }
+    for name, golds in (("minerva", minerva), ("olympiadbench", olympiad)):
+        boxes = [rf"\boxed{{{gold.strip('$')}}}" for gold in golds]
+        result[name] = passes("math", [{"answer": gold} for gold in golds], boxes)
+        result[f"{name}_against_the_next_gold"] = passes(
+            "math", [{"answer": gold} for gold in golds], [*boxes[1:], boxes[0]]
+        )
+    return result
+
+
+def emptied(source: str) -> str:
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            node.body = [ast.Pass()]
+    return ast.unparse(tree)
 
 
 def generations(data: Path, task: str) -> list[Row]:
@@ -130,7 +158,7 @@ def speed(data: Path) -> Row:
 
 
 def main() -> None:
-    parts = {"agreement": agreement, "llada": llada, "speed": speed}
+    parts = {"agreement": agreement, "harder": harder, "llada": llada, "speed": speed}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

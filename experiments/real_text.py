@@ -52,7 +52,7 @@ def recipe_file(experiment: Experiment, method: str) -> Path:
 
 
 def correction(experiment: Experiment, file: Path, run: Path, seed: int) -> Row:
-    reports = evaluate(load_recipe(file, [f"training.seed={seed}"]), run / "eval", str(run / "final"))
+    reports = evaluate(load_recipe(file, [f"training.seed={seed}"]), run / "eval", [str(run / "final")])
     return {
         row["role"]: {key: row[key] for key in row if key.startswith(("fix", "clean", "corrected"))} for row in reports
     }

@@ -1,25 +1,36 @@
 """Finds the final answer in a completion. Every reward uses these rules, and each takes linear time."""
 
 import re
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 _SPECIAL_TOKEN = re.compile(r"<\|[\w-]{1,40}\|>|</s>")
-_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s{0,9}\{| (-?\d+(?:\.\d+)?))")
+_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s{0,9}\{|(?: {1,9}|(?=[\\\d]))([^$\s][^$\n]{0,80}(?=\$)|[^$\s]{1,80}))")
+_PROSE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2}")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _TAG = re.compile(r"<(/?)answer>", re.IGNORECASE)
 _MARKER = re.compile(
     r"^[ \t]{0,9}(?-i:A):"
     r"|(?<!#)####(?![ \t*]{0,9}(?:#|[a-z]{2,30}[ :*]|\d+\. \S))"  # a Markdown heading is no answer
     r"|\b(?:the|my|our) (?:final |correct )?answer is\b[*:]{0,3}"
-    r"|(?:^[ \t*#]{0,9}|\bfinal )answer\*{0,2}:",
+    r"|(?:^[ \t*#]{0,9}|\bfinal |[.,;!>][ *]{0,3}|\b(?=(?-i:A)))answer\*{0,2}:",
     re.IGNORECASE | re.MULTILINE,
 )
 _NEGATED_OR_HYPOTHETICAL = re.compile(
     r"(?:\b(?:if|whether|unless|suppose|assume|doubt|not|never)|n't)\b[^.,;:!?\n]*\Z", re.IGNORECASE
 )
-_SENTENCE_END = re.compile(r"\n|[.](?:\s|$)|,? (?:because|since|which|as)\b")
+_SENTENCE_END = re.compile(
+    r"\n|[.](?:\s|$)|(?<=[*$])!|,? (?:because|since|which|as)\b"
+    r"|,\s(?:so|and we|thus|hence)\b(?=[^\d\n]{0,200}(?:[.\n]|$))"  # unless it goes on to another number
+)
 _DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
-_PLACEHOLDERS = ("...", "…", r"\dots", r"\ldots")
+_PLACEHOLDERS = ("", "...", "…", r"\dots", r"\ldots")
+_MAX_STATEMENTS, _MAX_SENTENCE = 20, 2100
+_MATHS = re.compile(r"[\d$√π∞½]|\\[a-zA-Z(\[]|^\W*[A-Za-z]\W*$|[A-Za-z)] ?[+*/^=] ?[A-Za-z(]|\b\w ?- ?\w\b")
+_WORD_FOR_A_VALUE = re.compile(
+    r"yes|no|none|true|false|undefined|impossible|infinit[ey]|zero|one|two|three|four|five|six|seven|eight|nine|ten"
+)
+_REMARK = re.compile(r"correct|right|valid|verified|confirmed|unique|above|below|boxed|consistent|reasonable|final")
 
 
 class Answer(NamedTuple):
@@ -35,10 +46,12 @@ def without_special_tokens(text: str) -> str:
 
 
 def last_box(text: str) -> Answer | None:
-    """Finds the last `\\boxed{}`, other than an echo of the prompt's `\\boxed{...}`."""
+    """Finds the last `\\boxed{}`, other than an empty one or an echo of the prompt's `\\boxed{...}`."""
     for box in reversed(list(_BOX.finditer(text))):
-        if box[1]:
-            return Answer(box[1], box.end(), boxed=True)
+        if box[1]:  # without braces
+            if not _PROSE.search(box[1]):
+                return Answer(box[1].strip().rstrip(".,"), box.end(), boxed=True)
+            continue
         depth = 1
         for brace in _BRACE.finditer(text, box.end()):
             depth += {"{": 1, "}": -1}.get(brace[0], 0)
@@ -74,21 +87,36 @@ def marked_answer(text: str) -> Answer | None:
     return inner._replace(end=tag.end) if inner else tag
 
 
-def stated_answer(text: str) -> Answer | None:
-    """Finds the sentence after the last `A:`, `####` or "the answer is", unless it is negated or hypothetical."""
-    markers = list(_MARKER.finditer(text))
-    if not markers:
-        return None
-    start, end = markers[-1].span()
-    if "answer is" in markers[-1][0].lower() and _NEGATED_OR_HYPOTHETICAL.search(text[max(0, start - 80) : start]):
-        return None
-    rest = text[end:].lstrip(" \t\r\n*:")
-    display = _DISPLAY.match(rest)
-    sentence = display[0] if display else _SENTENCE_END.split(rest, maxsplit=1)[0]
-    return Answer(sentence.strip(), len(text) - len(rest) + len(sentence))
+def _statements(text: str, after: int) -> Iterator[Answer]:
+    """Yields the sentence after each `A:`, `####` or "the answer is", last first, unless negated or hypothetical."""
+    for marker in reversed(list(_MARKER.finditer(text, after))[-_MAX_STATEMENTS:]):
+        start, end = marker.span()
+        if "answer is" in marker[0].lower() and _NEGATED_OR_HYPOTHETICAL.search(text[max(0, start - 80) : start]):
+            continue
+        window = text[end : end + _MAX_SENTENCE]
+        rest = window.lstrip(" \t\r\n*:")
+        display = _DISPLAY.match(rest)
+        sentence = display[0] if display else _SENTENCE_END.split(rest, maxsplit=1)[0]
+        yield Answer(sentence.strip(), end + len(window) - len(rest) + len(sentence))
 
 
-def final_answer(text: str) -> Answer | None:
-    """Finds the answer to grade: the last marked one, or else the last stated one."""
+def replaces(statement: str, earlier: str) -> bool:
+    """Whether a later "the answer is" states a value, or withdraws the earlier one. A remark does neither."""
+    words = statement.strip(" *!\"'").lower()
+    if words.startswith("not "):
+        return bool(earlier) and earlier in statement
+    if words in ("wrong", "incorrect") or _WORD_FOR_A_VALUE.fullmatch(words):
+        return True
+    if _MATHS.search(statement):
+        return "\\boxed" not in statement  # a box there is empty, or it would be the last box
+    return words.isalpha() and not _REMARK.fullmatch(words) and not re.search(r"\d", earlier)
+
+
+def final_answer(text: str, is_answer: Callable[[str, str], bool] = replaces) -> Answer | None:
+    """Finds the last answer that states a value, whatever its marker. `is_answer` judges a statement, as `replaces`."""
     text = without_special_tokens(text)
-    return marked_answer(text) or stated_answer(text)
+    answer = marked_answer(text)
+    for statement in reversed(list(_statements(text, answer.end if answer else 0))):
+        if answer is None or is_answer(statement.text, answer.text):
+            answer = statement
+    return answer

@@ -1,6 +1,6 @@
 """The base classes of rewards. A reward takes a batch of completions, and gives an outcome for each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -76,6 +76,8 @@ class TaskGrader(Reward, Generic[Problem]):
 
     columns: ClassVar[str]
     """The columns that the grader reads, as error messages name them."""
+    peers: Collection[str] = ()
+    """The names of the run's other rewards."""
 
     def read(self, row: Row) -> Problem | None:
         """Reads a row's problem, or returns None if it lacks the columns. Raises RewardError if they are malformed."""
@@ -114,6 +116,9 @@ class TaskGrader(Reward, Generic[Problem]):
         return outcomes
 
     def _problem(self, row: Row) -> Problem | None:
-        if _GRADER_OF_TASK.get(str(row.get("task")), self.name) != self.name:
-            return None
-        return self.read(row)
+        return None if self.leaves_to(row) else self.read(row)
+
+    def leaves_to(self, row: Row) -> str | None:
+        """Returns the other grader that a row's `task` names. A grader of no task yields only to one in the run."""
+        owner = _GRADER_OF_TASK.get(str(row.get("task")), self.name)
+        return owner if owner != self.name and (self.name in _GRADER_OF_TASK or owner in self.peers) else None

@@ -71,6 +71,8 @@ class Grader:
             raise RewardError(f"on_error is {on_error!r}: choose 'stop' or 'skip'.")
         self._stop = on_error == "stop"
         self._rewards: dict[str, tuple[Reward, float]] = {}
+        self.choices: list[Any] = []
+        """Each reward's name or callable, as it was given."""
         self._warn, self._warned = warn, set[str]()
         if weights is not None and len(weights) != len(rewards):
             raise RewardError(
@@ -83,6 +85,8 @@ class Grader:
                 "The speed reward is paid on correct answers, in a run that has a task's grader too. Add one."
             )
         for reward, weight in built:
+            if isinstance(reward, TaskGrader):
+                reward.peers = [other.name for other, _ in built]
             name, copies = reward.name, 1
             while name in self._rewards:
                 copies += 1
@@ -96,6 +100,7 @@ class Grader:
             raise RewardError(explain(error)) from None
         if weight is not None and config.weight != 1:
             raise RewardError("A reward has a `weight`, and reward_weights gives it another. Keep one.")
+        self.choices.append(config.name)
         reward: Reward
         match config.name:
             case "math":
@@ -121,6 +126,10 @@ class Grader:
         return reward, config.weight if weight is None else weight
 
     @property
+    def names(self) -> list[str]:
+        return list(self._rewards)
+
+    @property
     def gives_verdicts(self) -> bool:
         """Whether any reward says that a completion is right or wrong, which accuracy needs."""
         return any(isinstance(reward, TaskGrader) for reward, _ in self._rewards.values())
@@ -136,6 +145,10 @@ class Grader:
             return
         needs = "; ".join(f"{grader.name} needs {grader.columns}" for grader in graders)
         if not any(any(applies[grader]) for grader in graders):
+            if owner := graders[0].leaves_to(rows[0]):
+                raise RewardError(
+                    f"These rows' `task` column gives them to the {owner} reward. List that one, or rename the column."
+                )
             columns = excerpt(list(dict.fromkeys(key for row in rows for key in row)), 300)
             raise RewardError(
                 f"No row has the columns of its reward: {needs}. The columns are {columns}. "
@@ -149,12 +162,16 @@ class Grader:
             *(each for reward, each in applies.items() if not isinstance(reward, FormatReward | SpeedReward)),
             strict=True,
         )
-        for number, (row, rewards) in enumerate(zip(rows, found, strict=True), 1):
-            if each_row and not any(rewards):
+        ungraded = [number for number, rewards in enumerate(found, 1) if each_row and not any(rewards)]
+        for number in ungraded:
+            # Published files in verl's layout have a few empty golds, which their users cannot fill in.
+            if "reward_model" not in (row := rows[number - 1]):
                 raise RewardError(
                     f"No reward applies to row {number} ({needs}): {excerpt(dict(row))}. "
                     "Fill in the row, remove it, or add the reward of its task."
                 )
+        if ungraded:
+            logger.warning("%d rows have no gold, and are left out. The first is row %d.", len(ungraded), ungraded[0])
 
     def grade(
         self,

@@ -52,4 +52,6 @@ def _completion(row: Row, location: str) -> str:
             return str(text)
         case [*_, {"content": str(text)}]:
             return text
+        case [*_, {"content": list(parts)}] if all(isinstance(part, dict) and "text" in part for part in parts):
+            return "".join(part["text"] for part in parts)
     raise RewardError(f"{location}: `completion` is {excerpt(row['completion'])}, not text or a chat.")

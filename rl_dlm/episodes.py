@@ -1,5 +1,6 @@
 """Encodes rows as prompts, and grades rollouts into episodes. Training and evaluation share this one path."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,10 +8,14 @@ from typing import Any, NamedTuple
 from rl_dlm.data.config import PromptConfig
 from rl_dlm.data.lengths import fitting
 from rl_dlm.errors import UserError
+from rl_dlm.logs import LOSS_METRICS, OWN_COLUMNS, without_clashes
 from rl_dlm.rewards.grader import Grader
-from rl_dlm.rollout.prompts import encode_prompt
+from rl_dlm.rollout.prompts import encode_prompts, reply_header
 from rl_dlm.rollout.rollout import Rollout
 
+logger = logging.getLogger(__name__)
+
+MAX_LOGGED_CELL = 100_000  # characters
 Row = Mapping[str, Any]
 EpisodeMetrics = dict[str, float | None]
 
@@ -45,10 +50,12 @@ class Episode:
         }
 
     def record(self) -> dict[str, Any]:
-        """Returns what logs and saved generations say of it, beside the row."""
+        """Returns its row and its grades, as saved generations have them. `rl-dlm score` can grade that again."""
         note = {"note": self.note} if self.note else {}
         return {
-            **self.extras,
+            "prompt": self.row["prompt"],
+            **{name: cell for name, cell in self.row.items() if name not in self.extras and name != "note"},
+            **without_clashes(self.extras, OWN_COLUMNS, "extra"),
             "completion": self.rollout.text,
             "reward": self.reward,
             "rewards": self.rewards,
@@ -57,11 +64,34 @@ class Episode:
             **note,
         }
 
+    def sample(self, split: str) -> dict[str, Any]:
+        """Returns its line of samples.jsonl. A run writes many, so they leave out a row's largest cells."""
+        large = {name for name, cell in self.row.items() if name != "prompt" and len(str(cell)) > MAX_LOGGED_CELL}
+        left_out = large - {"completion"} | {"split", "step"}
+        return {"split": split} | {name: value for name, value in self.record().items() if name not in left_out}
 
-def as_model_prompt(prompt: Any, tokenizer: Any, chat: bool | None) -> Any:
-    if chat is None:
-        chat = getattr(tokenizer, "chat_template", None) is not None
-    return [{"role": "user", "content": prompt}] if chat and prompt and isinstance(prompt, str) else prompt
+
+def as_model_prompts(prompts: Sequence[Any], tokenizer: Any, chat: bool | None) -> list[Any]:
+    """Wraps plain prompts as user messages, if `chat` asks for that. By default, those that are rendered stay."""
+    has_template = getattr(tokenizer, "chat_template", None) is not None
+    if not (has_template if chat is None else chat):
+        return list(prompts)
+    wrapped = [isinstance(prompt, str) and bool(prompt) for prompt in prompts]
+    header = reply_header(tokenizer) if has_template and any(wrapped) else None
+    rendered = [
+        plain and header is not None and header in prompt for plain, prompt in zip(wrapped, prompts, strict=True)
+    ]
+    if any(rendered):
+        outcome = "data.chat=true wraps them a second time" if chat else "they are not wrapped again"
+        logger.warning(
+            "%d prompts already hold the chat template, and %s. data.chat=false takes every prompt as it stands.",
+            sum(rendered),
+            outcome,
+        )
+    return [
+        [{"role": "user", "content": prompt}] if plain and (chat or not done) else prompt
+        for prompt, plain, done in zip(prompts, wrapped, rendered, strict=True)
+    ]
 
 
 def reference_text(row: Row) -> str | None:
@@ -72,11 +102,11 @@ def reference_text(row: Row) -> str | None:
 
 
 def encode_rows(rows: Sequence[Row], tokenizer: Any, config: PromptConfig) -> list[Example]:
-    examples = []
     for number, row in enumerate(rows, 1):
         if row.get("prompt") is None:
             raise UserError(f"Row {number} has no `prompt`. Its columns are: {', '.join(row)}.")
-        examples.append(Example(row, encode_prompt(tokenizer, as_model_prompt(row["prompt"], tokenizer, config.chat))))
+    prompts = as_model_prompts([row["prompt"] for row in rows], tokenizer, config.chat)
+    examples = list(map(Example, rows, encode_prompts(tokenizer, prompts)))
     lengths = [len(example.prompt_ids) for example in examples]
     return [examples[index] for index in fitting(lengths, config.max_prompt_tokens, config.overlong)]
 
@@ -103,7 +133,9 @@ def grade(
         )
         for index, (row, rollout) in enumerate(zip(rows, rollouts, strict=True))
     ]
-    return [episodes[first : first + size] for first in range(0, len(episodes), size)], grades.metrics
+    return [episodes[first : first + size] for first in range(0, len(episodes), size)], without_clashes(
+        grades.metrics, LOSS_METRICS, "extra"
+    )
 
 
 def summarise(episodes: Sequence[EpisodeMetrics]) -> dict[str, float]:

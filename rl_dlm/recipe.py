@@ -23,7 +23,7 @@ from rl_dlm.rollout.config import SamplingConfig
 from rl_dlm.rollout.rollout import Cache
 from rl_dlm.section import Section, explain, suggest
 from rl_dlm.training.config import DiffusionGRPOConfig, SupervisedConfig, TrainingConfig
-from rl_dlm.training.run_folder import RunFolder
+from rl_dlm.training.run_folder import EVAL_ROWS, FINAL, RunFolder, is_from_python
 from rl_dlm.user_functions import check_choice
 
 BUNDLED = Path(recipes.__file__).parent
@@ -241,6 +241,8 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """Loads a recipe by path or bundled name. Paths count from its folder; in an override, from the working one."""
     path = _find(str(name))
     tree = _read(path)
+    if is_from_python(tree):
+        raise UserError(f"{path} is of a run that Python started. `rl-dlm eval` reads it, and its script resumes it.")
     if path.parent == BUNDLED and "cache" in tree.get("estimator", {}):
         overrides = [*overrides, *_other_cache(deepcopy(tree), overrides)]
     return _build(tree, overrides, str(name))
@@ -259,10 +261,39 @@ def load_recipe_to_resume(name: str, overrides: Sequence[str]) -> tuple[Recipe, 
         if text.partition("=")[0] in ("training", "training.output_dir"):
             _override(tree, text)
     output_dir = _build(tree, (), name).training.output_dir
-    if (stored := RunFolder(output_dir).stored_recipe()) is None or "model" not in (tree := _read(stored)):
+    if (stored := RunFolder(output_dir).stored_recipe()) is None or is_from_python(tree := _read(stored)):
         return load_recipe(name, overrides), None
+    RunFolder(output_dir).read_recipe()  # refuses one that is damaged
     tree["training"]["output_dir"] = output_dir  # the folder may have been moved
     return _build(tree, overrides, str(stored)), stored
+
+
+def _from_python(tree: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Rewrites what a run from Python has stored as a recipe to evaluate, with nothing that only training reads."""
+    given = tree["training"]
+    training = {key: given[key] for key in ("seed", "on_reward_error")} | {"output_dir": str(folder)}
+    data = {key: given[key] for key in PromptConfig.model_fields}
+    if (folder / EVAL_ROWS).exists():
+        data |= {"eval": str(folder / EVAL_ROWS), "prefill": True}
+    sections = {"sampling": given["sampling"], "eval": given["eval"], "training": training, "data": data}
+    return sections | {"model": tree.get("model", str(folder / FINAL)), "rewards": tree.get("rewards")}
+
+
+def load_recipe_to_evaluate(name: str, overrides: Sequence[str]) -> Recipe:
+    """Loads a recipe for a command that does not train. That may be the one of a run that Python started."""
+    path = _find(name)
+    if not is_from_python(tree := _read(path)):
+        return load_recipe(name, overrides)
+    recipe = _from_python(tree, path.absolute().parent)
+    given = {text.partition("=")[0].partition(".")[0] for text in overrides}
+    if "eval" not in recipe["data"] and "data" not in given:
+        raise UserError(f"{path} is of a run from Python that stored no held-out rows. Add data.eval=FILE.")
+    if not recipe["rewards"] and "rewards" not in given:
+        raise UserError(
+            f"{path} is of a run from Python whose reward functions another process cannot load. "
+            "Put them in a file of their own, and add rewards='[file.py:function]'."
+        )
+    return _build(recipe, overrides, name)
 
 
 def load_recipe_or_model(source: str, overrides: Sequence[str]) -> Recipe:

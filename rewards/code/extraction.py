@@ -1,10 +1,11 @@
-"""Extracts the program from a completion. The code is never renamed, filtered or trimmed."""
+"""Extracts the program from a completion. Its code is never renamed or trimmed."""
 
 import re
 import textwrap
 from collections.abc import Sequence
 
 from ..answers import last_tag, without_special_tokens
+from .helpers import helpers_for
 
 _FENCE = re.compile(r"```+[ \t]*([\w+#-]*)[ \t]*$")
 _PYTHON = ("", "py", "python", "python3")
@@ -36,13 +37,20 @@ def defines(code: str, name: str) -> bool:
     return re.search(pattern, code, re.MULTILINE) is not None
 
 
-def find_program(text: str, names: Sequence[str]) -> str:
+def find_program(text: str, names: Sequence[str]) -> tuple[str, str]:
+    """Returns the helpers that the program takes from the text's other code blocks, and the program."""
+    text = without_special_tokens(text).replace("\r\n", "\n")
+    blocks = fenced_blocks(text)
+    program = _main_block(text, blocks, names)
+    own = textwrap.dedent(program)
+    return helpers_for(own, [each for each in map(textwrap.dedent, blocks) if each != own], names), program
+
+
+def _main_block(text: str, blocks: Sequence[str], names: Sequence[str]) -> str:
     """Returns the last code block that defines a tested name, since a usage example often follows it.
 
     Failing that, it returns the last block, or the whole text.
     """
-    text = without_special_tokens(text).replace("\r\n", "\n")
-    blocks = fenced_blocks(text)
     for block in reversed(blocks):
         if any(defines(textwrap.dedent(block), name) for name in names):
             return textwrap.dedent(block)
@@ -57,11 +65,11 @@ def find_program(text: str, names: Sequence[str]) -> str:
     return tag.text if tag and re.search(r"(?m)^<answer>", text) else text
 
 
-def assemble(code: str, stub: str, entry_point: str) -> list[str]:
+def assemble(helpers: str, code: str, stub: str, entry_point: str) -> list[str]:
     """Returns the sources to run in turn. With a stub, the code is either a whole function or the stub's body."""
     if not stub:
-        return [textwrap.dedent(code) if code.lstrip("\n").startswith((" ", "\t")) else code]
+        return [helpers, textwrap.dedent(code) if code.lstrip("\n").startswith((" ", "\t")) else code]
     if defines(code, entry_point):
-        return [stub, code]
+        return [stub, helpers, code]
     indented = code.lstrip("\n").startswith((" ", "\t"))
-    return [stub + (code if indented else textwrap.indent(code, "    "))]
+    return [helpers, stub + (code if indented else textwrap.indent(code, "    "))]

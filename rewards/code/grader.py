@@ -45,8 +45,8 @@ class CodeGrader(TaskGrader[Tests]):
         self._pool.close()
 
 
-def _job(tests: Tests, code: str) -> dict[str, Any]:
-    return tests._asdict() | {"sources": [tests.imports, *assemble(code, tests.stub, tests.entry_point)]}
+def _job(tests: Tests, program: tuple[str, str]) -> dict[str, Any]:
+    return tests._asdict() | {"sources": [tests.imports, *assemble(*program, tests.stub, tests.entry_point)]}
 
 
 def _outcome(reply: dict[str, Any] | None) -> Outcome:

@@ -1,36 +1,49 @@
-"""Reads the tests of a row: assert strings, HumanEval, MBPP, or stdin/stdout cases."""
+"""Reads the tests of a row: asserts, pytest or unittest files, HumanEval, MBPP, or cases of inputs and outputs."""
 
 import ast
 import builtins
 import re
 import sys
 import textwrap
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from ..cells import Row, cell, parse_cell
 from ..errors import RewardError, excerpt
+from .cases import Case, call_cases, function_name, stream_cases, unpacked
 from .extraction import fenced_blocks
+from .syntax import bound_names, parse
 
-TEST_COLUMNS = ("tests", "test_list", "test", "test_cases", "input_output", "verification_info")
-_INPUT_KEYS = ("input", "inputs", "stdin")
-_OUTPUT_KEYS = ("output", "outputs", "stdout", "expected_output", "expected")
+_SOURCE_COLUMNS = ("tests", "test_list", "test", "test_code", "test_cases", "input_output", "verification_info")
+_PACKED_COLUMNS = ("public_test_cases", "private_test_cases")
+_OUTPUT_COLUMNS = ("outputs", "stdout", "expected_output", "test_output")
+TEST_COLUMNS = (*_SOURCE_COLUMNS, *_PACKED_COLUMNS, *_OUTPUT_COLUMNS)
+SOLUTION = "solution"
+"""The module as which tests may import the program."""
+# Problems from contest sites take these for granted, in their starter code too.
+_CONTEST_MODULES = ("typing", "collections", "itertools", "functools", "heapq", "bisect", "math", "builtins")
+_CONTEST_IMPORTS = (
+    "".join(f"from {name} import *\n" for name in _CONTEST_MODULES) + "import " + ", ".join(_CONTEST_MODULES)
+)
+_PYTEST_HOOKS = re.compile(r"(setup|teardown)_(module|function)|(setUp|tearDown)Module")
 # What tests often use without importing it. The program must not be the one to supply it.
 _USUAL_IMPORTS = {
     "np": "import numpy as np",
     "numpy": "import numpy",
+    "pytest": "import pytest",
     "isclose": "from math import isclose",
     "deepcopy": "from copy import deepcopy",
     "Decimal": "from decimal import Decimal",
     **{name: f"from collections import {name}" for name in ("OrderedDict", "defaultdict", "deque")},
+    **{name: f"from typing import {name}" for name in ("Any", "Dict", "List", "Optional", "Set", "Tuple", "Union")},
 }
 
 
 class Tests(NamedTuple):
-    """A row's tests, as the judge runs them. Either `cases` or `tests` is set."""
+    """A row's tests, as the judge runs them. One of `cases`, `calls` and `tests` is set."""
 
     cases: tuple[tuple[str, str], ...] = ()
     tests: str = ""
@@ -38,18 +51,25 @@ class Tests(NamedTuple):
     """The names that the tests take from the program."""
     prelude: str = ""
     """Trusted imports and helpers, run before the tests."""
-    unittest: bool = False
+    framework: str = ""
+    """`unittest` or `pytest`, if one of them must run the tests."""
     imports: str = ""
     stub: str = ""
     """The start of the program, which a HumanEval prompt gives."""
     entry_point: str = ""
+    calls: str = ""
+    """The cases of the function `entry_point`, as JSON."""
+    must_call: bool = False
+    """Whether the tests are written to call the program, so that a run in which they do not has checked nothing."""
 
 
 def read_tests(row: Row) -> Tests | None:
     """Reads a row's tests, or returns None if it has none. Raises RewardError if they are malformed."""
-    tests = parse_cell(cell(row, *TEST_COLUMNS), objects=True)
-    if tests is None and cell(row, "outputs", "stdout", "expected_output") is not None:
-        tests = {key: parse_cell(value, objects=True) if key.endswith("puts") else value for key, value in row.items()}
+    tests = parse_cell(cell(row, *_SOURCE_COLUMNS), objects=True)
+    if not tests and cell(row, *_PACKED_COLUMNS) is not None:
+        tests = [case for column in _PACKED_COLUMNS for case in unpacked(cell(row, column))]
+    if not tests and cell(row, *_OUTPUT_COLUMNS) is not None:
+        tests = {key: parse_cell(v) if re.search("puts$|^test_.*put$", key) else v for key, v in row.items()}
     if tests is None:
         return None
     if isinstance(tests, Mapping):
@@ -57,7 +77,7 @@ def read_tests(row: Row) -> Tests | None:
     if not isinstance(tests, str | list | tuple) or not tests:
         raise RewardError(f"its tests are {excerpt(tests)}. Give assert statements, or inputs with their outputs.")
     if not isinstance(tests, str) and all(isinstance(case, Mapping) for case in tests):
-        return Tests(cases=tuple(pair for case in tests for pair in _read_cases(case)))
+        return _of_cases(tests, row)
     entry_point = str(cell(row, "entry_point") or "").strip()
     return _analyse(
         f"{_source(cell(row, 'test_setup_code'))}\n{_source(tests)}".lstrip("\n"),
@@ -74,85 +94,110 @@ def _source(value: Any) -> str:
     return "\n".join(textwrap.dedent(part.replace("\r\n", "\n")) for part in parts)
 
 
-def _read_cases(case: Mapping[str, Any]) -> list[tuple[str, str]]:
-    given, expected = (
-        next((case[key] for key in keys if case.get(key) is not None), None) for keys in (_INPUT_KEYS, _OUTPUT_KEYS)
-    )
-    if case.get("fn_name"):
-        raise RewardError("its tests call `fn_name`. Write them as assert statements.")
-    if not isinstance(expected, list):
-        given, expected = ["" if given is None else given], [expected]
-    if not isinstance(given, list) or len(given) != len(expected) or not expected or None in expected:
-        raise RewardError(f"each test case needs one `input` and one `output`, unlike {excerpt(dict(case))}.")
-    return [(_stream(stdin), _stream(stdout)) for stdin, stdout in zip(given, expected, strict=True)]
-
-
-def _stream(value: Any) -> str:
-    return ("\n".join(map(str, value)) if isinstance(value, list) else str(value)).replace("\r\n", "\n")
+def _of_cases(cases: Sequence[Case], row: Row) -> Tests:
+    if name := function_name(cases, row):
+        return Tests(calls=call_cases(cases), entry_point=name, names=("Solution", name), imports=_CONTEST_IMPORTS)
+    return Tests(cases=stream_cases(cases))
 
 
 def _prompt_text(prompt: Any) -> str:
     return str(prompt[-1].get("content", "")) if isinstance(prompt, list) and prompt else str(prompt or "")
 
 
-def _parse(source: str) -> ast.Module:
-    with warnings.catch_warnings(action="ignore"):  # such as invalid escapes, which benchmarks are full of
-        return ast.parse(source)
-
-
 @lru_cache(maxsize=4096)
 def _analyse(source: str, imports: str, entry_point: str, prompt: str) -> Tests:
-    """Works out which names the tests take from the program, and which imports they lack."""
+    """Works out what runs the tests, which names they take from the program, and which imports they lack."""
     stub = _find_stub(prompt, entry_point)
     try:
-        source += _missing_calls(_parse(source), entry_point)
-        tree, trusted = _parse(source), _parse(f"{imports}\n{stub}")
+        tree, trusted = parse(source), parse(f"{imports}\n{stub}")
     except (SyntaxError, ValueError, RecursionError) as error:
         raise RewardError(f"its tests are not valid Python: {error}.") from None
-    nodes = list(ast.walk(tree))
-    unittest = any(
-        isinstance(node, ast.ClassDef) and "TestCase" in str(list(map(ast.unparse, node.bases))) for node in nodes
-    )
-    if not unittest:
+    framework = _framework(tree, entry_point)
+    if framework != "pytest":
+        source += _missing_calls(tree, entry_point, framework)
+    if not framework:
         source = re.sub(r"""(?m)^if __name__ == ["']__main__["']:""", "if True:", source)
+    nodes = list(ast.walk(parse(source)))
     if not any(isinstance(node, ast.Assert | ast.Raise | ast.Call) for node in nodes):
         raise RewardError(f"its tests check nothing: {excerpt(source)}. Write them as assert statements.")
+    _require_modules(tree)
 
     used = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     free = (
         used
-        - _bound_names(nodes)
-        - _bound_names(trusted.body + [n for top in trusted.body for n in _binding_nodes(top)])
+        - bound_names(nodes)
+        - bound_names(trusted.body + [n for top in trusted.body for n in _binding_nodes(top)])
         - {entry_point}
     )
     dotted = {node.value.id for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)}
     supplied = {name: f"import {name}" for name in free & dotted & sys.stdlib_module_names}
     supplied |= {name: _USUAL_IMPORTS[name] for name in free & _USUAL_IMPORTS.keys()}
     names = free - supplied.keys() - vars(builtins).keys()
+    names |= _imported_from_solution(nodes)
     if entry_point:
         names.add(entry_point.partition("(")[0])
     elif not names:  # the function under test is named like a builtin, as MBPP's `sum` is
         names = _innermost_call(tree, free)
+    if not names and SOLUTION not in bound_names(nodes):
+        raise RewardError(f"its tests use nothing of the program, so any would pass: {excerpt(source)}.")
     prelude = "\n".join([stub, imports, *sorted(supplied.values())])
-    return Tests((), source, tuple(sorted(names)), prelude, unittest, imports, stub, entry_point)
+    called = {ast.unparse(node.func).removeprefix(f"{SOLUTION}.") for node in nodes if isinstance(node, ast.Call)}
+    must_call = bool(names & called or entry_point)
+    return Tests((), source, tuple(sorted(names)), prelude, framework, imports, stub, entry_point, must_call=must_call)
+
+
+def _uncalled(tree: ast.Module) -> list[Any]:
+    """Returns the top-level functions and classes that nothing in the tests refers to."""
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    definitions = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+    return [node for node in tree.body if isinstance(node, definitions) and node.name not in used]
+
+
+def _framework(tree: ast.Module, entry_point: str) -> str:
+    """Names what must run the tests, or returns "" if calling their functions does. pytest is slow to start."""
+    unittest = False
+    for node in _uncalled(tree):
+        if isinstance(node, ast.ClassDef):
+            if "TestCase" in str(list(map(ast.unparse, node.bases))):
+                unittest = True
+            elif re.search("^Test|Tests?$", node.name):
+                return "pytest"
+        elif node.name.startswith("test"):
+            takes_fixtures = len(node.args.args) > bool(entry_point) and not node.args.defaults
+            if takes_fixtures or node.decorator_list or isinstance(node, ast.AsyncFunctionDef):
+                return "pytest"
+        elif _PYTEST_HOOKS.fullmatch(node.name):
+            return "pytest"
+    source = ast.unparse(tree)
+    has_tests = re.search(r"(?m)^\s*def test", source)
+    if has_tests and re.search(r"\bpytest\.(?!raises|approx)|\bpytestmark\b|from pytest import", source):
+        return "pytest"
+    return "unittest" if unittest or (has_tests and "TestCase)" in source) else ""
+
+
+def _imported_from_solution(nodes: Sequence[ast.AST]) -> set[str]:
+    names = set()
+    for node in nodes:
+        match node:
+            case ast.ImportFrom(module, aliases) if module == SOLUTION:
+                names |= {alias.name for alias in aliases} - {"*"}
+            case ast.Attribute(ast.Name(module), name) if module == SOLUTION:
+                names.add(name)
+    return names
+
+
+def _require_modules(tree: ast.Module) -> None:
+    """Refuses tests that import what is not installed, since every program would fail them."""
+    modules = [alias.name for node in tree.body if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module or "" for node in tree.body if isinstance(node, ast.ImportFrom)]
+    for name in sorted({module.partition(".")[0] for module in modules} - {SOLUTION, "", *sys.stdlib_module_names}):
+        if find_spec(name) is None:
+            raise RewardError(f"its tests import {name}. Install that, or if it is the program, write `{SOLUTION}`.")
 
 
 def _binding_nodes(statement: ast.stmt) -> list[ast.AST]:
     """Returns the nodes of a top-level statement that bind names in the module."""
     return list(ast.walk(statement)) if isinstance(statement, ast.Import | ast.ImportFrom | ast.Assign) else []
-
-
-def _bound_names(nodes: list[Any]) -> set[str]:
-    names: set[str] = set()
-    for node in nodes:
-        match node:
-            case ast.Name(name, ast.Store()) | ast.arg(name) | ast.ExceptHandler(name=str(name)):
-                names.add(name)
-            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
-                names.add(name)
-            case ast.alias(name, alias):
-                names.add(alias or name.partition(".")[0])
-    return names
 
 
 def _innermost_call(tree: ast.AST, names: set[str]) -> set[str]:
@@ -162,18 +207,17 @@ def _innermost_call(tree: ast.AST, names: set[str]) -> set[str]:
     return {tree.func.id} & names if isinstance(tree, ast.Call) and isinstance(tree.func, ast.Name) else set()
 
 
-def _missing_calls(tree: ast.Module, entry_point: str) -> str:
+def _missing_calls(tree: ast.Module, entry_point: str, framework: str) -> str:
     """Writes calls to the test functions that are only defined, since a test that never runs passes anything."""
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     calls = ""
-    for node in tree.body:
-        if isinstance(node, ast.FunctionDef) and node.name not in used and node.name.startswith(("check", "test")):
-            if node.args.args and (not entry_point or len(node.args.args) > 1):
+    for node in _uncalled(tree):
+        if isinstance(node, ast.FunctionDef) and node.name.startswith(("check", "test")):
+            required = len(node.args.args) - len(node.args.defaults)
+            if required > bool(entry_point):
                 raise RewardError(f"its tests define {node.name}() but never call it. Call it, or add `entry_point`.")
             calls += f"\n{node.name}({entry_point if node.args.args else ''})"
-    if not calls and all(
-        isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Import | ast.ImportFrom) for node in tree.body
-    ):
+    inert = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom
+    if not calls and not framework and all(isinstance(node, inert) for node in tree.body):
         raise RewardError("its tests only define things, so any program would pass. Add assert statements.")
     return calls
 
@@ -189,7 +233,7 @@ def _find_stub(prompt: str, entry_point: str) -> str:
         for end in range(len(lines), max(0, len(lines) - 20), -1):  # instructions may follow the code
             for ending in ("\n", "\n    pass\n"):
                 with suppress(SyntaxError, ValueError):
-                    body = _parse(stub := "\n".join(lines[:end]) + ending).body
+                    body = parse(stub := "\n".join(lines[:end]) + ending).body
                     if body and isinstance(body[-1], ast.FunctionDef) and body[-1].name == entry_point:
                         return stub
     return ""

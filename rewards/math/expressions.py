@@ -1,6 +1,7 @@
 """Extracts the expression from a maths answer, and reads plain numbers without sympy."""
 
 import re
+import unicodedata
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -11,11 +12,18 @@ MAX_LENGTH = 2000
 
 _NUMBER = re.compile(r"[-+]?(?:(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]*)?|\.[0-9]+)")
 _THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\! ?|\\,|\\ |[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
+_MARKED_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?:\{,\}|,\\! ?|\\,|[\u00a0\u2009\u202f])\d{3}(?!\d))+")
+_FRACTION = re.compile(r"\\[dt]?frac\s*(?:\{[^{}]*\}\s*){2}")
+_UNICODE = re.compile(r"[^\x00-\x7f]")
+_ASIDE = re.compile(r"(?<=[\d*$]) \([a-z][a-z -]{2,40}\)\Z")
+_CHOICE = re.compile(r"(?:\(([A-E])\)(?= |$)|([A-E])[).:](?= )|([A-E])$)[ :]*(.*)", re.DOTALL)
+_DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d|\d\d?([-/.])\d\d?\2\d{4}")
+_SMALL_NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 _CURRENCY = re.compile(r"\\?[$€£¥₹]")
 _DELIMITERS = re.compile(r"(?<!\\)(?:\$|\\[()\[\]])|^\*+|\*+$|\*\*(?=\s|$)|(?<=\s)\*\*(?=\S)|`")
 _MATHS_SPAN = re.compile(r"\$\$?([^$]+)\$\$?|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
 _TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm)\s*\{([^{}]*)\}")
-_WORD = re.compile(r"(?<![\w\\{])(?!(?:sqrt|sin|cos|tan|log|exp|and|pi)\b)[A-Za-z]{3,}(?![\w}])")
+_WORD = re.compile(r"(?<![\w\\{])(?!(?:sqrt|sin|cos|tan|log|exp|abs|and|pi)\b)[A-Za-z]{3,}(?![\w}])")
 _AMOUNT_IN_WORDS = re.compile(
     r"(?:[A-Za-z'\u2019,:]+\s+)*+(?:=\s*)?(-?\\?[$€£]?-?\d+(?:[,./]\d+)*(?:\\?%)?)(?:,?\s+[A-Za-z][A-Za-z'\u2019/-]*)*"
 )
@@ -56,7 +64,9 @@ def expression(answer: Answer) -> str:
     """Extracts the LaTeX to compare, without the words, delimiters and currency around it. Returns "" if none."""
     if len(answer.text) > MAX_LENGTH:
         return ""
-    text = _THOUSANDS.sub(",", answer.text.replace("\u2212", "-")).strip().removesuffix(".")
+    text = _without_separators(_UNICODE.sub(_plain_character, answer.text)).strip().removesuffix(".")
+    if (aside := _ASIDE.search(text)) and not _QUALIFIER.search(aside[0]):
+        text = text[: aside.start()]
     spans = [next(filter(None, groups)) for groups in _MATHS_SPAN.findall(text)]
     around = _MATHS_SPAN.sub(" ", text)
     if len(spans) == 1 and not re.search(r"[\d\\+=^-]", around) and not _QUALIFIER.search(around):
@@ -67,6 +77,8 @@ def expression(answer: Answer) -> str:
     words = _words(text)
     if _NUMBER.fullmatch(words):
         return words
+    if words.lower() in _SMALL_NUMBERS:
+        return str(_SMALL_NUMBERS.index(words.lower()))
     if scaled := _SCALED.fullmatch(words):
         return format(Decimal(scaled[1].replace(",", "")) * _SCALES[scaled[2].lower()], "f")
     if (amount := _AMOUNT_IN_WORDS.fullmatch(words)) and _WORD.search(words):
@@ -77,6 +89,35 @@ def expression(answer: Answer) -> str:
     if unit and re.search(r"\d|\\pi", text[: unit.start()]) and not _QUALIFIER.search(unit[0]) and not _is_time(words):
         return text[: unit.start()]
     return text
+
+
+def _plain_character(match: re.Match[str]) -> str:
+    """Spells another script's digit, a dash, a wide character or a fraction such as a half as LaTeX does."""
+    character, form = match[0], unicodedata.decomposition(match[0])
+    if character.isdecimal():
+        return str(int(character))
+    if character == "\u2212" or unicodedata.category(character) == "Pd":
+        return "-"
+    plain = unicodedata.normalize("NFKC", character)
+    if form.startswith("<fraction>"):
+        return r"\frac{{{}}}{{{}}}".format(*plain.split("\u2044"))
+    return plain if form.startswith("<wide>") else {"\u2044": "/", "\u00f7": "/"}.get(character, character)
+
+
+def _without_separators(text: str) -> str:
+    """Drops thousands separators wherever a comma cannot part the items of a list."""
+    text = _MARKED_THOUSANDS.sub(lambda number: re.sub(r"\D", "", number[0]), text)
+    text = _FRACTION.sub(lambda fraction: re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", fraction[0]), text)
+    return _THOUSANDS.sub(",", text)
+
+
+def choice_and_value(text: str) -> tuple[str, str]:
+    """Splits an answer such as `(C) 14` into its letter and its value. Either may be empty."""
+    head = re.sub(r"\A\\(?:text\w*|mathrm|mathbf|mbox)\s*\{([^{}]*)\}", r"\1 ", text)
+    match = _CHOICE.fullmatch(re.sub(r"(?<!\\)\\[ ,;!]|~|\\q?quad\b", " ", head).strip())
+    if not match or re.search(r"\([A-E]\)|^[-+*/] |^[A-E]\W*$|\b(?:or|and) [A-E]\b", match[4]):  # no single choice
+        return "", text
+    return match[1] or match[2] or match[3], expression(Answer(match[4], 0))
 
 
 def _words(text: str) -> str:
@@ -93,13 +134,15 @@ def without_letter_unit(text: str) -> str:
 
 
 def compare_as_text(gold: str, answer: str) -> bool | None:
-    """Compares words, clock times and numbers with a base, or returns None for any other gold.
+    """Compares words, dates, clock times and numbers with a base, or returns None for anything else.
 
-    sympy would read a word as a product and a time as a ratio, and would drop a base.
+    sympy would read a word as a product, a date as a subtraction and a time as a ratio, and would drop a base.
     """
     expected, given = _words(gold), _words(answer)
     if (first := _BASE.fullmatch(expected)) and (second := _BASE.fullmatch(given)):
         return first.groups() == second.groups()
+    if any(_DATE.fullmatch(each) or each.lower() in ("yes", "no") for each in (expected, given)):
+        return expected.lower() == given.lower()
     if _is_time(expected):
         expected, given = (re.sub(r"[ .]", "", each).lower() for each in (expected, given))
         return given in (expected, expected[:-2])

@@ -12,18 +12,30 @@ from typing import Any
 
 import sympy
 from latex2sympy2_extended import NormalizationConfig, latex2sympy, normalize_latex
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig
 from math_verify import verify
 from math_verify.grader import should_treat_as_complex
 from sympy.core.function import AppliedUndef
 
 _MEMORY = 2 << 30
 _NORMALIZATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none")
+_CONVERSION = ConversionConfig(lowercase_symbols=False)
+_SUBSCRIPTS = str.maketrans("₀₁₂₃₄₅₆₇₈₉", "0123456789")
+_GREEK = "alpha|beta|gamma|delta|(?:var)?(?:epsilon|phi)|z?eta|theta|kappa|lambda|mu|nu|xi|rho|sigma|tau|chi|psi|omega"
+# The parser fails on many subscripts, and reads these bare letters as constants.
+_AWKWARD_SYMBOL = re.compile(
+    rf"(\\(?:(?i:{_GREEK})|ell|hbar)(?![a-zA-Z])|\\[a-zA-Z]+|[a-zA-Z])"
+    r"(?:\s*_\s*(\{(?:[^{}]|\{[^{}]*\})*\}|\\[a-zA-Z]+|\w))?"
+)
+_TEXT_OR_REST = re.compile(
+    r"((?<!_\{)\\(?:text\w*|mbox|math\w+|begin|end)\{[^{}]*\})|(?:_\{\\|(?!\\(?:text|mbox|math|begin|end)).)+"
+)
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 # Spellings that the parser refuses, or reads as something else.
 _SPELLINGS: list[tuple[str, Any]] = [
     (r"\\(?:mathrm|text|operatorname)\s*\{\s*([ei])\s*\}", r"{\1}"),
     (r"\\(?:text\w*|mbox)\s*\{[^{}]*:\s*\}(?=\s*\S)", ""),  # a label
-    (r"^([-+]?[\d.]+)e([-+]?\d+)$", r"\1 \\times 10^{\2}"),
+    (r"^([-+]?[\d.]+)[eE]([-+]?\d+)$", r"\1 \\times 10^{\2}"),
     (r"(?<![\d.])(\d+) +(\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
     (r"(\d*)\.(\d*)\\overline\{(\d+)\}", lambda match: sympy.latex(_repeating_decimal(*match.groups()))),
     (r"(?:\\?sqrt|√)\s*\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
@@ -35,6 +47,11 @@ _SPELLINGS: list[tuple[str, Any]] = [
     ("°", r"^\\circ "),
     ("[\u00d7\u00b7]", r"\\times "),
     (r"\*\*", "^"),
+    (r"\b(?:np|math)\.(?=[a-z])|(?<=\d)\.(?=\s*[-+*/)])", ""),
+    (r"[₀-₉]+", lambda match: f"_{{{match[0].translate(_SUBSCRIPTS)}}}"),
+    (r"(?<![\\a-z])(exp|ln|log|(?:arc)?(?:sin|cos|tan))\(", r"\\\1("),
+    (r"(?<![\\a-z])abs\(((?:[^()]|\([^()]*\))*)\)", r"|\1|"),
+    (r"\^\s*([-+]\s*(?:[\d.]+|[a-z])|\((?:[^()]|\([^()]*\))*\))", r"^{\1}"),
     (r"\s+", " "),
 ]
 
@@ -42,6 +59,17 @@ _SPELLINGS: list[tuple[str, Any]] = [
 def _repeating_decimal(whole: str, fixed: str, cycle: str) -> Any:
     head = int(whole + fixed or 0)
     return sympy.Rational(int(whole + fixed + cycle) - head, 10 ** len(fixed) * (10 ** len(cycle) - 1))
+
+
+def _plain_symbol(match: re.Match[str]) -> str:
+    """Gives a symbol that the parser would refuse or misread a name that it takes, and that no other symbol has."""
+    letter, subscript = match.groups()
+    is_symbol = len(letter) == 1 or re.fullmatch(rf"\\(?:(?i:{_GREEK})|ell|hbar)", letter)
+    is_function = letter == r"\Gamma" and re.match(r"\s*(?:\\left)?\(", match.string[match.end() :])
+    if not is_symbol or is_function or not (subscript or letter in ("E", "I", r"\gamma", r"\Gamma")):
+        return match[0]
+    name = letter + "_" + re.sub(r"\\(?:text\w*|mathrm|operatorname|rm)\b|[\\{}\s]", "", subscript or "")
+    return f" z_{{{int.from_bytes(name.encode())}}}"
 
 
 def _normalise(latex: str) -> str:
@@ -65,7 +93,10 @@ def parse_latex(latex: str, is_real: bool) -> Any:
         )
     try:
         latex = normalize_latex(latex, _NORMALIZATION)
-        return latex2sympy(latex, is_real=is_real, convert_degrees=False, normalization_config=None)
+        latex = _TEXT_OR_REST.sub(lambda part: part[1] or _AWKWARD_SYMBOL.sub(_plain_symbol, part[0]), latex)
+        return latex2sympy(
+            latex, is_real=is_real, convert_degrees=False, normalization_config=None, conversion_config=_CONVERSION
+        )
     except Exception:  # the parser raises plain Exceptions
         return None
 

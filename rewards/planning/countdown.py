@@ -59,8 +59,13 @@ def _integer(value: Any, column: str) -> int:
     return int(match[1].replace(",", ""))
 
 
+def _is_expression(statement: str, _: str) -> bool:
+    """A closing "the answer is 24" only repeats the target, and leaves the expression before it standing."""
+    return len(re.findall(r"\d+", statement)) > 1
+
+
 def _solves(problem: Countdown, text: str) -> bool:
-    answer = final_answer(text)
+    answer = final_answer(text, _is_expression)
     written = answer.text if answer else without_special_tokens(text)
     if len(written) > _MAX_LENGTH:
         return False

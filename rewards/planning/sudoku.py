@@ -67,7 +67,7 @@ def _read_grid(text: str) -> str:
     """Extracts the grid's cells from the final answer. A completion that is nothing but a grid needs no marker."""
     if text.isdigit():
         return text
-    answer = final_answer(text)
+    answer = final_answer(text, lambda statement, _: sum(map(str.isdigit, statement)) >= 16)
     grid = _TABLE_MARKUP.sub("", answer.text if answer else without_special_tokens(text))
     grid = _SEPARATORS.sub("", grid)
     return (grid.removesuffix(".") if len(grid) in (17, 82) else grid).translate(_BLANKS)

@@ -1,9 +1,9 @@
 """Evaluates a model on a recipe's held-out rows, through the prompt, sampler and grader of training."""
 
-import json
+import errno
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import reduce
 from math import comb
 from pathlib import Path
@@ -17,6 +17,7 @@ from rl_dlm.analysis.intervals import mean_interval, share_interval
 from rl_dlm.data.load import load_rows
 from rl_dlm.episodes import Episode, Example, encode_rows, grade, reference_text, summarise
 from rl_dlm.errors import UserError
+from rl_dlm.logs import json_line
 from rl_dlm.methods.dsl.correction import laid_out
 from rl_dlm.models.checkpoints.files import locate
 from rl_dlm.models.checkpoints.load import load_model
@@ -100,12 +101,19 @@ def _measures(recipe: Recipe, model: DiffusionLM, examples: Sequence[Example], g
     return figures
 
 
-def _save(groups: Groups, folder: Path, label: str) -> Path:
-    """Writes the generations under a new name, so that no earlier evaluation is lost."""
+def _save(groups: Groups, folder: Path, label: str) -> dict[str, str | None]:
+    """Writes the generations under a new name, so that no earlier evaluation is lost. Says where, or why not."""
     path = next(path for number in range(1, 10**6) if not (path := folder / f"{label}-{number}.jsonl").exists())
-    records = ({**episode.row, **episode.record()} for group in groups for episode in group)
-    path.write_text("".join(json.dumps(record, default=str) + "\n" for record in records), encoding="utf-8")
-    return path
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_text(
+            "".join(json_line(each.record()) + "\n" for group in groups for each in group), encoding="utf-8"
+        )
+    except OSError as error:
+        with suppress(OSError):
+            path.unlink()
+        return {"generations": None, "not_saved": f"Cannot write the generations to {folder}: {error.strerror}."}
+    return {"generations": str(path)}
 
 
 def _samplings(recipe: Recipe, sweep: Sweep | None) -> list[tuple[dict[str, Any], SamplingConfig]]:
@@ -136,14 +144,15 @@ def _checked_rows(recipe: Recipe) -> list[Any]:
 
 
 def evaluate(
-    recipe: Recipe, folder: Path, trained: str | None = None, sweep: Sweep | None = None
+    recipe: Recipe, folder: Path, trained: Sequence[str] = (), sweep: Sweep | None = None
 ) -> list[dict[str, Any]]:
-    """Returns a report on the recipe's model, then one on `trained` beside it; with a sweep, one for each value."""
+    """Returns a report on the recipe's model, then one on each of `trained`; with a sweep, one for each value."""
     rows, samplings = _checked_rows(recipe), _samplings(recipe, sweep)
     models = {"base": recipe.model}
-    if trained is not None:
-        locate(trained, None)
-        models["trained"] = recipe.model.model_copy(update={"name": trained, "revision": None, "base": None})
+    for name in dict.fromkeys(trained):
+        locate(name, None)
+        role = "trained" if len(set(trained)) == 1 else f"trained-{len(models)}"
+        models[role] = recipe.model.model_copy(update={"name": name, "revision": None, "base": None})
     reports = []
     baselines: dict[int, Groups] = {}
     with Grader(recipe.rewards, recipe.training.on_reward_error) if recipe.rewards else nullcontext() as grader:
@@ -152,7 +161,8 @@ def evaluate(
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output-dir.") from None
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # a full disk still leaves the figures
+                raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output-dir.") from None
         for label, settings in models.items():
             model = load_model(**settings.model_dump())
             examples = encode_rows(rows, model.tokenizer, recipe.data)
@@ -163,9 +173,9 @@ def evaluate(
                 rollouts = make_sampler(model, sampling).sample(prompts, keys, recipe.eval.samples)
                 seconds = time.perf_counter() - started
                 groups = grade(grader, examples, rollouts)[0] if grader else _ungraded(examples, rollouts)
-                saved = {"seconds": seconds, "generations": str(_save(groups, folder, label))}
+                saved = {"seconds": seconds, **_save(groups, folder, label)}
                 figures = report(groups, baselines.get(number)) | _measures(recipe, model, examples, groups)
                 reports.append({"model": settings.name, "role": label, **setting, **figures, **saved})
-                baselines[number] = groups
+                baselines.setdefault(number, groups)
             del model
     return reports

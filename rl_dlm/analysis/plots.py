@@ -1,21 +1,27 @@
 """Figures that compare runs, estimators, and the values of a swept setting."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from rl_dlm.errors import UserError
+from rl_dlm.training.run_folder import RunFolder, dotted_keys
 
 Lines = list[dict[str, float]]
+MAX_LABEL_KEYS = 3
+_NO_BEARING = re.compile(
+    r"training\.(seed|output_dir|report_to|save_.*|eval_steps|logging_steps|allow_changed_data"
+    r"|extra\.(run_name|project|trackio_.*|log.*|save_strategy))|model\.(base|device)|rewards\.\d+\.timeout"
+)
 PHASES = {"seconds/rollout": "0.25", "seconds/reward": "0.55", "seconds/update": "0.8"}
 # Names come from users, and a dollar sign in one is no formula.
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
@@ -33,23 +39,38 @@ def read_metrics(run: Path) -> Lines:
     return lines
 
 
+def _settings(run: Path) -> dict[str, str]:
+    """Returns the keys of a run's recipe that bear on its curve."""
+    keys = dotted_keys(recipe) if (recipe := RunFolder(run).read_recipe()) else {"run": run.absolute()}
+    return {key: str(value) for key, value in keys.items() if not _NO_BEARING.fullmatch(key)}
+
+
+def _labels(arms: Sequence[dict[str, str]]) -> list[str]:
+    """Labels arms by the keys that differ between them. Of many such keys, it takes a few that tell them apart."""
+
+    def count(keys: Sequence[str]) -> int:
+        return len({tuple(map(arm.get, keys)) for arm in arms})
+
+    differing = [key for key in dict.fromkeys(key for arm in arms for key in arm) if count([key]) > 1]
+    keys = differing if len(differing) <= MAX_LABEL_KEYS else []
+    while count(keys) < len(arms):
+        keys.append(max(differing, key=lambda key: count([*keys, key])))
+    return [", ".join(f"{key}={Path(arm.get(key, 'null')).name}" for key in keys) for arm in arms]
+
+
 def _arms(runs: Sequence[Path]) -> dict[str, list[Lines]]:
-    """Runs whose recipes differ only in seeds and places are one arm, named after its first run."""
-    arms: dict[str, list[Path]] = defaultdict(list)
+    """Runs that differ only in their seeds, and in how they were saved and watched, are one arm."""
+    arms: dict[frozenset[tuple[str, str]], tuple[dict[str, str], list[Path]]] = {}
     for run in runs:
-        recipe: Any = (
-            yaml.safe_load((run / "recipe.yaml").read_bytes()) if (run / "recipe.yaml").exists() else {"": str(run)}
-        )
-        recipe["training"] = {**recipe.get("training", {}), "seed": None, "output_dir": None}
-        arms[json.dumps(recipe, sort_keys=True)].append(run.absolute())
-    for depth in range(1, 64):
-        names = ["/".join(paths[0].parts[-depth:]) for paths in arms.values()]
-        if len(set(names)) == len(names):
-            break
-    return {
-        name + (f" ({len(paths)} seeds)" if len(paths) > 1 else ""): [read_metrics(path) for path in paths]
-        for name, paths in zip(names, arms.values(), strict=True)
-    }
+        settings = _settings(run)
+        arms.setdefault(frozenset(settings.items()), (settings, []))[1].append(run)
+    labels = _labels([settings for settings, _ in arms.values()])
+    named = {}
+    for label, (_, paths) in zip(labels, arms.values(), strict=True):
+        label = label or paths[0].absolute().name
+        label += f" ({paths[0]})" * (labels.count(label) > 1) + f" ({len(paths)} seeds)" * (len(paths) > 1)
+        named[label] = list(map(read_metrics, paths))
+    return named
 
 
 def elapsed(lines: Lines) -> dict[float, float]:
@@ -98,10 +119,15 @@ def plot_runs(runs: Sequence[Path], path: Path) -> None:
     by_step.set(xlabel="step", ylabel=label)
     by_time.set(xlabel="training seconds", ylabel=label)
     on_policy.set(xlabel="step", ylabel=f"training {training}")
-    phases.set(xlabel="seconds a step", yticks=range(len(arms)), yticklabels=list(arms), ylim=(len(arms) - 0.3, -1.2))
+    phases.set(
+        xlabel="seconds a step",
+        yticks=range(len(arms)),
+        yticklabels=[name.replace(", ", "\n") for name in arms],
+        ylim=(len(arms) - 0.3, -1.2),
+    )
     handles = [Patch(color=grey, label=phase.removeprefix("seconds/")) for phase, grey in PHASES.items()]
     phases.legend(handles=handles, ncols=3, loc="upper left")
-    figure.legend(loc="outside upper center", ncols=3)
+    figure.legend(loc="outside upper center", ncols=1 if max(map(len, arms)) > 50 else 3)
     _save(figure, path)
 
 

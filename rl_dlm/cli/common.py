@@ -1,6 +1,5 @@
 """Arguments and output that several commands share."""
 
-import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, redirect_stdout
@@ -11,6 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from rl_dlm.logs import json_line
 from rl_dlm.terminal import printable
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a bundled recipe.")]
@@ -28,7 +28,7 @@ def quiet_stdout() -> AbstractContextManager[Any]:
 
 def print_json(rows: Iterable[Mapping[str, Any]]) -> None:
     for row in rows:
-        print(json.dumps(row, default=str), flush=True)
+        print(json_line(row), flush=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -36,4 +36,4 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*map(printable, row))
     # A narrow console would cut figures short.
-    Console(markup=False, highlight=False, emoji=False, width=240).print(table)
+    Console(markup=False, highlight=False, emoji=False, width=10_000).print(table)

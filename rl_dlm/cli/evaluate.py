@@ -7,6 +7,7 @@ import typer
 
 from rl_dlm.cli.common import AsJson, Overrides, RecipeName, print_json, print_table, quiet_stdout
 from rl_dlm.errors import UserError
+from rl_dlm.terminal import printable
 
 _NOT_SHOWN = ("n", "samples", "value", "pass@1")
 
@@ -21,6 +22,11 @@ def _sweep(text: str) -> tuple[str, list[Any]]:
     return key, values
 
 
+def _label(report: dict[str, Any]) -> str:
+    """Names a model by its role, or one of several trained ones by its own name."""
+    return report["role"] if report["role"] in ("base", "trained") else report["model"]
+
+
 def _print(reports: list[dict[str, Any]]) -> None:
     from rl_dlm.analysis.intervals import describe
 
@@ -31,48 +37,48 @@ def _print(reports: list[dict[str, Any]]) -> None:
         names = [
             name for name in names if name in ("accuracy", "reward", "accuracy_change", "tokens_per_pass", "seconds")
         ]
-        rows = ([row["role"], str(row["value"]), *(describe(row, name, ".3f") for name in names)] for row in reports)
+        rows = ([_label(row), str(row["value"]), *(describe(row, name, ".3f") for name in names)] for row in reports)
         print_table(["model", last["swept"], *names], rows)
     else:
-        changes = ["change"] * (len(reports) - 1)
-        rows = (
-            [
-                name,
-                *(describe(row, name, ".3f") for row in reports),
-                *(describe(last, f"{name}_change", "+.3f") for _ in changes),
-            ]
-            for name in names
-        )
-        print_table(["", *(row["role"] for row in reports), *changes], rows)
-    print(
-        f"Means [95% intervals] over {last['n']:,} prompts. The generations are in {Path(last['generations']).parent}"
-    )
+        columns = [(reports[0], "base", "", ".3f")]
+        for row in reports[1:]:
+            columns += [(row, _label(row), "", ".3f"), (row, "change", "_change", "+.3f")]
+        rows = ([name, *(describe(row, name + suffix, form) for row, _, suffix, form in columns)] for name in names)
+        print_table(["", *(printable(title) for _, title, *_ in columns)], rows)
+    where = f" The generations are in {Path(last['generations']).parent}" if last["generations"] else ""
+    print(f"Means [95% intervals] over {last['n']:,} prompts.{where}")
 
 
 def evaluate(
     recipe: RecipeName,
     overrides: Overrides = None,
     trained: Annotated[
-        str | None, typer.Option(help="A model or adapter to evaluate beside the recipe's, with paired intervals.")
+        list[str] | None,
+        typer.Option(
+            help="A model or adapter to evaluate beside the recipe's, with paired intervals. Can be repeated."
+        ),
     ] = None,
     sweep: Annotated[str | None, typer.Option(help="A sampling key and its values: threshold=0.5,0.7,0.9.")] = None,
     output_dir: Annotated[Path | None, typer.Option(help="For the generations. Default: OUTPUT_DIR/eval.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Evaluate on the recipe's held-out rows."""
-    from rl_dlm.recipe import load_recipe
+    from rl_dlm.recipe import load_recipe_to_evaluate
 
-    loaded, swept = load_recipe(recipe, overrides or ()), _sweep(sweep) if sweep is not None else None
+    loaded, swept = load_recipe_to_evaluate(recipe, overrides or ()), _sweep(sweep) if sweep is not None else None
     if swept and not loaded.rewards:
         raise UserError("--sweep plots a reward against cost. List one under `rewards`.")
     folder = output_dir or Path(loaded.training.output_dir).expanduser() / "eval"
     with quiet_stdout():
         from rl_dlm.analysis.evaluation import evaluate
+
+        reports = evaluate(loaded, folder, trained or (), swept)
+    (print_json if as_json else _print)(reports)
+    for reason in (row["not_saved"] for row in reports if "not_saved" in row):
+        raise UserError(f"{reason} The figures are whole. Free some space, or choose another --output-dir.")
+    if swept:
         from rl_dlm.analysis.plots import plot_sweep
 
-        reports = evaluate(loaded, folder, trained, swept)
-        if swept:
-            roles = dict.fromkeys(row["role"] for row in reports)
-            plot_sweep({role: [row for row in reports if row["role"] == role] for role in roles}, folder / "sweep.png")
-            print(f"Wrote {folder / 'sweep.png'}")
-    (print_json if as_json else _print)(reports)
+        labels = dict.fromkeys(map(_label, reports))
+        plot_sweep({label: [row for row in reports if _label(row) == label] for label in labels}, folder / "sweep.png")
+        typer.echo(f"Wrote {folder / 'sweep.png'}", err=True)

@@ -46,12 +46,12 @@ def generate(
         raise UserError("--show-steps cannot go with --json, whose `reveal_steps` says the same.")
     recipe, prompt = load_recipe_or_model(source, overrides or ()), prompt or [""]
     with quiet_stdout():
-        from rl_dlm.episodes import as_model_prompt
+        from rl_dlm.episodes import as_model_prompts
         from rl_dlm.models.checkpoints.load import load_model
         from rl_dlm.samplers import generate
 
         model = load_model(**recipe.model.model_dump())
-        prompts = [as_model_prompt(text, model.tokenizer, recipe.data.chat) for text in prompt]
+        prompts = as_model_prompts(prompt, model.tokenizer, recipe.data.chat)
         rollouts = generate(model, prompts, recipe.sampling, samples, seed)
     for index, rollout in enumerate(rollouts):
         if as_json:

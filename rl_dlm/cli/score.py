@@ -24,14 +24,12 @@ def score(
     from contextlib import redirect_stdout
     from sys import stderr
 
-    from rl_dlm.data.files import read_rows
+    from rl_dlm.data.files import read_located
+    from rl_dlm.data.rows import column_name, with_columns
     from rl_dlm.rewards.saved import grade_saved
 
-    rows = read_rows(file)
-    for name, source in _pairs(column, "--column").items():
-        if not any(source.lower() in row for row in rows):
-            raise UserError(f"{file} has no column {source!r}.")
-        rows = [row | {name: row.get(source.lower())} for row in rows]
+    columns = {name: column_name(path) for name, path in _pairs(column, "--column").items()}
+    rows = [row for _, row in with_columns(read_located(file), columns, "--column")]
     options = {key: _value(text) for key, text in _pairs(option, "--option").items()}
     with redirect_stdout(stderr):  # a user's reward may print
         results = grade_saved(rows, {"name": reward, "options": options, "timeout": timeout}, str(file))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rl_dlm.data.files import Row, is_blank
+from rl_dlm.data.rows import Row, is_blank
 from rl_dlm.errors import UserError
 
 
@@ -25,3 +25,9 @@ def required_text(row: Row, name: str, *aliases: str) -> str:
     if isinstance(value, list | dict | bytes):
         raise UserError(f"{name!r} must be text, not {value!r:.60}.")
     return str(value).strip()
+
+
+def required_prompt(row: Row, *aliases: str) -> Any:
+    """Returns a task's problem: a chat as it is, or else text."""
+    value = required_cell(row, "prompt", *aliases)
+    return value if isinstance(value, list) else required_text(row, "prompt", *aliases)

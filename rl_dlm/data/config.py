@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
-from rl_dlm.data.files import column_name
+from rl_dlm.data.rows import column_name
 from rl_dlm.data.tasks.base import Task
 from rl_dlm.data.tasks.table import GENERATED_TASKS, TASKS, WITHOUT_ROWS
 from rl_dlm.section import Section, suggest
@@ -39,11 +39,13 @@ class SourceConfig(Section):
     eval: str | HubSource | None = None
     """The same for the test rows."""
     columns: dict[str, str] = Field(default={})
-    """Our name for a column, then its name in the data: `{prompt: question}`."""
+    """Our name for a column, then its name in the data: `{prompt: question}`. A dotted path reaches into a cell."""
     template: str | None = Field(default=None, min_length=1)
     """The prompt, with `{column}` filled from each row. Other braces stay. It replaces the task's instruction."""
     system: str | None = Field(default=None, min_length=1)
     """A system message. It makes every prompt a chat."""
+    prefill: bool | None = None
+    """Whether a chat's closing assistant message is the start of the reply, and not the `completion`."""
     options: dict[str, Any] = Field(default={})
     """Settings of a generated task."""
     holdout: int | None = Field(default=None, ge=1)

@@ -1,28 +1,34 @@
-"""Reads rows from JSONL, JSON, CSV, TSV and Parquet files.
+"""Reads rows from JSON, CSV, spreadsheet, Parquet, Arrow and text files.
 
 `datasets` is not used here: it guesses one type for each column, which turns `007` into 7 and refuses rows that
 differ, and it imports torch.
 """
 
 import csv
+import glob
 import gzip
-import itertools
+import io
 import json
-import math
+import re
+import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from datetime import datetime, time
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
+from rl_dlm.data.rows import MAX_ROW_CHARACTERS, Located, Row, tidy_rows, too_long
+from rl_dlm.data.tables import MAX_TITLE_LINES, Record, table_rows, with_decimal_points
 from rl_dlm.errors import UserError
 
-Row = dict[str, Any]
-Located = tuple[str, Row]
-"""A row's location for error messages, such as `train.csv, line 7`, and the row."""
-
-MAX_ROW_CHARACTERS = 4_000_000
 MAX_FILE_CHARACTERS = 1_000_000_000
 _EXCEL_HINT = "sep="  # a first line that only names the separator
+
+
+def is_pattern(path: Path) -> bool:
+    return bool(re.search(r"[*?\[]", str(path))) and not path.exists()
 
 
 def read_rows(path: str | Path) -> list[Row]:
@@ -31,9 +37,18 @@ def read_rows(path: str | Path) -> list[Row]:
 
 
 def read_located(path: str | Path) -> list[Located]:
-    """Reads a file as `read_rows` does, and pairs each row with its location."""
+    """Reads a file, or all that match a pattern, as `read_rows` does, and pairs each row with its location."""
     path = Path(path).expanduser()
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if not is_pattern(path):
+        return _read_file(path)
+    folder = next(parent for parent in path.parents if parent.is_dir())  # its own name may hold brackets
+    if not (names := sorted(glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True))):  # noqa: PTH207
+        raise UserError(f"{path}: no file matches this pattern.")
+    return [row for name in names for row in _read_file(folder / name)]
+
+
+def _read_file(path: Path) -> list[Located]:
+    suffix = Path(re.sub(r"\.(gz|zst)$", "", path.name.lower())).suffix
     if suffix not in _READERS:
         raise UserError(f"{path}: cannot read this kind of file. Use one of {', '.join(_READERS)}.")
     try:
@@ -48,41 +63,6 @@ def read_located(path: str | Path) -> list[Located]:
         raise UserError(f"{path} cannot be read: {error}") from None
 
 
-def tidy_rows(records: Iterable[tuple[str, Any]]) -> list[Located]:
-    """Checks that records are rows within the size limit, lower-cases their column names and skips blank rows."""
-    rows = []
-    for location, record in records:
-        if not isinstance(record, dict):
-            raise UserError(f'{location}: a row must be an object such as {{"prompt": "..."}}, not {record!r:.60}.')
-        if len(repr(record)) > MAX_ROW_CHARACTERS:
-            raise _too_long(location)
-        if not all(map(is_blank, record.values())):
-            rows.append((location, dict(zip(_column_names(record, location), record.values(), strict=True))))
-    return rows
-
-
-def column_name(name: str) -> str:
-    return name.strip().lower()
-
-
-def is_blank(cell: Any) -> bool:
-    return not cell.strip() if isinstance(cell, str) else cell is None or (isinstance(cell, float) and math.isnan(cell))
-
-
-def _column_names(names: Iterable[str], location: str) -> list[str]:
-    folded = [column_name(name) for name in names]
-    if len(set(folded)) < len(folded):
-        repeated = next(a for a, b in itertools.pairwise(sorted(folded)) if a == b)
-        raise UserError(f"{location}: two columns are named {repeated!r} (case does not matter). Rename one.")
-    return folded
-
-
-def _too_long(location: str) -> UserError:
-    return UserError(
-        f"{location}: the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten or remove it."
-    )
-
-
 def _too_large(path: Path) -> UserError:
     return UserError(f"{path} is over the limit of {MAX_FILE_CHARACTERS:,} characters. Use a part of it.")
 
@@ -90,6 +70,10 @@ def _too_large(path: Path) -> UserError:
 def _open(path: Path) -> TextIO:
     if path.suffix.lower() == ".gz":
         return gzip.open(path, "rt", encoding="utf-8-sig")
+    if path.suffix.lower() == ".zst":
+        import pyarrow
+
+        return io.TextIOWrapper(pyarrow.CompressedInputStream(str(path), "zstd"), encoding="utf-8-sig")
     return path.open(encoding="utf-8-sig")
 
 
@@ -102,7 +86,7 @@ def _lines(path: Path, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
             if total > MAX_FILE_CHARACTERS:
                 raise _too_large(path)
             if len(line) > limit:
-                raise _too_long(f"{path}, line {number}")
+                raise too_long(f"{path}, line {number}")
             yield line
 
 
@@ -131,77 +115,142 @@ def _read_json(path: Path) -> Iterator[tuple[str, Any]]:
         return
     document = _parse_json(text, path, 1)
     if isinstance(document, dict):
-        tables = {key: value for key, value in document.items() if _is_table(value)}
-        if len(tables) > 1:
-            raise UserError(f"{path} holds several lists of rows ({', '.join(tables)}). Save each in its own file.")
-        document = next(iter(tables.values()), [document])
+        document = _rows_of_object(document, path)
     for number, record in enumerate(document if isinstance(document, list) else [document], 1):
         yield f"{path}, row {number}", record
 
 
+def _rows_of_object(document: Row, path: Path) -> list[Any]:
+    """Reads an object that holds a list of rows, or rows in one of pandas' layouts, or columns, or is one row."""
+    values = list(document.values())
+    tables = {key: value for key, value in document.items() if _is_table(value)}
+    lists = all(isinstance(value, list) and not _is_chat(value) for value in values)
+    if isinstance(names := document.get("columns"), list) and isinstance(document.get("data"), list) and not tables:
+        if not all(isinstance(cells, list) and len(cells) == len(names) for cells in document["data"]):
+            raise UserError(f"{path}: each row of `data` must have a cell for each of `columns`.")
+        return [dict(zip(map(str, names), cells, strict=True)) for cells in document["data"]]
+    if values and all(isinstance(value, dict) for value in values):
+        if all(map(str.isdigit, document)):
+            return values
+        if all(value.keys() == values[0].keys() for value in values):
+            return [{name: column[index] for name, column in document.items()} for index in values[0]]
+    if lists and len(tables) < len(values) and len(set(map(len, values))) == 1:
+        return [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]
+    if len(tables) > 1:
+        raise UserError(f"{path} holds several lists of rows ({', '.join(tables)}). Save each in its own file.")
+    return next(iter(tables.values()), [document])
+
+
+def _is_chat(value: list[Any]) -> bool:
+    return bool(value) and isinstance(value[0], dict) and ("role" in value[0] or {"from", "value"} <= value[0].keys())
+
+
 def _is_table(value: Any) -> bool:
     """Returns whether a value is a list of objects, other than a chat."""
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "role" not in value[0]
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and not _is_chat(value)
 
 
-def _records(path: Path, delimiter: str, padded: bool) -> Iterator[tuple[str, list[str]]]:
+def _records(path: Path, delimiter: str, **options: Any) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    reader = csv.reader(_lines(path), delimiter=delimiter, skipinitialspace=padded, strict=True)
+    reader = csv.reader(_lines(path), delimiter=delimiter, strict=True, **options)
     line = 1
     try:
         for cells in reader:
-            if not all(map(is_blank, cells)) and not (line == 1 and cells[0] == _EXCEL_HINT):
+            if not (line == 1 and cells[:1] == [_EXCEL_HINT]):
                 yield f"{path}, line {line}", cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise UserError(
             f"{path}, line {line}: {error}. A cell that opens with a quote must close with one, "
             f"and quotes inside it are doubled. A row holds at most {MAX_ROW_CHARACTERS:,} characters."
-        ) from None
+        ) from error
 
 
-def _read_table(path: Path) -> Iterator[tuple[str, Any]]:
-    header_line = next((line for line in _lines(path) if line.strip()), "")
-    delimiter = max("\t,;" if ".tsv" in path.name.lower() else ",;\t", key=header_line.count)
-    # Spaces after separators are layout only if the header has them too: elsewhere they may indent code.
-    records = _records(path, delimiter, padded=f"{delimiter} " in header_line)
-    location, header = next(records, ("", []))
-    _column_names([name for name in header if name.strip()], location)
-    while header and is_blank(header[-1]):
-        header.pop()
-    for location, cells in records:
-        if len(cells) < len(header) or not all(map(is_blank, cells[len(header) :])):
-            raise UserError(
-                f"{location}: {len(cells)} cells, but the header has {len(header)} ({', '.join(header)!r:.100}). "
-                f"The first row must name the columns, and a cell that holds {delimiter!r} needs quotes."
-            )
-        # A column with no name is the index that pandas writes.
-        yield location, {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
+def _read_table(path: Path) -> list[Located]:
+    delimiters = "\t,;" if ".tsv" in path.name.lower() else ",;\t"
+    first, *others = list(islice(filter(str.strip, _lines(path)), MAX_TITLE_LINES)) or [""]
+    # A lone name is a header, but a sentence without a separator is a title.
+    candidates = [first, *others] if len(first.split()) > 2 else [first]
+    header_line = next((line for line in candidates if any(map(line.count, delimiters))), "")
+    delimiter = max(delimiters, key=header_line.count)
+    advice = f", and a cell that holds {delimiter!r} needs quotes"
+    try:
+        # Spaces after separators are layout only if the header has them too: elsewhere they may indent code.
+        rows = list(table_rows(_records(path, delimiter, skipinitialspace=f"{delimiter} " in header_line), advice))
+    except UserError as error:
+        if delimiter != "\t" or not isinstance(error.__cause__, csv.Error):
+            raise
+        rows = list(table_rows(_records(path, delimiter, quoting=csv.QUOTE_NONE)))  # plain TSV has no quoting
+    return with_decimal_points(rows) if delimiter == ";" else rows
 
 
-def _read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
+def _cell_text(value: Any) -> str:
+    if isinstance(value, datetime) and value.time() == time():
+        return value.date().isoformat()
+    return "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)  # as a sheet shows it
+
+
+def _read_spreadsheet(path: Path) -> list[Located]:
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(each.file_size for each in archive.infolist()) > MAX_FILE_CHARACTERS:
+                raise _too_large(path)
+        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+            sheets = {sheet.title: [list(map(_cell_text, row)) for row in sheet.values] for sheet in book.worksheets}
+    except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
+        raise UserError(f"{path} is not a readable Excel file: {error}") from None
+    filled = {title: rows for title, rows in sheets.items() if any(map(any, rows))}
+    if len(filled) > 1:
+        raise UserError(f"{path} has several sheets with cells ({', '.join(filled)}). Save each in its own file.")
+    rows = next(iter(filled.values()), [])
+    width = max(map(len, rows), default=0)
+    return list(table_rows((f"{path}, row {n}", row + [""] * (width - len(row))) for n, row in enumerate(rows, 1)))
+
+
+def _read_text(path: Path) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(_lines(path), 1):
+        yield f"{path}, line {number}", dict.fromkeys(("prompt", "text"), line.rstrip("\n"))
+
+
+def _batches(path: Path) -> Iterator[Any]:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
+    with pyarrow.memory_map(str(path)) as source:
+        if path.suffix.lower() == ".parquet":
+            yield from ParquetFile(source).iter_batches(batch_size=256)
+        elif source.read_at(6, 0) == b"ARROW1":
+            yield from pyarrow.ipc.open_file(source).read_all().to_batches()
+        else:  # as `datasets` writes it
+            yield from pyarrow.ipc.open_stream(source)
+
+
+def _read_batches(path: Path) -> Iterator[tuple[str, Any]]:
+    import pyarrow
+
     try:
-        with ParquetFile(path) as file:
-            number = size = 0
-            for batch in file.iter_batches(batch_size=256):
-                size += batch.nbytes
-                if size > MAX_FILE_CHARACTERS:
-                    raise _too_large(path)
-                for record in batch.to_pylist():
-                    number += 1
-                    yield f"{path}, row {number}", record
+        number = size = 0
+        for batch in _batches(path):
+            size += batch.nbytes
+            if size > MAX_FILE_CHARACTERS:
+                raise _too_large(path)
+            for record in batch.to_pylist():
+                number += 1
+                yield f"{path}, row {number}", record
     except pyarrow.ArrowException as error:
-        raise UserError(f"{path} is not a readable Parquet file: {error}") from None
+        raise UserError(f"{path} is not a readable {path.suffix[1:].title()} file: {error}") from None
 
 
-_READERS: dict[str, Callable[[Path], Iterator[tuple[str, Any]]]] = {
+_READERS: dict[str, Callable[[Path], Iterable[tuple[str, Any]]]] = {
     ".jsonl": _read_jsonl,
     ".ndjson": _read_jsonl,
     ".json": _read_json,
     ".csv": _read_table,
     ".tsv": _read_table,
-    ".parquet": _read_parquet,
+    ".xlsx": _read_spreadsheet,
+    ".parquet": _read_batches,
+    ".arrow": _read_batches,
+    ".txt": _read_text,
 }

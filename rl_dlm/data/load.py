@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from rl_dlm.data.config import DataConfig, HubSource, SourceConfig
-from rl_dlm.data.files import Located, Row
-from rl_dlm.data.prompts import template_fields, with_prompt
+from rl_dlm.data.prompts import ends_with_reply, template_fields, with_prompt
+from rl_dlm.data.rows import Located, Row, with_columns
 from rl_dlm.data.sources import is_local, read_source
 from rl_dlm.data.splits import Split, digest
 from rl_dlm.data.tasks.base import GeneratedTask, Task, UngradableRow
@@ -72,33 +72,27 @@ def _prompted_rows(source: SourceConfig, task: Task, split: Split) -> list[Row]:
     if not task.has_prompt:
         return [row for _, row in rows]
     template = source.template or task.template()
-    columns = {"prompt"}.union(*(row for _, row in rows))
-    fields = template_fields(template, columns) if template and rows else set()
-    return [row for _, row in _convert_rows(rows, lambda row: with_prompt(row, template, fields, source.system))]
+    fields = template_fields(template, [row for _, row in rows]) if template and rows else set()
+    prompted = _convert_rows(rows, lambda row: with_prompt(row, template, fields, source.system, bool(source.prefill)))
+    if source.prefill is None and (location := next((at for at, row in rows if ends_with_reply(row)), None)):
+        logger.warning(
+            "%s: the prompt's closing assistant message is taken off, as its `completion`. If the model is to continue "
+            "it, set data.prefill=true. data.prefill=false silences this.",
+            location,
+        )
+    return [row for _, row in prompted]
 
 
 def _task_rows(source: SourceConfig, task: Task, split: Split) -> list[Located]:
     default = HubSource(**task.hub[split]) if split in task.hub else None
     if origin := (source.eval if split == "test" else source.train) or default:
-        return _convert_rows(_renamed(read_source(origin, split), source.columns), task.read)
+        return _convert_rows(with_columns(read_source(origin, split), source.columns, "data.columns"), task.read)
     if not isinstance(task, GeneratedTask):
         return []
     # The one time that a split reads the other's source: generated rows must avoid the problems of an eval file.
     avoid = [row for _, row in _task_rows(source, task, "test")] if source.eval and is_local(source.eval) else []
     location = f"{source.task}, {split} split"
     return [(location, row) for row in task.generate(split, avoid)]
-
-
-def _renamed(rows: list[Located], columns: dict[str, str]) -> list[Located]:
-    """Copies each column that `data.columns` maps to its new name."""
-    present = set().union(*(row for _, row in rows))
-    for ours, theirs in columns.items():
-        if theirs not in present:
-            raise UserError(
-                f"{rows[0][0]}: no column {theirs!r}, which data.columns gives for {ours!r}. "
-                f"The data has {sorted(present)!r:.300}."
-            )
-    return [(location, row | {ours: row.get(theirs) for ours, theirs in columns.items()}) for location, row in rows]
 
 
 def _convert_rows(rows: list[Located], convert: Callable[[Row], Row]) -> list[Located]:

@@ -2,24 +2,30 @@
 
 import difflib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from rl_dlm.data.cells import required_cell
-from rl_dlm.data.files import Row, column_name, is_blank
+from rl_dlm.data.chats import Chat, as_chat, is_chat
+from rl_dlm.data.rows import Row, cell_at, column_name, has_cell, is_blank
 from rl_dlm.errors import UserError
-from rl_dlm.rewards.cells import parse_cell
 
-Chat = list[dict[str, Any]]
-
+_CHAT_COLUMNS = ("messages", "conversations")
 # The first branch skips LaTeX arguments: filling in \boxed{answer} would put the gold in the prompt.
 _FIELD = re.compile(r"\\[A-Za-z]+(?:\{[^{}]*\})+|\{(?P<name>\w[\w .-]*)\}")
-_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 
 
-def template_fields(template: str, columns: Collection[str]) -> set[str]:
+def template_fields(template: str, rows: Sequence[Row]) -> set[str]:
     """Returns the columns that a template fills in. Refuses a template that names none, or misspells one."""
     names = {column_name(match["name"]) for match in _FIELD.finditer(template) if match["name"]}
+    columns = {"prompt"}.union(*rows)
+    nested = {name for row in rows[:100] for name, cell in row.items() if isinstance(cell, dict | list)}
+    for path in sorted(name for name in names - columns if name.partition(".")[0] in nested):
+        if not any(has_cell(row, path) for row in rows):
+            raise UserError(
+                f"data.template names {{{path}}}, but the column {path.partition('.')[0]!r} has no such part."
+            )
+    columns |= {path for path in names if any(has_cell(row, path) for row in rows)}
     for name in sorted(names.difference(columns)):
         if close := difflib.get_close_matches(name, columns, 1, cutoff=0.8):
             raise UserError(f"data.template names {{{name}}}, which is no column. Did you mean {{{close[0]}}}?")
@@ -31,15 +37,28 @@ def template_fields(template: str, columns: Collection[str]) -> set[str]:
     return names.intersection(columns)
 
 
-def with_prompt(row: Row, template: str | None, fields: Collection[str], system: str | None) -> Row:
+def _is_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and all(type(token) is int for token in prompt)
+
+
+def ends_with_reply(row: Row) -> bool:
+    """Whether the column `prompt` holds a chat that closes with an assistant message."""
+    prompt = row.get("prompt")
+    return is_chat(prompt) and not _is_ids(prompt) and as_chat(prompt)[-1]["role"] == "assistant"
+
+
+def with_prompt(row: Row, template: str | None, fields: Collection[str], system: str | None, prefill: bool) -> Row:
     """Returns the row with its final `prompt`, and its `completion` as text. `fields` are the template's columns."""
-    built_from_columns = template and "prompt" not in fields and not is_chat(row.get("prompt") or row.get("messages"))
-    given = "" if built_from_columns else required_cell(row, "prompt", "messages")
+    has_chat = is_chat(next(filter(None, map(row.get, ("prompt", *_CHAT_COLUMNS))), None))
+    built_from_columns = template and "prompt" not in fields and not has_chat
+    given = "" if built_from_columns else required_cell(row, "prompt", *_CHAT_COLUMNS)
     completion = row.get("completion")
-    prompt: str | Chat
-    if is_chat(given):
+    prompt: Any
+    if _is_ids(given) and not template and not system:
+        prompt = list(given)
+    elif is_chat(given):
         prompt = as_chat(given)
-        if prompt[-1]["role"] == "assistant":
+        if prompt[-1]["role"] == "assistant" and not prefill:
             reply = prompt.pop()["content"]
             completion = completion or reply
         asked = [message for message in prompt if message["role"] == "user"]
@@ -66,30 +85,29 @@ def _with_system(prompt: str | Chat, system: str) -> Chat:
     return [{"role": "system", "content": system}, *chat]
 
 
+def _is_numbers(value: Any) -> bool:
+    return all(map(_is_numbers, value)) if isinstance(value, list) else isinstance(value, int | float)
+
+
+def _as_text(name: str, value: Any) -> str:
+    """Writes a cell for a template. A list of numbers keeps its brackets, and a list of texts has a line each."""
+    if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
+        return "\n".join(value)
+    if isinstance(value, dict | list | bytes) and not _is_numbers(value):
+        raise UserError(
+            f"data.template uses {{{name}}}, which holds {value!r:.80}, and no text. "
+            f"Name a text inside it, as in {{{name}.key}} or {{{name}.0.content}}."
+        )
+    return "" if value is None else str(value)
+
+
 def _fill(template: str, fields: Collection[str], row: Row) -> str:
     def value(match: re.Match[str]) -> str:
         name = column_name(match["name"] or "")
         if name not in fields:
             return match[0]
-        if name not in row:
+        if not has_cell(row, name):
             raise UserError(f"no column {name!r}, which data.template uses.")
-        return "" if row[name] is None else str(row[name])
+        return _as_text(name, cell_at(row, name))
 
     return _FIELD.sub(value, template)
-
-
-def is_chat(value: Any) -> bool:
-    if isinstance(value, str):
-        return bool(_CHAT_AS_TEXT.match(value))
-    return isinstance(value, list | dict)
-
-
-def as_chat(value: Any) -> Chat:
-    messages = parse_cell(value)
-    if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-        raise UserError(f'a chat is a list of {{"role": "user", "content": "text"}} messages, not {value!r:.80}.')
-    return [message | {"role": message["role"].strip().lower()} for message in messages]
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))

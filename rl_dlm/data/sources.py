@@ -1,10 +1,12 @@
 """Reads rows from a file, a data set folder or a hub id."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from rl_dlm.data.config import HubSource, is_hub_id
-from rl_dlm.data.files import Located, Row, read_located, tidy_rows
+from rl_dlm.data.files import is_pattern, read_located
+from rl_dlm.data.rows import Located, Row, tidy_rows
 from rl_dlm.errors import UserError
 
 MAX_HUB_ROWS = 2_000_000
@@ -24,7 +26,7 @@ def read_source(source: str | HubSource, default_split: str) -> list[Located]:
         rows = _read_saved(path, hub, default_split)
     elif path.is_dir():
         rows = _read_dataset(str(path), hub.config, hub.split or default_split)
-    elif not path.exists():
+    elif not path.exists() and not is_pattern(path):
         raise UserError(f"{name}: no such file or folder. A hub id reads owner/name.")
     elif hub.config or hub.split:
         raise UserError(f"{name} is a single file, so it has no `config` or `split`. Give its path alone.")
@@ -39,6 +41,8 @@ def _read_dataset(name: str, config: str | None, split: str) -> list[Located]:
     import datasets
 
     try:
+        if Path(name).is_dir() and (builder := datasets.load_dataset_builder(name, config)).name == "csv":
+            return _read_tables(builder.config.data_files, split)
         dataset = datasets.load_dataset(name, config, split=split)
     except Exception as error:  # the hub client, its HTTP library and the builders share no base class
         raise UserError(
@@ -46,6 +50,18 @@ def _read_dataset(name: str, config: str | None, split: str) -> list[Located]:
             "Check its name, `config` and `split`, or give local files as data.train and data.eval."
         ) from error
     return _dataset_rows(dataset, f"{name}, split {split}")
+
+
+def _read_tables(files: Mapping[str, Sequence[str]], split: str) -> list[Located]:
+    """Reads a split of a folder of CSV files as the files themselves read. `datasets` only finds and slices them."""
+    from datasets import ReadInstruction
+
+    names = files.keys() & set(re.findall(r"\w+", split))
+    if not names:
+        raise UserError(f"its splits are {', '.join(files)}.")
+    rows = {name: [row for file in files[name] for row in read_located(file)] for name in names}
+    parts = ReadInstruction.from_spec(split).to_absolute({name: len(each) for name, each in rows.items()})
+    return [row for part in parts for row in rows[part.splitname][part.from_ : part.to]]
 
 
 def _read_saved(path: Path, source: HubSource, default_split: str) -> list[Located]:

@@ -9,8 +9,8 @@ from rl_dlm.errors import UserError
 from rl_dlm.objectives.config import ObjectiveConfig
 from rl_dlm.user_functions import Choice, call, describe_result, is_own, name_of
 
-# Rewards closer than this share of their size differ only by rounding, which standardising would blow up.
-TIE = 1e-9
+# Rewards closer than this share of their size differ only by float32's rounding, which standardising would blow up.
+TIE = 4 * float(np.finfo(np.float32).eps)
 DEVIATION_FLOOR = 1e-4  # TRL's
 
 

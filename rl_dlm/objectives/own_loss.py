@@ -1,6 +1,5 @@
 """Calls a user's loss, and checks what it returns."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,16 +9,10 @@ from torch import Tensor
 
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.scorer import Scores
+from rl_dlm.logs import OWN_METRICS, without_clashes
 from rl_dlm.objectives.grpo import Tokens, squared_kl
 from rl_dlm.objectives.inputs import LossInputs, Metrics
 from rl_dlm.user_functions import Choice, call, describe_result, name_of
-
-# What a run logs itself. A loss's metric of such a name goes under loss/.
-TAKEN = re.compile(
-    r"step|epoch|loss|grad_norm|learning_rate|reward|reward_std|accuracy|entropy|completion_length|left_out"
-    r"|(truncated|no_spread)_share|(sampler|cache)_gap|sampling_rounds|tokens_per_(pass|second)|peak_memory_gb"
-    r"|(reward|seconds)/.*|eval[/_].*|flops_per_second.*"
-)
 
 
 @dataclass(frozen=True)
@@ -44,10 +37,8 @@ class OwnLoss:
         losses, given = result if has_metrics else (result, {})
         self._check(losses, len(batch.advantages))
         self._check_gradient(losses, batch.new)
-        metrics = {
-            f"loss/{name}" if TAKEN.fullmatch(str(name)) else str(name): self._metric(name, value, losses)
-            for name, value in given.items()
-        }
+        checked = {str(name): self._metric(name, value, losses) for name, value in given.items()}
+        metrics = without_clashes(checked, OWN_METRICS, "loss")
         if self.kl_weight and batch.reference is not None:
             kl = squared_kl(Tokens.of(batch, replayed=False), batch.reference)[:, 0]
             return losses + self.kl_weight * kl, metrics | {"kl": kl}

@@ -14,11 +14,13 @@ from transformers import TrainerState
 from transformers.trainer_pt_utils import safe_globals
 
 from rl_dlm.errors import UserError
+from rl_dlm.logs import json_line
 from rl_dlm.models.checkpoints.save import load_weights
 from rl_dlm.training import ranks
 from rl_dlm.training.backend import Backend
 from rl_dlm.training.collector import Collector
-from rl_dlm.training.run_folder import FINAL, RunFolder, read_progress_to_resume
+from rl_dlm.training.integrity import read_progress
+from rl_dlm.training.run_folder import FINAL, RunFolder
 
 TRAINER_STATE = "trainer_state.json"
 
@@ -84,11 +86,12 @@ class Checkpoints:
         self.backend.save(checkpoint)
         self.collector.save(checkpoint, step)
         torch.save(_generator_states(self.backend.policy.device), _generators_file(checkpoint))
+        ranks.barrier()  # the checksums are of every rank's files
         if ranks.rank() == 0:
             self.state.save_to_json(checkpoint / TRAINER_STATE)
             progress = {"processes": ranks.world_size(), "step": step, "ended_early": self.ended_early}
             if self.unevaluated:
-                progress["unevaluated"] = json.loads(json.dumps(self.unevaluated, default=str))  # as the logs write it
+                progress["unevaluated"] = json.loads(json_line(self.unevaluated))
             self.folder.write_progress(checkpoint, **progress)
 
     def _save_whole(self, name: str, write: Callable[[Path], None]) -> None:
@@ -108,7 +111,7 @@ class Checkpoints:
     def resume(self, checkpoint: Path) -> bool:
         """Restores the run from a checkpoint, and returns whether it has any work left."""
         max_steps = self.backend.args.max_steps
-        progress = read_progress_to_resume(checkpoint, max_steps)
+        progress = read_progress(checkpoint)
         self.ended_early, self.unevaluated = progress["ended_early"], progress.get("unevaluated")
         try:
             stored = TrainerState.load_from_json(checkpoint / TRAINER_STATE)
@@ -122,7 +125,9 @@ class Checkpoints:
             if (file := _generators_file(checkpoint)).exists():  # not if the run had fewer processes
                 with safe_globals():
                     _set_generators(torch.load(file, weights_only=True), self.backend.policy.device)
-        except (OSError, EOFError, RuntimeError, json.JSONDecodeError) as error:
+        except UserError:
+            raise
+        except Exception as error:  # an older checkpoint has no checksums, and each reader fails in its own way
             raise UserError(
                 f"Cannot resume from {checkpoint}: {error}\nIs it damaged? Remove it, to resume from the one before."
             ) from error

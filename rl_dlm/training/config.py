@@ -57,6 +57,8 @@ class TrainingConfig(Section):
     report_to: list[str] = []
     on_reward_error: Literal["stop", "skip"] = "stop"
     """`stop` saves a checkpoint and ends the run; `skip` leaves the sample out and counts it."""
+    allow_changed_data: bool = False
+    """Let a resume go on although the training rows are not those that the run has trained on."""
     deepspeed: str | None = None
     """`zero1`, `zero2`, `zero3`, or the path of a DeepSpeed JSON file."""
     offload_optimizer: bool = False
@@ -106,6 +108,11 @@ class TrainerConfig(TrainingConfig, PromptConfig):
             super().__init__(**settings)
         except ValidationError as error:
             raise UserError(explain(error, type(self))) from None
+
+    @property
+    def choices(self) -> list[Any]:
+        """The settings that may name a function of the user's."""
+        return [self.sampling.order, self.eval.sampling_over(self.sampling).order, self.estimator.name]
 
     @model_validator(mode="after")
     def _check_eval(self) -> Self:
@@ -166,6 +173,10 @@ class DiffusionGRPOConfig(TrainerConfig):
         if name in ("use_vllm", "vllm_importance_sampling_correction"):
             return attrgetter(MOVED[name])(self) not in ("builtin", None)
         return attrgetter(MOVED[name])(self) if name in MOVED else super().__getattr__(name)  # type: ignore[misc]
+
+    @property
+    def choices(self) -> list[Any]:
+        return [*super().choices, self.objective.name, self.objective.advantage]
 
     @field_validator("model_init_kwargs")
     @classmethod

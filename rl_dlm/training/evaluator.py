@@ -53,7 +53,7 @@ class Evaluator:
             graded = worker.grade(examples, worker.sample(sampling, examples, keys, config.eval.samples, grouped=False))
             logged = (group[0] for index, group in zip(indices, graded.groups, strict=True) if index < PROMPTS_LOGGED)
             split = f"eval_{name}" if name else "eval"
-            records += ranks.unshard([{"split": split, "prompt": e.row["prompt"], **e.record()} for e in logged])
+            records += ranks.unshard([episode.sample(split) for episode in logged])
             together += graded
             if name != UNNAMED:
                 named |= {f"{name}_{key}": value for key, value in (graded.metrics | {"rows": len(rows)}).items()}

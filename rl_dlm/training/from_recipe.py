@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from rl_dlm.data.files import Row
 from rl_dlm.data.load import load_rows
+from rl_dlm.data.rows import Row
 from rl_dlm.errors import UserError
 from rl_dlm.models.config import ModelConfig
 from rl_dlm.objectives.config import ObjectiveConfig
 from rl_dlm.objectives.vrpo_config import VrpoConfig
 from rl_dlm.recipe import Recipe
-from rl_dlm.training.run_folder import RunFolder, read_progress_to_resume
+from rl_dlm.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from rl_dlm.training.setup import Parts
@@ -39,8 +39,6 @@ def check_folder(recipe: Recipe, resume: bool, overwrite: bool) -> None:
         cause = f"{nearest} is {'read-only' if nearest.is_dir() else 'a file'}"
         raise UserError(f"Cannot write to {folder.path}: {cause}. Set another training.output_dir.")
     folder.check(recipe.resolved(), resume, overwrite)
-    for newest in folder.checkpoints()[-1:] if resume else ():
-        read_progress_to_resume(newest, recipe.training.max_steps)
 
 
 def make_parts(recipe: Recipe, verb: Verb, rows: Rows, model: ModelConfig) -> "Parts":

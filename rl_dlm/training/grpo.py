@@ -8,9 +8,11 @@ from typing import Any
 
 import peft
 import torch
+from pydantic_core import to_jsonable_python
 from transformers import PreTrainedModel, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
+from rl_dlm.data.chats import text_of
 from rl_dlm.episodes import Row
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.adopt import adopt
@@ -18,16 +20,18 @@ from rl_dlm.models.config import ModelConfig
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.objectives.losses import make_loss
 from rl_dlm.rewards.grader import Grader
+from rl_dlm.rollout.prompts import is_chat
 from rl_dlm.samplers import make_scorer
 from rl_dlm.training import ranks
 from rl_dlm.training.config import DiffusionGRPOConfig
 from rl_dlm.training.evaluator import UNNAMED, Evaluator
 from rl_dlm.training.objective import PolicyGradient
+from rl_dlm.training.python_recipe import model_section, reward_entries
 from rl_dlm.training.python_terms import in_python_terms
 from rl_dlm.training.rollout_collector import RolloutCollector
 from rl_dlm.training.setup import Lora, ModelSource, Parts, make_reference, set_up
 from rl_dlm.training.trainer import DiffusionTrainer
-from rl_dlm.user_functions import is_own
+from rl_dlm.user_functions import is_own, name_of
 
 # For the arguments of TRL's trainer that ours lacks.
 INSTEAD = {
@@ -55,6 +59,10 @@ def _warn_of_mismatches(config: DiffusionGRPOConfig) -> None:
         )
 
 
+def _listed(reward_funcs: Any) -> Sequence[Any]:
+    return reward_funcs if isinstance(reward_funcs, list | tuple) else [reward_funcs]
+
+
 def rl_parts(
     model: ModelSource,
     reward_funcs: Any,
@@ -65,7 +73,7 @@ def rl_parts(
     tokenizer: Any = None,
 ) -> Parts:
     """Checks the inputs of an RL run, loads its model, and makes what plugs into the loop."""
-    if not (rewards := reward_funcs if isinstance(reward_funcs, list | tuple) else [reward_funcs]):
+    if not (rewards := _listed(reward_funcs)):
         raise UserError("RL needs a reward. List at least one under `rewards`.")
     grader = Grader(rewards, config.on_reward_error, weights=config.reward_weights)
     grader.check(train_rows)
@@ -108,7 +116,14 @@ def _rows(argument: str, dataset: Any) -> list[Row]:
     rows = list(dataset or ())
     if not all(isinstance(row, Mapping) for row in rows):
         raise UserError(f"{argument} must hold rows, which are dicts with a `prompt`.")
-    return rows
+    return list(map(_with_joined_parts, rows))
+
+
+def _with_joined_parts(row: Row) -> Row:
+    prompt = row.get("prompt")
+    if not (isinstance(prompt, list) and is_chat(prompt)) or all(isinstance(m.get("content"), str) for m in prompt):
+        return row
+    return {**row, "prompt": [{**message, "content": text_of(message.get("content"))} for message in prompt]}
 
 
 def _eval_sets(dataset: Any) -> dict[str, list[Row]]:
@@ -160,6 +175,17 @@ class DiffusionGRPOTrainer(DiffusionTrainer):
         source = _model_source(model, config, processing_class)
         parts = rl_parts(source, reward_funcs, config, rows, eval_sets, peft_config, processing_class)
         super().__init__(*parts, callbacks or ())
+        self._describe_for_commands(reward_funcs, config)
+
+    def _describe_for_commands(self, reward_funcs: Any, config: DiffusionGRPOConfig) -> None:
+        """Adds to the run folder what `rl-dlm eval` needs besides the config: the model, rewards and held-out rows."""
+        folder, dtype = self._folder.path, str(self._backend.dtype).removeprefix("torch.")
+        self._eval_rows = [example.row for example in self._evaluator.examples]
+        described = {
+            "model": model_section(self.policy, dtype, folder),
+            "rewards": reward_entries(_listed(reward_funcs), config.reward_weights),
+        }
+        self.stored_recipe = {**to_jsonable_python(described, fallback=name_of), **self.stored_recipe}
 
     @in_python_terms()
     def train(self, resume_from_checkpoint: bool | None = False, *, overwrite: bool = False) -> TrainOutput | None:

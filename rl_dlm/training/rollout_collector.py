@@ -3,6 +3,8 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
+from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +26,7 @@ from rl_dlm.training.dynamic_sampling import kept_groups, next_round_size
 from rl_dlm.training.sampler_gap import SamplerGap
 from rl_dlm.training.worker import Graded, RolloutWorker
 
-IDLE_BATCHES_BEFORE_WARNING = 3
+IDLE_BATCHES = 3  # in a row, before a run warns of no gradient or stops for lack of rewards
 
 
 class Group(NamedTuple):
@@ -68,7 +70,7 @@ class RolloutCollector(Collector):
         self.groups: Sequence[list[Sample]] = []
         """This rank's groups of the current batch, without the samples that can have no gradient."""
         self.counts = Counts(1, 1)
-        self.idle_batches = 0
+        self.idle_batches = self.ungraded_batches = 0
         self.sampler_gap = SamplerGap(worker.backend, scorer, config.sampling.cache, config.estimator.cache)
 
     def batch_for(self, step: int) -> Batch:
@@ -77,6 +79,7 @@ class RolloutCollector(Collector):
             return replace(self._current(), staleness=staleness, metrics=Sampled().seconds)
 
         sampled, kept = self._sample(number)
+        self._require_rewards(sampled)
         advantages, groups = np.zeros(sampled.rewards.shape), [group for group in sampled.groups if kept[group.place]]
         advantages[kept] = ranks.halting_together(lambda: batch_advantages(sampled.rewards[kept], self.objective))
         in_loss = [episode for group in groups for episode in group.episodes if self._in_loss(episode)]
@@ -122,6 +125,16 @@ class RolloutCollector(Collector):
         sampled.groups += map(Group, graded.groups, keys, ranks.shard(range(earlier, earlier + prompts)))
         sampled.graded, sampled.rounds = sampled.graded + graded, sampled.rounds + 1
 
+    def _require_rewards(self, sampled: Sampled) -> None:
+        """Stops a run in which no sample gets a reward: in several batches in a row, or in all of a short run's."""
+        self.ungraded_batches = self.ungraded_batches + 1 if np.isnan(sampled.rewards).all() else 0
+        batches = ceil(self.config.max_steps / self.objective.updates_per_batch)
+        if self.ungraded_batches >= min(IDLE_BATCHES, batches):
+            notes = ranks.gather([episode.note for group in sampled.groups[:1] for episode in group.episodes])
+            cause = next(filter(None, chain(*notes)), f"{', '.join(self.worker.grader.names)} returned None.")
+            self.ungraded_batches = 0
+            raise ranks.Halt(f"No sample could be graded, so nothing is being trained. The cause: {cause}")
+
     def _in_loss(self, episode: Episode) -> bool:
         return episode.reward is not None and not (self.objective.drop_truncated and episode.rollout.truncated)
 
@@ -160,7 +173,7 @@ class RolloutCollector(Collector):
 
     def _records(self, sampled: Sampled, advantages: np.ndarray) -> list[dict[str, Any]]:
         return [
-            {"split": "train", "prompt": episode.row["prompt"], **episode.record(), "advantage": float(advantage)}
+            episode.sample("train") | {"advantage": float(advantage)}
             for group in sampled.groups[:1]
             for episode, advantage in zip(group.episodes, advantages[group.place], strict=True)
         ]
@@ -179,7 +192,7 @@ class RolloutCollector(Collector):
     def _warn_if_idle(self, metrics: dict[str, float]) -> None:
         all_dropped = self.objective.drop_truncated and metrics["truncated_share"] == 1
         self.idle_batches = self.idle_batches + 1 if all_dropped or metrics["no_spread_share"] == 1 else 0
-        if self.idle_batches == IDLE_BATCHES_BEFORE_WARNING:
+        if self.idle_batches == IDLE_BATCHES:
             cause = (
                 "every completion was cut off and dropped. Raise sampling.max_new_tokens"
                 if all_dropped

@@ -1,34 +1,44 @@
 """Guards and writes the files of a run. Only rank 0 changes them."""
 
+import errno
 import fcntl
 import json
+import logging
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import yaml
 
 from rl_dlm.errors import UserError
+from rl_dlm.logs import json_line
+from rl_dlm.training.integrity import read_progress, require_whole, write_progress
+from rl_dlm.training.provenance import changed_inputs
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 MARKER, RECIPE, METRICS, SAMPLES, FINAL = "run.json", "recipe.yaml", "metrics.jsonl", "samples.jsonl", "final"
 LOGS = (METRICS, SAMPLES)
 STAGING, DISCARDED = ".saving", ".deleting"
-PROGRESS = "progress.json"
+INPUTS, EVAL_ROWS = "inputs.json", "eval_rows.jsonl"
 
 # These change how a run is paced, split up or watched, and not what a step computes.
 MAY_CHANGE = re.compile(
     r"eval\..*|sampling\.(batch_size|compile|engine|vllm\..*)|model\.(base|device)|training\.(output_dir|max_steps|save_steps|save_total_limit"
     r"|eval_steps|report_to|on_reward_error|gradient_accumulation_steps|activation_checkpointing|positions_per_pass"
-    r"|gather_for_rollouts|merge_for_rollouts|logging_steps|eval_strategy|num_train_epochs)"
+    r"|gather_for_rollouts|merge_for_rollouts|logging_steps|eval_strategy|num_train_epochs|allow_changed_data)"
+    r"|rewards\.\d+\.(timeout|options\.(workers|memory_mb|processes|output_mb|sandbox))"
 )
 # The keys that an older run's recipe lacks, with what it did without them.
 ADDED_KEYS = {
     "sampling.compile": False,
     "estimator.cache": "exact",
+    "training.allow_changed_data": False,
     "objective.dynamic_sampling": False,
     "objective.max_sampling_rounds": 10,
     "objective.sapo_temperature_pos": 1.0,
@@ -39,7 +49,13 @@ ADDED_KEYS = {
 _NESTED = re.compile(r"^training\.(?=(sampling|estimator|objective|eval)\.)")
 
 
+def is_from_python(recipe: Mapping[str, Any]) -> bool:
+    return isinstance(training := recipe.get("training"), dict) and "sampling" in training
+
+
 def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if key in ("rewards", "data.mix") and isinstance(value, list):
+        value = dict(enumerate(value))
     if isinstance(value, dict):
         for name, inner in value.items():
             yield from _flat(inner, f"{key}.{name}" if key else name)
@@ -47,9 +63,18 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         yield _NESTED.sub("", key), value
 
 
+def dotted_keys(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a stored recipe's settings by dotted key. What Python only describes for `eval` is left out."""
+    return ADDED_KEYS | dict(_flat({"training": recipe["training"]} if is_from_python(recipe) else recipe))
+
+
 def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    old, new = (ADDED_KEYS | dict(_flat(recipe)) for recipe in (before, after))
+    old, new = dotted_keys(before), dotted_keys(after)
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[2])
 
 
 def _sync(path: Path) -> None:
@@ -58,6 +83,16 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+class RunRecord(NamedTuple):
+    """What a run folder keeps of how its run was started, and a resume is checked against."""
+
+    recipe: Mapping[str, Any]
+    inputs: Mapping[str, Any]
+    """From `provenance`."""
+    eval_rows: Sequence[Mapping[str, Any]] = ()
+    """Only of a run from Python, whose recipe has no other place to name for them."""
 
 
 class RunFolder:
@@ -69,19 +104,35 @@ class RunFolder:
     def checkpoints(self) -> list[Path]:
         """Lists the checkpoints, oldest first. Each is whole, since it got its name only then."""
         found = [path for path in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-        return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+        return sorted(found, key=_step_of)
 
     def _own_files(self) -> list[Path]:
-        names = (RECIPE, *LOGS, FINAL, "tensorboard", STAGING, DISCARDED)
+        names = (RECIPE, INPUTS, EVAL_ROWS, *LOGS, FINAL, "tensorboard", STAGING, DISCARDED)
         return [*self.checkpoints(), *(self.path / name for name in names if (self.path / name).exists())]
 
     def stored_recipe(self) -> Path | None:
         """Returns the recipe of the folder's run, if it has one. Refuses a run that this release cannot resume."""
         if not (self.path / MARKER).exists() or not self._own_files():
             return None
-        if json.loads((self.path / MARKER).read_bytes())["format_version"] > FORMAT_VERSION:
+        version = (self._read_json(MARKER) or {}).get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(f"{self.path} was written by a newer rl-dlm. Upgrade to resume it.")
         return self.path / RECIPE if (self.path / RECIPE).exists() else None
+
+    def _read_json(self, name: str) -> dict[str, Any] | None:
+        """Reads one of the folder's small records. Returns None if it is missing or damaged."""
+        try:
+            return dict(json.loads((self.path / name).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def read_recipe(self) -> dict[str, Any] | None:
+        if (path := self.stored_recipe()) is None:
+            return None
+        with suppress(yaml.YAMLError):
+            if isinstance(recipe := yaml.safe_load(path.read_bytes()), dict) and "training" in recipe:
+                return recipe
+        raise UserError(f"{path} is damaged. Remove it, to resume with the recipe that you give, unchecked.")
 
     def check(self, recipe: Mapping[str, Any], resume: bool, overwrite: bool) -> list[str]:
         """Refuses what would lose or mix up a run, and describes the changes that a resume allows."""
@@ -99,41 +150,75 @@ class RunFolder:
                 "or choose another training.output_dir."
             )
         if overwrite:
-            start = Path(recipe.get("model", {}).get("name", "")).absolute()
+            start = Path("" if is_from_python(recipe) else recipe["model"]["name"]).absolute()
             if any(start.is_relative_to(path) for path in used):
                 raise UserError(f"--overwrite would delete the starting model, {start}. Choose another output_dir.")
             return []
-        stored = self.stored_recipe()
-        changes = changed_keys(yaml.safe_load(stored.read_bytes()), recipe) if stored else {}
+        stored = self.read_recipe()
+        changes = changed_keys(stored, recipe) if stored else {}
         lines = {key: f"{key}: {old!r} -> {new!r}" for key, (old, new) in changes.items()}
         if refused := [line for key, line in lines.items() if not MAY_CHANGE.fullmatch(key)]:
             raise UserError(
                 f"The recipe differs from the one that {self.path} was started with:\n  " + "\n  ".join(refused) + "\n"
                 "Restore these keys, or start a new run with model.name set to a checkpoint."
             )
-        return list(lines.values())
+        max_steps = recipe["training"]["max_steps"]
+        for newest in self.checkpoints()[-1:]:
+            if _step_of(newest) > max_steps:
+                raise UserError(f"{newest} is past training.max_steps ({max_steps}). Raise it.")
+        return [f"a changed key, {line}" for line in lines.values()]
 
-    def open(self, recipe: Mapping[str, Any], resume: bool, overwrite: bool) -> Path | None:
-        """Takes the folder for this run. Returns the checkpoint to continue from, with the logs cut back to it."""
-        self.check(recipe, resume, overwrite)
+    def open(self, record: RunRecord, resume: bool, overwrite: bool) -> Path | None:
+        """Takes the folder for this run. Returns the checkpoint to continue from, with the logs cut back to it.
+
+        What it refuses leaves the folder as it was.
+        """
+        self.check(record.recipe, resume, overwrite)
+        if resume and self.checkpoints():
+            self._check_resume(record)
         try:
             self._take()
+            for path in (self.path / DISCARDED, self.staging, *(self._own_files() if overwrite else ())):
+                self._discard(path)
+            self._replace(RECIPE, yaml.safe_dump(dict(record.recipe), sort_keys=False, allow_unicode=True))
+            self._replace(INPUTS, json.dumps(record.inputs, indent=2) + "\n")
+            if record.eval_rows:
+                self._replace(EVAL_ROWS, "".join(json_line(dict(row)) + "\n" for row in record.eval_rows))
+            checkpoint = next(reversed(self.checkpoints()), None)
+            for name in LOGS:
+                self._cut_back(name, read_progress(checkpoint)["log_bytes"].get(name, 0) if checkpoint else 0)
         except BlockingIOError:
             raise UserError(f"Another run is writing to {self.path}. Stop it first.") from None
         except OSError as error:
+            advice = "Free some space, or set" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Set"
             raise UserError(
-                f"Cannot write to {self.path}: {error.strerror}. Set another training.output_dir."
+                f"Cannot write to {self.path}: {error.strerror}. {advice} another training.output_dir."
             ) from None
-        for path in (self.path / DISCARDED, self.staging, *(self._own_files() if overwrite else ())):
-            self._discard(path)
-        self.staging.write_text(yaml.safe_dump(dict(recipe), sort_keys=False, allow_unicode=True), encoding="utf-8")
-        self.staging.replace(self.path / RECIPE)
-        checkpoint = next(reversed(self.checkpoints()), None)
-        sizes = read_progress(checkpoint)["log_bytes"] if checkpoint else {}
-        for name in LOGS:
-            with (self.path / name).open("ab") as log:
-                log.truncate(min(log.tell(), sizes.get(name, 0)))
         return checkpoint
+
+    def _check_resume(self, record: RunRecord) -> None:
+        require_whole(self.checkpoints())
+        for name in (MARKER, INPUTS):
+            if (self.path / name).exists() and self._read_json(name) is None:
+                logger.warning("%s is damaged, so it cannot be checked. It is written again.", self.path / name)
+        allowed = record.recipe["training"]["allow_changed_data"]
+        for change in changed_inputs(self._read_json(INPUTS) or {}, record.inputs, allowed):
+            logger.warning("Resuming with %s", change)
+
+    def _replace(self, name: str, text: str) -> None:
+        try:
+            self.staging.write_text(text, encoding="utf-8")
+            self.staging.replace(self.path / name)
+        finally:
+            self.staging.unlink(missing_ok=True)
+
+    def _cut_back(self, name: str, size: int) -> None:
+        """Cuts a log back to `size` bytes, or to its last whole line if it has lost some."""
+        with (self.path / name).open("ab") as log:
+            if log.tell() < size:
+                logger.warning("%s has lost lines, which the run cannot write again.", self.path / name)
+                size = (self.path / name).read_bytes().rfind(b"\n") + 1
+            log.truncate(size)
 
     def _take(self) -> None:
         """Locks the folder, and marks it with the format that this release writes."""
@@ -147,12 +232,13 @@ class RunFolder:
 
     def close(self) -> None:
         if self._lock is not None:
-            self._lock.close()
+            with suppress(OSError):  # on a full disk it tries its failed write again
+                self._lock.close()
 
     def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         try:
             with (self.path / name).open("a", encoding="utf-8") as log:
-                log.writelines(json.dumps(record, default=str) + "\n" for record in records)
+                log.writelines(json_line(record) + "\n" for record in records)
         except OSError as error:
             raise UserError(f"Cannot write {self.path / name}: {error.strerror}. Mend that, then --resume.") from None
 
@@ -160,7 +246,7 @@ class RunFolder:
         for name in LOGS:
             _sync(self.path / name)
         sizes = {name: (self.path / name).stat().st_size for name in LOGS}
-        (checkpoint / PROGRESS).write_text(json.dumps({"log_bytes": sizes, **progress}))
+        write_progress(checkpoint, {"log_bytes": sizes, **progress})
 
     def publish(self, name: str, keep: int | None = None) -> None:
         """Moves a staged folder into place once it is all on disk, and only then drops older checkpoints."""
@@ -179,18 +265,3 @@ class RunFolder:
             shutil.rmtree(path.rename(self.path / DISCARDED))
         else:
             path.unlink(missing_ok=True)
-
-
-def read_progress(checkpoint: Path) -> dict[str, Any]:
-    try:
-        return json.loads((checkpoint / PROGRESS).read_bytes())
-    except (OSError, ValueError):
-        raise UserError(f"{checkpoint} is damaged: it has no readable {PROGRESS}. Remove it, then resume.") from None
-
-
-def read_progress_to_resume(checkpoint: Path, max_steps: int) -> dict[str, Any]:
-    """Reads a checkpoint's progress, and refuses one that is past the run's end."""
-    progress = read_progress(checkpoint)
-    if progress["step"] > max_steps:
-        raise UserError(f"{checkpoint} is past training.max_steps ({max_steps}). Raise it.")
-    return progress

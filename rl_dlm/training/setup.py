@@ -30,6 +30,7 @@ from rl_dlm.training.evaluator import NO_VERDICTS, Evaluator
 from rl_dlm.training.flops import FlopCounter
 from rl_dlm.training.objective import Objective
 from rl_dlm.training.process_group import own_device
+from rl_dlm.training.provenance import provenance
 from rl_dlm.training.reference import Reference
 from rl_dlm.training.usage import UsageMeter
 from rl_dlm.training.worker import RolloutWorker
@@ -47,6 +48,8 @@ class Setup:
     train_examples: list[Example]
     eval_sets: dict[str, list[Example]]
     meter: UsageMeter
+    inputs: dict[str, Any]
+    """What the run folder records of the rows, the user's files and the packages."""
 
 
 class Parts(NamedTuple):
@@ -171,4 +174,5 @@ def set_up(
     unmerged = backend.max_over_ranks or getattr(policy.backbone, "is_loaded_in_4bit", False)
     meter = UsageMeter(FlopCounter(policy, config, merges=config.merge_for_rollouts and not unmerged), trains_backbone)
     worker = RolloutWorker(backend, grader, state, meter) if grader else None
-    return Setup(backend, state, worker, train, encoded, meter)
+    inputs = provenance(train_rows, eval_rows, [*(grader.choices if grader else ()), *config.choices])
+    return Setup(backend, state, worker, train, encoded, meter, inputs)

@@ -21,7 +21,7 @@ from rl_dlm.training.objective import Objective
 from rl_dlm.training.preemption import countdown
 from rl_dlm.training.progress import ProgressDisplay
 from rl_dlm.training.run import Run
-from rl_dlm.training.run_folder import FINAL, RunFolder
+from rl_dlm.training.run_folder import FINAL, RunFolder, RunRecord
 from rl_dlm.training.setup import Setup
 from rl_dlm.user_functions import name_of
 
@@ -44,6 +44,7 @@ class DiffusionTrainer(Run):
         self.accelerator = backend.accelerator
         self.stored_recipe: Mapping[str, Any] = {"training": config.model_dump(mode="json", fallback=name_of)}
         """What the run folder records, and a resume is checked against."""
+        self._inputs, self._eval_rows = setup.inputs, list[Mapping[str, Any]]()
         checkpoints = Checkpoints(RunFolder(config.output_dir), backend, collector, setup.state, self.save_model)
         super().__init__(backend, setup.state, checkpoints, evaluator, setup.meter, [*callbacks, self._signals])
         if ranks.rank() == 0:
@@ -67,12 +68,15 @@ class DiffusionTrainer(Run):
             raise UserError(
                 "resume_from_checkpoint is True or False. To start from a checkpoint, pass it as the model."
             )
-        request = self.stored_recipe, bool(resume_from_checkpoint), overwrite
+        record, flags = (
+            RunRecord(self.stored_recipe, self._inputs, self._eval_rows),
+            (bool(resume_from_checkpoint), overwrite),
+        )
         try:
-            for change in ranks.on_first(lambda: self._folder.check(*request)):
-                ranks.warn(f"Resuming with a changed key, {change}")
+            for change in ranks.on_first(lambda: self._folder.check(record.recipe, *flags)):
+                ranks.warn(f"Resuming with {change}")
             self._backend.prepare()
-            checkpoint = ranks.on_first(lambda: self._folder.open(*request))
+            checkpoint = ranks.on_first(lambda: self._folder.open(record, *flags))
             self.state.global_step, self.state.log_history, self.state.best_metric = 0, [], None
             self._checkpoints.ended_early, self._checkpoints.unevaluated = False, None
             # Ranks that share a vLLM server talk to each other while they sample.

@@ -35,7 +35,7 @@ def test_intervals_against_scipy():
 
 def test_eval_repeats_the_trainers_figures_with_a_paired_interval(workshop, tmp_path):
     run = train(workshop, tmp_path / "run")
-    base, trained = evaluate(load_recipe(workshop / "recipe.yaml"), tmp_path, str(run / "final"))
+    base, trained = evaluate(load_recipe(workshop / "recipe.yaml"), tmp_path, [str(run / "final")])
     assert (base["reward"], trained["reward"]) == pytest.approx([metrics(run)[i]["eval/reward"] for i in (0, -1)])
     before, after = ([row["reward"] for row in lines(tmp_path / f"{name}-1.jsonl")] for name in ("base", "trained"))
     paired = stats.ttest_rel(after, before).confidence_interval()

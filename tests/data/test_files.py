@@ -2,7 +2,10 @@ import csv
 import gzip
 import json
 import random
+from datetime import datetime
 
+import openpyxl
+import pandas
 import pyarrow
 import pytest
 from pyarrow import parquet
@@ -22,6 +25,12 @@ SAVED = {
     "blank-rows.csv": '\nprompt,answer,,\n,,,\n"Zoë, or NA?",007,,\n\n"two\nlines","1,000",,\n \n',
     "pandas-index.csv": ',prompt,answer\n0,"Zoë, or NA?",007\n1,"two\nlines","1,000"\n',
     "tabs.tsv": 'prompt\tanswer\nZoë, or NA?\t007\n"two\nlines"\t1,000\n',
+    "title.csv": "Sums for week 3,\n,\n" + CSV,
+    "bare-title.tsv": 'Sums for week 3\nprompt\tanswer\nZoë, or NA?\t007\n"two\nlines"\t1,000\n',
+    "packed.jsonl.zst": JSONL,
+    "columns.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
+    **{f"{orient}.json": pandas.DataFrame(ROWS).to_json(orient=orient) for orient in ("index", "split")},
+    "pandas.json": pandas.DataFrame(ROWS).to_json(),
     "clean.jsonl": JSONL,
     "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n").replace("prompt", "Prompt"),
     "packed.jsonl.gz": JSONL,
@@ -34,8 +43,59 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_files_as_people_save_them_read_alike(tmp_path, name):
     data = SAVED[name].encode()
+    data = pyarrow.compress(data, "zstd", asbytes=True) if name.endswith(".zst") else data
     (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
     assert read_rows(tmp_path / name) == ROWS
+
+
+@pytest.mark.parametrize("writer", ["new_file", "new_stream"])
+def test_arrow_shards_are_read_in_order_by_a_pattern(tmp_path, writer):
+    (folder := tmp_path / "run [1]").mkdir()
+    for number, row in enumerate(ROWS):
+        table = pyarrow.Table.from_pylist([row])
+        with getattr(pyarrow.ipc, writer)(str(folder / f"part-{number}.arrow"), table.schema) as file:
+            file.write(table)
+    assert read_rows(folder / "part-*.arrow") == ROWS
+    with pytest.raises(UserError, match="no file matches"):
+        read_rows(folder / "*.csv")
+
+
+def test_a_spreadsheet_reads_as_it_is_shown(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (
+        ["Week 3"],
+        [],
+        ["Prompt", "Answer"],
+        ["a", 7],
+        ["b", 0.1 + 0.2],
+        ["c", datetime(2024, 1, 5)],
+        ["d", "007"],
+    ):
+        book.active.append(row)
+    book.create_sheet("empty")
+    book.save(tmp_path / "a.xlsx")
+    assert [row["answer"] for row in read_rows(tmp_path / "a.xlsx")] == ["7", "0.3", "2024-01-05", "007"]
+    book["empty"].append(["notes"])
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(UserError, match="several sheets"):
+        read_rows(tmp_path / "a.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cells", "warning"),
+    [
+        ("a.csv", "a;prompt\nx;0,5\nx;1.250,5\nx;3\nx;1,250", ["0.5", "1250.5", "3", "1.250"], "read as points"),
+        ("a.csv", "a;prompt\nx;1,250\nx;3", ["1,250", "3"], "If these are decimal commas"),
+        ("a.csv", "a;prompt\nx;1,2\nx;x+1", ["1,2", "x+1"], "If these are decimal commas"),
+        ("a.csv", "prompt,a\nx,1\nTotal,1", ["x", "Total"], "row of totals"),
+        ("a.tsv", 'prompt\ta\n"Hi" she said\t1\n"No\t2', ['"Hi" she said', '"No'], ""),
+        ("a.txt", "One, two\r\n\r\n007\r\n", ["One, two", "007"], ""),
+    ],
+)
+def test_what_could_be_misread_is_read_right_or_named(tmp_path, caplog, name, text, cells, warning):
+    (tmp_path / name).write_bytes(text.encode())
+    assert [row["prompt"] for row in read_rows(tmp_path / name)] == cells
+    assert warning in caplog.text and bool(warning) == bool(caplog.text)
 
 
 def test_parquet_keeps_its_types(tmp_path):
@@ -64,7 +124,7 @@ def test_any_text_survives_a_table(tmp_path, delimiter):
         ("a.csv", b'prompt,answer\n"a\nb",1\nc,1,000\n', "line 4: 3 cells, but the header has 2"),
         ("a.csv", b"prompt,answer\na\n", "line 2: 1 cells"),
         ("a.csv", b'prompt,answer\na,1\n"b,2\nc,3\n', "line 3: .* must close"),
-        ("a.csv", b"Report,\nprompt,answer\na,1\n", "line 2: .* first row must name the columns"),
+        ("a.csv", b"prompt\nHello, world\n", "line 2: .* first row must name the columns"),
         ("a.csv", b"answer,Answer\n1,2\n", "line 1: two columns are named 'answer'"),
         ("a.csv", "prompt\ncafé\n".encode("cp1252"), "not UTF-8"),
         ("a.jsonl", b'{"a": 1}\n\n{"a": \n', "line 3: not valid JSON"),
@@ -74,7 +134,10 @@ def test_any_text_survives_a_table(tmp_path, delimiter):
         ("a.json", b'{"train": [{"a": 1}], "test": [{"a": 1}]}', "several lists of rows"),
         ("a.jsonl.gz", b"plain", "cannot be read"),
         ("a.parquet", b"plain", "not a readable Parquet file"),
-        ("a.xlsx", b"", "Use one of .jsonl"),
+        ("a.xls", b"", "Use one of .jsonl"),
+        ("a.xlsx", b"plain", "not a readable Excel file"),
+        ("a.arrow", b"plain", "not a readable Arrow file"),
+        ("a.jsonl.zst", b"plain", "cannot be read"),
     ],
 )
 def test_errors_name_file_row_and_cause(tmp_path, name, data, message):

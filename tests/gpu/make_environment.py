@@ -15,13 +15,12 @@ from importlib.metadata import distributions, version
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-UNUSED = {"datasets", "math-verify", "matplotlib", "pyarrow", "trl"}
+UNUSED = {"datasets", "math-verify", "matplotlib", "openpyxl", "pyarrow", "trl"}
 
 
 def missing_requirements():
     wanted = [
         *tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"],
-        "pytest",
         "pytest-xdist",
     ]
     present = {(each.name or "").lower().replace("_", "-") for each in distributions()}

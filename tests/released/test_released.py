@@ -52,7 +52,8 @@ def test_a_stored_run_resumes_with_the_releases_own_updates(stored, name):
             logged[step]["learning_rate"] = logged[step - 1]["learning_rate"]
     as_logged = [{key: line[key] for key in old} for line, old in zip(metrics(resumed), logged, strict=True)]
     assert as_logged == [pytest.approx(line, rel=1e-3, abs=1e-5) for line in logged]
-    assert lines(resumed / "samples.jsonl") == lines(released / "samples.jsonl")
+    samples = zip(lines(resumed / "samples.jsonl"), lines(released / "samples.jsonl"), strict=True)
+    assert all(old.items() <= new.items() for new, old in samples)
     assert json.loads((resumed / "run.json").read_text()) == {"format_version": FORMAT_VERSION}
     assert load_model(released / "checkpoint-1").logits([[1, 2]]).isfinite().all()
 

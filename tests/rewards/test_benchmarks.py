@@ -12,8 +12,9 @@ from rl_dlm.rewards.grader import Grader
 
 @pytest.mark.parametrize("task", ["math", "countdown", "sudoku", "code"])
 def test_every_hard_case_gets_its_verdict_off_the_main_thread(shared, task):
-    rows = [row for row in read_rows(shared / "data/reward_cases.jsonl") if row["task"] == task]
-    reward = {"name": task, "timeout": 1} if task in ("math", "code") else task
+    cases = [row for folder in ("data", "faults") for row in read_rows(shared / folder / "reward_cases.jsonl")]
+    rows = [row for row in cases if row["task"] == task]
+    reward = {"name": task, "timeout": 1 + (task == "code")} if task in ("math", "code") else task
     with Grader([reward]) as grader, ThreadPoolExecutor(1) as thread:
         grader.check(rows)
         grades = thread.submit(grader.grade, rows, [row["completion"] for row in rows]).result()

@@ -1,6 +1,9 @@
 """What passes and what does not."""
 
+import base64
 import json
+import pickle
+import zlib
 
 import pytest
 
@@ -183,6 +186,12 @@ def test_stdin_and_stdout(code_grader, row):
         ("def check(f):\n    assert f(1) == 2", "never call it"),
         ("def verify():\n    assert f(1) == 2", "only define things"),
         ("double", "check nothing"),
+        ("class Checks:\n    def test(self): assert f(1) == 2", "only define things"),
+        ("assert 1 + 1 == 2", "nothing of the program"),
+        ("def f(n: List[int]): return n\ndef test_f(): assert f([1]) == [1]", "nothing of the program"),
+        ("from your_module import f\nassert f(1) == 2", "import your_module"),
+        ([{"input": "1", "output": "2", "testtype": "functional"}], "name none"),
+        ({"fn_name": "f", "inputs": ["[1"], "outputs": ["2"]}, "must be JSON"),
         ([], "Give assert statements"),
         ([{"input": "1"}], "one `input` and one `output`"),
     ],
@@ -190,3 +199,117 @@ def test_stdin_and_stdout(code_grader, row):
 def test_tests_that_could_not_fail_are_refused(code_grader, tests, cause):
     with pytest.raises(RewardError, match=f"row 1: .*{cause}"):
         code_grader.check([{"tests": tests}])
+
+
+PYTEST_FILES = {
+    "class": "class TestDouble:\n    def setup_method(self): self.n = 4\n"
+    "    def test_it(self): assert double(self.n) == 8",
+    "parametrize": "import pytest\n@pytest.mark.parametrize('n', [2, 4])\ndef test_it(n): assert double(n) == 2 * n",
+    "fixtures": "import pytest\n@pytest.fixture\ndef four(tmp_path):\n    yield 4\n"
+    "def test_it(four, capsys): assert double(four) == 8 and not capsys.readouterr().out",
+    "raises and approx": "def test_it():\n    with pytest.raises(TypeError): double(None)\n"
+    "    assert double(0.1) == pytest.approx(0.2)",
+    "skip and main": "import pytest\n@pytest.mark.skip\ndef test_no(): assert False\n"
+    "def test_it(): assert double(4) == 8\n"
+    "if __name__ == '__main__':\n    raise SystemExit(pytest.main([__file__]))",
+    "star import": "from solution import *\ndef test_it(): assert abs(double(4) - 8) < 1",
+    "renamed import": "import solution as s\nfrom solution import double as twice\nassert s.double(4) == twice(4) == 8",
+    "patched module": "from unittest.mock import patch\nimport solution\ndef test_it():\n"
+    "    with patch('solution.double', lambda n: 0): assert solution.double(1) == 0\n"
+    "    assert solution.double(4) == 8",
+}
+
+
+@pytest.mark.parametrize("name", PYTEST_FILES)
+def test_a_pytest_file_runs_as_under_pytest(code_grader, name):
+    skips = "import unittest\ndef double(n): raise unittest.SkipTest('no')\ndef abs(n): return 0"
+    grades = code_grader.grade([{"test_code": PYTEST_FILES[name]}] * 4, [RIGHT, WRONG, "", skips])
+    assert grades.correct == [True, False, False, False], grades.notes
+
+
+@pytest.mark.parametrize(
+    ("tests", "correct", "note"),
+    [
+        ("class TestIt:\n    def check(self): assert double(4) == 8", None, "finds no test"),
+        (
+            "class TestIt:\n    def __init__(self): pass\n    def test(self): assert double(4) == 8",
+            None,
+            "cannot collect",
+        ),
+        ("import unittest\nclass T(unittest.TestCase):\n    def check(self): assert double(4)", None, "finds no test"),
+        ("def test_it(unknown): assert double(4) == 8", None, "needs a fixture"),
+        ("n = 4\ndef verify(): assert double(n) == 8", None, "never call"),
+        ("import pytest\n@pytest.mark.skip\ndef test_it(): assert double(4) == 8", False, "skipped"),
+        (
+            "import unittest\n@unittest.skip('')\nclass T(unittest.TestCase):\n    def test(self): double(4)",
+            False,
+            "skipped",
+        ),
+    ],
+)
+def test_tests_that_run_nothing_are_never_a_pass(code_grader, tests, correct, note):
+    grades = code_grader.grade([{"tests": tests}], [RIGHT])
+    assert grades.correct == [correct] and note in grades.notes[0]
+
+
+def packed(cases):
+    return base64.b64encode(zlib.compress(pickle.dumps(json.dumps(cases)))).decode()
+
+
+CALLS = [{"input": f"{a}\n[{b}]", "output": f"[{a}, {a / b}]", "testtype": "functional"} for a, b in ((2, 2), (1, 3))]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"tests": json.dumps(CALLS), "metadata": '{"func_name": "split"}'},
+        {
+            "public_test_cases": json.dumps(CALLS[:1]),
+            "private_test_cases": packed(CALLS[1:]),
+            "metadata": {"func_name": "split"},
+        },
+        {"input_output": {"fn_name": "split", "inputs": [[2, [2]], [1, [3]]], "outputs": [[2, 1.0], [1, 0.3333333]]}},
+        {"input_output": {"fn_name": "split", "inputs": [[2, [2]], [1, [3]]], "outputs": [[[2, 1]], [[1, 0.3333333]]]}},
+        {"verification_info": {"test_cases": [{"fn_name": "split", "input": [1, [3]], "output": [[1, 0.3333333]]}]}},
+    ],
+    ids=["LiveCodeBench", "packed", "APPS", "wrapped results", "one call a case"],
+)
+def test_function_calls(code_grader, row):
+    programs = {
+        "def split(a, b): return a, a / b[0]": True,
+        "class Solution:\n    def split(self, a: int, b: List[int]): return [a, a / b[0]]": True,
+        "def split(a, b): return a, a // b[0]": False,
+        "def split(a, b): return a + 1e-9, a / b[0]": False,
+        "def other(a, b): return a, a / b[0]": False,
+        "class Sly:\n    __eq__ = lambda s, o: type(o) is list\ndef split(a, b): return Sly()": False,
+    }
+    assert code_grader.grade([row] * len(programs), list(programs)).correct == list(programs.values())
+
+
+@pytest.mark.parametrize(
+    ("expected", "printed", "correct"),
+    [
+        ("2.500000 x", "2.5 x", True),
+        ("9.0000000000", "9", True),
+        ("0.0000000", "-1e-09", True),
+        ("1234567890.5", "1234567891.0", True),
+        ("0.333333", "0.3333", False),
+        ("1000000007", "1000000008", False),
+        ("3", "3.0", False),
+        ("2.5", "nan", False),
+        ("2.5 1", "2.5", False),
+    ],
+)
+def test_printed_decimals_may_be_a_little_off_and_integers_may_not(code_grader, expected, printed, correct):
+    assert passes(code_grader, {"test_input": [""], "test_output": [expected]}, f"print({printed!r})") == correct
+
+
+def test_a_program_takes_what_it_lacks_from_other_blocks_and_nothing_else(code_grader):
+    draft = "import math\nn = int(input())\nprint(n)\nSCALE = {}\nSCALE['x'] = 1\nassert False"
+    helper = (
+        "from operator import *\nSCALE = {}\nfor key in 'xy': SCALE[key] = 2\ndef scaled(n): return mul(SCALE['x'], n)"
+    )
+    text = "".join(f"```python\n{block}\n```\nThen:\n" for block in (draft, helper))
+    assert passes(code_grader, {"tests": DOUBLE}, text + "```python\ndef double(n): return math.floor(scaled(n))\n```")
+    assert passes(code_grader, {"stdin": "4", "stdout": "8"}, text + "```python\nprint(scaled(int(input())))\n```")
+    assert not passes(code_grader, {"tests": DOUBLE}, f"```python\n{RIGHT}```\nNo:\n```python\n{WRONG}```")

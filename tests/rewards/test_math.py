@@ -10,6 +10,21 @@ from rl_dlm.rewards.grader import Grader
 from rl_dlm.rewards.math.expressions import expression
 
 EQUAL = [
+    ("mg", "gm"),
+    ("No", r"\text{no}"),
+    ("2024-01-05", r"\text{2024-01-05}"),
+    ("E", r"\textbf{(E)}"),
+    ("(B) 9", "B) 9.0"),
+    (r"\textbf{(D)}\ \frac{1}{2}", "D"),
+    ("0.5", r"\mathrm{(D)}\ \frac{1}{2}"),
+    ("1.5", "1½"),
+    ("12", "١٢"),
+    ("9", "nine"),
+    ("x_1 + x_2", "x₂ + x_{1}"),
+    (r"\frac{I_{\text{max}} E}{\gamma_0}", r"E I_{\max} / \gamma_{0}"),
+    (r"\ln 2 + \frac{1}{2}", "ln(2) + 2^(-1)"),
+    ("3", r"\log_2 8"),
+    (r"\frac{1}{40,000}", "2.5E-5"),
     ("007", "7"),
     ("1,000", "1000"),
     (1000, r"1\,000"),
@@ -60,6 +75,24 @@ EQUAL = [
     (r"4:30 \text{ p.m.}", "4:30 PM"),
 ]
 DIFFERENT = [
+    ("R", "r"),
+    ("-1", "I^2"),
+    (r"\gamma", r"\Gamma"),
+    ("E_0", "E_1"),
+    (r"k_{\max}", r"k_{\min}"),
+    ("yes", "sey"),
+    ("on", "no"),
+    ("2018", "2024-01-05"),
+    ("5/1/2024", "10/2/2024"),
+    ("B", "(C) 9"),
+    ("B", "(B) or (C)"),
+    ("B", r"\text{(B) or C}"),
+    ("(B) 9", "(C) 9"),
+    ("(B) 9", "(B) 8"),
+    ("9", "(B) 8"),
+    ("9", "B"),
+    ("22", "2²"),
+    (r"\frac{1}{40,000}", r"\frac{1}{40}"),
     ("4", "4t"),
     ("2", "2ab"),
     ("2m", "2s"),
@@ -130,7 +163,22 @@ def test_values_are_compared_whole(math_grader, gold, answer, equal):
         ("So the answer is 42 dollars, because 6 times 7.", True),
         ("**Answer:** 42", True),
         ("42", False),
-        (r"\boxed{41} The answer is 42.", False),
+        (r"\boxed{41} The answer is 42.", True),
+        (r"\boxed{42} No, the answer is 41.", False),
+        (r"<answer>42</answer> Answer: 41", False),
+        (r"\boxed{42}. The answer is correct.", True),
+        (r"\boxed{42}. The answer is an even integer.", True),
+        (r"\boxed{42}. So the answer is not 41.", True),
+        (r"\boxed{42}. Wait, the answer is not 42.", False),
+        (r"\boxed{42}. Wait, the answer is wrong.", False),
+        (r"\boxed{42}. No, the answer is nine.", False),
+        (r"\boxed{42}. To check the answer: 6 * 7.", True),
+        (r"\boxed{42}. If the answer is 41, it is odd.", True),
+        ("The answer is 42. The answer is unique.", True),
+        ("The answer is 42, so it must be 43.", False),
+        ("The answer is 42 (not really).", False),
+        (r"$\boxed 84/2$", True),
+        (r"$\boxed 42/5$", False),
         (r"\boxed{42", False),
         (r"\boxed{42} or rather \boxed{4", False),
         ("<answer>42", False),
@@ -146,6 +194,33 @@ def test_values_are_compared_whole(math_grader, gold, answer, equal):
 )
 def test_only_the_final_answer_counts(math_grader, completion, correct):
     assert math_grader.grade([{"answer": "42"}], [completion]).correct == [correct]
+
+
+def test_the_last_value_wins_in_any_marker_and_a_wrong_one_never_pays(math_grader):
+    rng = random.Random(0)
+    markers = [r"So $\boxed{{{}}}$.", "<answer>{}</answer>", "The answer is {}.", "The final answer is **{}**!"]
+    markers += ["\n#### {}\n", "\nA: {}\n", "Thus, Answer: {}\n", "\n**Answer:** ${}$\n", r"<think>\fbox{{{}}}</think>"]
+    remarks = ["", "The answer is correct.", r"I used \boxed{}.", "Done.<|eot_id|>", "If the answer is 7, I erred."]
+    pairs = [("42", "41"), (r"\frac{1}{2}", r"\frac{1}{3}"), ("-3", "3"), ("B", "C"), ("yes", "no"), ("R-r", "r-R")]
+    cases = []
+    for _ in range(1500):
+        gold, wrong = rng.choice(pairs)
+        values = rng.choices([gold, wrong], k=rng.randint(1, 3))
+        text = " ".join(f"{rng.choice(markers).format(value)} {rng.choice(remarks)}" for value in values)
+        cases.append(({"answer": gold}, text, values[-1] == gold))
+    rows, texts, _ = zip(*cases, strict=True)
+    assert [
+        case for case, ours in zip(cases, math_grader.grade(rows, texts).correct, strict=True) if ours != case[2]
+    ] == []
+
+
+def test_a_closing_statement_of_the_target_leaves_a_countdown_expression_standing():
+    texts = [
+        r"\boxed{3*8}, so the answer is 24.",
+        r"\boxed{3*8}. No, the answer is 3+8.",
+        r"\boxed{3+8} The answer is 8*3",
+    ]
+    assert Grader(["countdown"]).grade([{"nums": [3, 8], "target": 24}] * 3, texts).correct == [True, False, True]
 
 
 def test_fractions_agree_with_exact_arithmetic(math_grader):

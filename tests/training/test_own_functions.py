@@ -1,11 +1,8 @@
 """A user's own loss, advantage and order."""
 
-import copy
-import re
 from functools import partial
 
 import numpy as np
-import peft
 import pytest
 import torch
 import yaml

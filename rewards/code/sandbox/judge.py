@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
+from .comparing import same_output, same_result
+from .frameworks import BrokenTests, TestsFailed, run_pytest, run_unittest
 from .link import OPERATIONS, Link
 
 _TESTS = "tests"  # the name of their module and file
@@ -17,22 +19,46 @@ class Judge(Link):
     def __init__(self, reader: int, writer: int, limit: int, printed: int, verdict: int) -> None:
         super().__init__(reader, writer, limit)
         self._printed, self._verdict, self._offset = printed, verdict, 0
-        self._stdout = sys.stdout
+        self._stdout, self._requests = sys.stdout, 0
 
     def run(self, job: dict[str, Any]) -> NoReturn:
         if job["cases"]:
-            self._run_cases(job["sources"][-1], job["cases"])
+            self._run_cases(job["sources"], job["cases"])
+        elif job["calls"]:
+            self._run_calls(job)
         else:
             self._run_tests(job)
         self._finish("passed", None)
 
-    def _run_cases(self, source: str, cases: list[list[str]]) -> None:
+    def _run_cases(self, sources: list[str], cases: list[list[str]]) -> None:
         for number, (stdin, expected) in enumerate(cases, 1):
-            self.send(["script", source, stdin, None])
+            self.send(["script", sources, stdin, None])
             if self.receive()[1] != 0:
                 self.abort(f"case {number} ended with an error")
-            if _lines(self._new_output()) != _lines(expected):
+            if not same_output(self._new_output(), expected):
                 self.abort(f"case {number} printed the wrong output")
+
+    def _load(self, job: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+        """Loads the program. Returns those of the tested names that it defines, and its module."""
+        try:
+            defined, module = self.request("load", job["sources"], job["names"])
+            return {name: defined[name] for name in job["names"] if name in defined}, module
+        except Exception as error:
+            self.abort(f"the program raised {type(error).__name__[:40]} as it loaded")
+
+    def _run_calls(self, job: dict[str, Any]) -> None:
+        """Calls a function, or the method of that name on a new `Solution`, with each case's arguments."""
+        (defined, _), name = self._load(job), job["entry_point"]
+        cases, possible = json.loads(job["calls"])
+        for index, arguments in enumerate(cases):
+            try:
+                function = getattr(defined["Solution"](), name, None) if "Solution" in defined else None
+                result = (defined[name] if function is None else function)(*arguments)
+                possible = [results for results in possible if same_result(result, results[index])]
+            except Exception as error:
+                self.abort(f"case {index + 1} raised {type(error).__name__[:40]}")
+            if not possible:
+                self.abort(f"case {index + 1} returned the wrong result")
 
     def _run_tests(self, job: dict[str, Any]) -> None:
         tests = sys.modules[_TESTS] = ModuleType(_TESTS)
@@ -41,18 +67,19 @@ class Judge(Link):
             exec(job["prelude"], vars(tests))
         except Exception as error:
             self._finish("bad_tests", f"the imports or helpers of its tests raised {type(error).__name__}.")
-        try:
-            defined = self.request("load", job["sources"], job["names"])
-        except Exception as error:
-            self.abort(f"the program raised {type(error).__name__[:40]} as it loaded")
+        defined, module = self._load(job)
+        sys.modules["solution"], self._requests = _solution_module(module), 0
         for name in job["names"]:
             vars(tests).pop(name, None)
-            if type(defined) is dict and name in defined:
-                vars(tests)[name] = defined[name]
+        vars(tests).update(defined)
         try:
             exec(compile(job["tests"], _TESTS, "exec"), vars(tests))
-            if job["unittest"]:
-                _run_unittest(tests)
+            if job["framework"]:
+                {"unittest": run_unittest, "pytest": run_pytest}[job["framework"]](tests)
+        except BrokenTests as reason:
+            self._finish("bad_tests", str(reason))
+        except TestsFailed as reason:
+            self.abort(str(reason))
         except BaseException as error:
             # No message: it could carry an expected value into the memory that later programs inherit.
             trace = error.__traceback__
@@ -61,8 +88,11 @@ class Judge(Link):
                 line = f" at line {trace.tb_lineno}" if trace.tb_frame.f_code.co_filename == _TESTS else line
                 trace = trace.tb_next
             self.abort(f"the tests raised {type(error).__name__[:40]}{line}")
+        if job["must_call"] and not self._requests:
+            self._finish("bad_tests", "its tests never call the program, so any would pass.")
 
     def request(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
+        self._requests += operation != "getattr"
         try:
             return super().request(operation, *arguments, **keywords)
         finally:
@@ -102,14 +132,24 @@ class Judge(Link):
         os._exit(0)
 
 
-def _lines(text: str) -> list[str]:
-    return [line.rstrip() for line in text.rstrip().split("\n")]
+def _solution_module(remote: Any) -> ModuleType:
+    """Makes what tests import as `solution`. A star import adds nothing, so the program cannot replace their names."""
 
+    deleted: set[str] = set()  # mock.patch puts an original back only if it is gone after a deletion
 
-def _run_unittest(tests: ModuleType) -> None:
-    import unittest
+    class Solution(ModuleType):
+        __all__ = ()
 
-    result = unittest.TestResult()
-    unittest.defaultTestLoader.loadTestsFromModule(tests).run(result)
-    if not result.testsRun or not result.wasSuccessful():
-        raise AssertionError
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("__") or name in deleted:
+                raise AttributeError(name)
+            return getattr(remote, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            deleted.discard(name)
+            setattr(remote, name, value)
+
+        def __delattr__(self, name: str) -> None:
+            deleted.add(name)
+
+    return Solution("solution")

@@ -26,7 +26,7 @@ class Program(Link):
     def abort(self, reason: str) -> NoReturn:
         os._exit(1)
 
-    def _run_script(self, source: str, stdin: str) -> None:
+    def _run_script(self, sources: list[str], stdin: str) -> None:
         """Runs the program as `python program.py < input` would, and sends its exit status."""
         given = os.memfd_create("stdin")
         os.pwrite(given, stdin.encode(errors="replace"), 0)
@@ -36,14 +36,15 @@ class Program(Link):
             self._reader.close()
             self._writer.close()
             module = sys.modules["__main__"] = ModuleType("__main__")
-            exec(compile(source, "program.py", "exec"), vars(module))
+            for source in sources:
+                exec(compile(source, "program.py", "exec"), vars(module))
             sys.exit(0)  # by the usual way, which joins threads, runs atexit and flushes files
         self.send(["return", os.waitpid(child, 0)[1], [], None])
 
 
-def _load(sources: list[str], names: list[str]) -> dict[str, Any]:
-    """Imports the program, so that its `__main__` block stays idle, and returns those of the names that it defines."""
+def _load(sources: list[str], names: list[str]) -> list[Any]:
+    """Imports the program, so that its `__main__` block stays idle. Returns the names that it defines, and itself."""
     module = sys.modules["solution"] = ModuleType("solution")
     for source in sources:
         exec(compile(source, "solution.py", "exec"), vars(module))
-    return {name: vars(module)[name] for name in names if name in vars(module)}
+    return [{name: vars(module)[name] for name in names if name in vars(module)}, module]

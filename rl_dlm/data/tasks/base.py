@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from rl_dlm.data.files import Row
+from rl_dlm.data.rows import Row
 from rl_dlm.data.splits import Split, split_of
 from rl_dlm.errors import UserError
 from rl_dlm.section import Section

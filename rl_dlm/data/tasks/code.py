@@ -1,7 +1,7 @@
 """The `code` task: rows of HumanEval, of MBPP, or with a prompt and tests."""
 
 from rl_dlm.data.cells import required_cell, required_text
-from rl_dlm.data.files import Row, is_blank
+from rl_dlm.data.rows import Row, is_blank
 from rl_dlm.data.tasks.base import Task
 from rl_dlm.rewards.cells import parse_cell
 from rl_dlm.rewards.code.tests import TEST_COLUMNS
@@ -14,8 +14,8 @@ class Code(Task):
     }
 
     def read(self, row: Row) -> Row:
-        problem = required_text(row, "prompt", "text", "question", "problem")
-        required_cell(row, *TEST_COLUMNS, "outputs", "expected_output")
+        problem = required_text(row, "prompt", "text", "question", "problem", "question_content", "instruction")
+        required_cell(row, *TEST_COLUMNS)
         if f"def {row.get('entry_point')}(" in str(row.get("prompt")):
             return _humaneval_row(row)
         row = row | {key: parse_cell(row[key]) for key in ("tests", "test_list", "test_imports") if key in row}
@@ -23,6 +23,8 @@ class Code(Task):
             # Only the tests tell the function's name and arguments.
             listed = tests if isinstance(tests, str) else "\n".join(tests)
             problem += f"\nYour code should pass these tests:\n\n{listed}"
+        if not is_blank(row.get("starter_code")):  # it names the function that the tests call
+            problem += f"\n\nBegin with this code:\n\n{_fenced(required_text(row, 'starter_code'))}"
         if not is_blank(row.get("code")):
             row.setdefault("completion", _fenced(required_text(row, "code")))
         return row | {"prompt": problem}

@@ -2,8 +2,8 @@
 
 import re
 
-from rl_dlm.data.cells import required_text
-from rl_dlm.data.files import Row
+from rl_dlm.data.cells import required_prompt, required_text
+from rl_dlm.data.rows import Row
 from rl_dlm.data.tasks.math import Math
 from rl_dlm.errors import UserError
 
@@ -12,7 +12,7 @@ class GSM8K(Math):
     hub = {"train": {"name": "openai/gsm8k", "config": "main"}, "test": {"name": "openai/gsm8k", "config": "main"}}
 
     def read(self, row: Row) -> Row:
-        prompt = required_text(row, "prompt", "question")
+        prompt = required_prompt(row, "question")
         solution, marker, gold = required_text(row, "answer").rpartition("####")
         gold = gold.strip()
         if not gold:

@@ -4,7 +4,7 @@ import random
 
 from pydantic import Field
 
-from rl_dlm.data.files import Row
+from rl_dlm.data.rows import Row
 from rl_dlm.data.splits import Split
 from rl_dlm.data.tasks.base import MAX_GENERATED_ROWS, GeneratedTask
 from rl_dlm.data.tasks.text import Text

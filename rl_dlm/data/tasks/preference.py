@@ -6,8 +6,8 @@ from itertools import takewhile
 from typing import Any
 
 from rl_dlm.data.cells import required_cell
-from rl_dlm.data.files import Row, is_blank
-from rl_dlm.data.prompts import as_chat, is_chat
+from rl_dlm.data.chats import as_chat, is_chat
+from rl_dlm.data.rows import Row, is_blank
 from rl_dlm.data.tasks.base import Task, UngradableRow
 from rl_dlm.errors import UserError
 

@@ -10,7 +10,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from rl_dlm.data.cells import required_text
-from rl_dlm.data.files import Row, is_blank
+from rl_dlm.data.rows import Row, is_blank
 from rl_dlm.data.splits import Split, digest, split_of
 from rl_dlm.data.tasks.base import GeneratedTask
 from rl_dlm.data.tasks.sudoku_puzzles import blank_cells, small_grids, small_puzzles

@@ -1,7 +1,7 @@
 """The `text` task: plain texts, each the completion of an empty prompt."""
 
 from rl_dlm.data.cells import required_text
-from rl_dlm.data.files import Row
+from rl_dlm.data.rows import Row
 from rl_dlm.data.tasks.base import Task
 
 

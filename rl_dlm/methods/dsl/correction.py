@@ -14,7 +14,7 @@ from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.methods.dsl.config import SdeConfig
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.rollout.config import SamplingConfig
-from rl_dlm.rollout.prompts import Prompt, encode_prompt
+from rl_dlm.rollout.prompts import Prompt, encode_prompts
 from rl_dlm.rollout.sampler import Sampler
 
 
@@ -86,7 +86,7 @@ def laid_out(model: DiffusionLM, prompt: list[int], text: str, config: SamplingC
 def correct_lines(
     model: DiffusionLM, prompt: Prompt, lines: Sequence[str], config: SamplingConfig, margin: float
 ) -> list[list[Change]]:
-    prompt_ids, responses = encode_prompt(model.tokenizer, prompt), {}
+    prompt_ids, responses = encode_prompts(model.tokenizer, [prompt])[0], {}
     for number, line in enumerate(lines, 1):
         if line.strip() and line not in responses:
             if (response := laid_out(model, prompt_ids, line, config)) is None:

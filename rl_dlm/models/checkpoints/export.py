@@ -1,6 +1,7 @@
 """Exports a model with its adapters merged, in the authors' layout if it comes from a published family."""
 
 import json
+import logging
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.extra_weights import write_extra_weights
 from rl_dlm.models.checkpoints.families import find_family
-from rl_dlm.models.checkpoints.files import locate
+from rl_dlm.models.checkpoints.files import locate, read_json
 from rl_dlm.models.checkpoints.for_vllm import mark_for_vllm, require_servable
 from rl_dlm.models.checkpoints.layout import to_authors
 from rl_dlm.models.checkpoints.load import load_model
@@ -16,6 +17,8 @@ from rl_dlm.models.checkpoints.save import record_of, save_model, untied, write_
 from rl_dlm.models.checkpoints.source import is_adapter, read_record, write_files
 from rl_dlm.models.checkpoints.stored import open_tensors
 from rl_dlm.models.diffusion_lm import DiffusionLM
+
+logger = logging.getLogger(__name__)
 
 
 def _default_dtype(name: str) -> str:
@@ -48,6 +51,20 @@ def _write_as_authors(model: DiffusionLM, folder: Path) -> None:
         write_extra_weights(model.extra_weights, folder, {})
 
 
+def _mark_for_transformers(model: DiffusionLM, folder: Path) -> None:
+    """Tells transformers' own classes the mask token, and the attention pattern where they have it."""
+    spec, config = model.spec, read_json(folder / "config.json")
+    config["mask_token_id"] = spec.mask_id
+    if spec.block_causal:
+        logger.warning("transformers has no block-causal attention: give its class a 4D mask, or use load_model.")
+    elif not model.is_encoder:
+        config["is_causal"] = False
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    if model.tokenizer is not None and (token := model.tokenizer.added_tokens_decoder.get(spec.mask_id)):
+        model.tokenizer.mask_token = token.content  # an ordinary token would be split off in every text
+        model.tokenizer.save_pretrained(folder)
+
+
 def export_model(
     name: str, output_dir: Path, *, stock: bool = False, vllm: bool = False, dtype: str = "auto", **settings: Any
 ) -> str:
@@ -68,6 +85,8 @@ def export_model(
             (_write_as_authors if authors_config else save_model)(model, Path(partial))
             if vllm:
                 mark_for_vllm(model, Path(partial))
+            elif not authors_config:
+                _mark_for_transformers(model, Path(partial))
             for path in list(Path(partial).iterdir()):
                 path.rename(output_dir / path.name)
     except OSError as error:

@@ -1,0 +1,23 @@
+"""Parses Python source, and finds the names that it binds."""
+
+import ast
+import warnings
+from collections.abc import Iterable
+
+
+def parse(source: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # such as invalid escapes, which benchmarks are full of
+        return ast.parse(source)
+
+
+def bound_names(nodes: Iterable[ast.AST]) -> set[str]:
+    names: set[str] = set()
+    for node in nodes:
+        match node:
+            case ast.Name(name, ast.Store()) | ast.arg(name) | ast.ExceptHandler(name=str(name)):
+                names.add(name)
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+                names.add(name)
+            case ast.alias(name, alias):
+                names.add(alias or name.partition(".")[0])
+    return names

@@ -1,0 +1,25 @@
+"""What logs have in common: the names that a run uses itself, and strict JSON."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+OWN_METRICS = re.compile(
+    r"step|epoch|loss|grad_norm|learning_rate|reward|reward_std|accuracy|entropy|completion_length|left_out|rows"
+    r"|(truncated|no_spread)_share|(sampler|cache)_gap|sampling_rounds|tokens_per_(pass|second)|peak_memory_gb"
+    r"|seconds|(reward|seconds)/.*|eval[/_].*|flops_per_second.*"
+)
+LOSS_METRICS = re.compile(f"{OWN_METRICS.pattern}|kl|clip_share")
+OWN_COLUMNS = re.compile("step|split|prompt|completion|rewards?|correct|truncated|note|advantage")
+
+
+def without_clashes(values: Mapping[str, T], taken: re.Pattern[str], prefix: str) -> dict[str, T]:
+    """Puts a prefix before each of a user's names that the run uses itself."""
+    return {f"{prefix}/{name}" if taken.fullmatch(name) else name: value for name, value in values.items()}
+
+
+def json_line(record: Any) -> str:
+    """Writes a record as JSON that any reader takes, with null for a number that is not finite."""
+    return json.dumps(json.loads(json.dumps(record, default=str), parse_constant=lambda _: None))
