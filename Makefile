@@ -23,7 +23,7 @@ test: .venv/.all
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "not processes"
 
 test-processes: .venv/.all
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m processes
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m processes
 
 # Takes the torch that $(PYTHON) has, as in a GPU image, and never installs another over it.
 test-gpu:

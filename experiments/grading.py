@@ -60,7 +60,7 @@ def agreement(data: Path) -> Row:
 
 
 def harder(data: Path) -> Row:
-    """Checks KodCode's pytest files on their solutions, and whether golds from physics and contests equal themselves."""
+    """Checks KodCode's pytest files on their solutions, and that hard golds equal themselves."""
     kodcode = read_rows(data / "kodcode/Verified_*_Complete.json")
     solutions = [row["response"] for row in kodcode]
     minerva = [last_box(row["solution"]).text for row in read_rows(data / "minerva_math/test.jsonl")]

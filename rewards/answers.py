@@ -9,15 +9,19 @@ _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s{0,9}\{|(?: {1,9}|(?=[\\\d]))([^$\s][^$
 _PROSE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2}")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _TAG = re.compile(r"<(/?)answer>", re.IGNORECASE)
+_FINAL = "(?:final|correct|corrected|right|actual|true|real|revised)"
 _MARKER = re.compile(
     r"^[ \t]{0,9}(?-i:A):"
     r"|(?<!#)####(?![ \t*]{0,9}(?:#|[a-z]{2,30}[ :*]|\d+\. \S))"  # a Markdown heading is no answer
-    r"|\b(?:the|my|our) (?:final |correct )?answer is\b[*:]{0,3}"
-    r"|(?:^[ \t*#]{0,9}|\bfinal |[.,;!>][ *]{0,3}|\b(?=(?-i:A)))answer\*{0,2}:",
+    rf"|\b(?:(?:the|my|our) (?:{_FINAL} )?|{_FINAL} )answer (?:is|should be|must be)\b[*:]{{0,3}}"
+    rf"|(?:^[ \t*#]{{0,9}}|\b{_FINAL} |[.,;!>][ *]{{0,3}}|\b(?=(?-i:A)))answer\*{{0,2}}:"
+    r"|^[ \t*#]{0,9}final answer[ *]{0,9}$",
     re.IGNORECASE | re.MULTILINE,
 )
 _NEGATED_OR_HYPOTHETICAL = re.compile(
-    r"(?:\b(?:if|whether|unless|suppose|assume|doubt|not|never)|n't)\b[^.,;:!?\n]*\Z", re.IGNORECASE
+    r"(?:\b(?:if|whether|unless|suppose|assume|doubt|not|never)|n't)\b"
+    r"(?:(?! [-\u2013\u2014] | so | but )[^.,;:!?\n\u2014])*\Z",  # within one clause
+    re.IGNORECASE,
 )
 _SENTENCE_END = re.compile(
     r"\n|[.](?:\s|$)|(?<=[*$])!|,? (?:because|since|which|as)\b"
@@ -28,9 +32,17 @@ _PLACEHOLDERS = ("", "...", "…", r"\dots", r"\ldots")
 _MAX_STATEMENTS, _MAX_SENTENCE = 20, 2100
 _MATHS = re.compile(r"[\d$√π∞½]|\\[a-zA-Z(\[]|^\W*[A-Za-z]\W*$|[A-Za-z)] ?[+*/^=] ?[A-Za-z(]|\b\w ?- ?\w\b")
 _WORD_FOR_A_VALUE = re.compile(
-    r"yes|no|none|true|false|undefined|impossible|infinit[ey]|zero|one|two|three|four|five|six|seven|eight|nine|ten"
+    r"(?:yes|no|none|true|false|undefined|impossible|infinit\w+|zero|one|two|three|four|five|six|seven|eight|nine|ten"
+    r"|eleven|twelve|[a-z]+teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty)\b"
 )
-_REMARK = re.compile(r"correct|right|valid|verified|confirmed|unique|above|below|boxed|consistent|reasonable|final")
+_WITHDRAWAL = re.compile(r"(?:wrong|incorrect|not (?:correct|right|valid))\b")
+_REMARK = re.compile(
+    r"(?:correct|right|valid|verified|confirmed|unique|above|below|boxed|consistent|reasonable|final|exact|simplified)"
+    r"(?:$| (?:for|in|with|to|and)\b)|(?:rounded|given|expressed|written|accurate) (?:to|in|as)\b(?!.*[:=])"
+    r"|\S+ is too\b"
+)
+_FIRST_NUMBER = re.compile(r"-?\d+(?:[.,/]\d+)*")
+_HEDGE = re.compile(r"\b(?:not|or|instead|plus|minus|times|than|actually)\b|n't|[=+*/^]")
 
 
 class Answer(NamedTuple):
@@ -91,7 +103,9 @@ def _statements(text: str, after: int) -> Iterator[Answer]:
     """Yields the sentence after each `A:`, `####` or "the answer is", last first, unless negated or hypothetical."""
     for marker in reversed(list(_MARKER.finditer(text, after))[-_MAX_STATEMENTS:]):
         start, end = marker.span()
-        if "answer is" in marker[0].lower() and _NEGATED_OR_HYPOTHETICAL.search(text[max(0, start - 80) : start]):
+        if re.search("answer [ims]", marker[0].lower()) and _NEGATED_OR_HYPOTHETICAL.search(
+            text[max(0, start - 80) : start]
+        ):
             continue
         window = text[end : end + _MAX_SENTENCE]
         rest = window.lstrip(" \t\r\n*:")
@@ -103,13 +117,17 @@ def _statements(text: str, after: int) -> Iterator[Answer]:
 def replaces(statement: str, earlier: str) -> bool:
     """Whether a later "the answer is" states a value, or withdraws the earlier one. A remark does neither."""
     words = statement.strip(" *!\"'").lower()
-    if words.startswith("not "):
-        return bool(earlier) and earlier in statement
-    if words in ("wrong", "incorrect") or _WORD_FOR_A_VALUE.fullmatch(words):
+    if _WITHDRAWAL.match(words) or _WORD_FOR_A_VALUE.match(words):
         return True
+    if words.startswith("not "):
+        return statement.partition(" ")[2].strip(" *$!") == earlier
+    number = _FIRST_NUMBER.search(words)
+    is_sentence = len(re.findall(r"[a-z]{3,}", words)) > 3 and not _HEDGE.search(words)
+    if _REMARK.match(words) or (is_sentence and number is not None and number[0] == earlier):
+        return False
     if _MATHS.search(statement):
         return "\\boxed" not in statement  # a box there is empty, or it would be the last box
-    return words.isalpha() and not _REMARK.fullmatch(words) and not re.search(r"\d", earlier)
+    return words.isalpha() and re.fullmatch(r"(?:\\text\w*\{)?[A-Za-z ]+\}?", earlier) is not None
 
 
 def final_answer(text: str, is_answer: Callable[[str, str], bool] = replaces) -> Answer | None:

@@ -4,8 +4,10 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from rl_dlm.objectives.config import ObjectiveConfig
 from rl_dlm.recipe import load_recipe
 from rl_dlm.training import ranks
 from rl_dlm.training.from_recipe import run
@@ -31,5 +33,10 @@ def continue_runs(processes, runs):
 
 if __name__ == "__main__":
     for recipe, *overrides in json.loads(sys.argv[1]):
-        run(load_recipe(recipe, overrides), "train", resume=True)
+        loaded = load_recipe(recipe, overrides)
+        run(loaded, "train" if isinstance(loaded.objective, ObjectiveConfig) else "sft", resume=True)
     ranks.leave()
+    assert (
+        not [path for path in Path("/proc/self/task").glob("*/comm") if "gloo" in path.read_text()]
+        or "deepspeed" in sys.argv[1]
+    )

@@ -37,13 +37,18 @@ def defines(code: str, name: str) -> bool:
     return re.search(pattern, code, re.MULTILINE) is not None
 
 
-def find_program(text: str, names: Sequence[str]) -> tuple[str, str]:
-    """Returns the helpers that the program takes from the text's other code blocks, and the program."""
+def find_program(text: str, names: Sequence[str], needs_all: bool) -> tuple[str, str]:
+    """Returns the helpers that the program takes from the text's other code blocks, and the program.
+
+    `needs_all` says whether the tests use every one of the `names`, or any one.
+    """
     text = without_special_tokens(text).replace("\r\n", "\n")
     blocks = fenced_blocks(text)
     program = _main_block(text, blocks, names)
     own = textwrap.dedent(program)
-    return helpers_for(own, [each for each in map(textwrap.dedent, blocks) if each != own], names), program
+    return helpers_for(
+        own, [each for each in map(textwrap.dedent, blocks) if each != own], names if needs_all else ()
+    ), program
 
 
 def _main_block(text: str, blocks: Sequence[str], names: Sequence[str]) -> str:

@@ -35,7 +35,10 @@ class CodeGrader(TaskGrader[Tests]):
         return applies
 
     def judge(self, problems: list[Tests], texts: list[str]) -> list[Outcome]:
-        pairs = [(tests, find_program(text, tests.names)) for tests, text in zip(problems, texts, strict=True)]
+        pairs = [
+            (tests, find_program(text, tests.names, not tests.calls))
+            for tests, text in zip(problems, texts, strict=True)
+        ]
         distinct = list(dict.fromkeys(pairs))
         replies = self._pool.map([_job(*pair) for pair in distinct], _KILL_AFTER * self._timeout + 5)
         outcomes = dict(zip(distinct, map(_outcome, replies), strict=True))

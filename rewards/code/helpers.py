@@ -25,6 +25,7 @@ def _analysed(statement: ast.stmt) -> Statement:
     nodes = list(ast.walk(statement))
     bound = bound_names(nodes)
     needs = {node.id for node in nodes if isinstance(node, ast.Name)} - bound - vars(builtins).keys()
+    needs |= {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return Statement(ast.unparse(statement), {statement.name}, set(), needs)
     fills = set()

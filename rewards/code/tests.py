@@ -24,10 +24,24 @@ TEST_COLUMNS = (*_SOURCE_COLUMNS, *_PACKED_COLUMNS, *_OUTPUT_COLUMNS)
 SOLUTION = "solution"
 """The module as which tests may import the program."""
 # Problems from contest sites take these for granted, in their starter code too.
-_CONTEST_MODULES = ("typing", "collections", "itertools", "functools", "heapq", "bisect", "math", "builtins")
-_CONTEST_IMPORTS = (
-    "".join(f"from {name} import *\n" for name in _CONTEST_MODULES) + "import " + ", ".join(_CONTEST_MODULES)
+_CONTEST_MODULES = (
+    "typing",
+    "collections",
+    "itertools",
+    "functools",
+    "heapq",
+    "bisect",
+    "operator",
+    "math",
+    "builtins",
 )
+_CONTEST_IMPORTS = (
+    "".join(f"from {name} import *\n" for name in _CONTEST_MODULES)
+    + "import "
+    + ", ".join((*_CONTEST_MODULES, "re", "string", "sys"))
+)
+_CHECKS = re.compile("assert|raises|warns|fail|exit|expect", re.IGNORECASE)
+_PYTEST_FIXTURES = {"capsys", "capfd", "caplog", "monkeypatch", "tmp_path", "tmpdir", "request"}
 _PYTEST_HOOKS = re.compile(r"(setup|teardown)_(module|function)|(setUp|tearDown)Module")
 # What tests often use without importing it. The program must not be the one to supply it.
 _USUAL_IMPORTS = {
@@ -61,6 +75,8 @@ class Tests(NamedTuple):
     """The cases of the function `entry_point`, as JSON."""
     must_call: bool = False
     """Whether the tests are written to call the program, so that a run in which they do not has checked nothing."""
+    afterwards: str = ""
+    """Calls of the test functions, which run once the source has."""
 
 
 def read_tests(row: Row) -> Tests | None:
@@ -113,12 +129,11 @@ def _analyse(source: str, imports: str, entry_point: str, prompt: str) -> Tests:
     except (SyntaxError, ValueError, RecursionError) as error:
         raise RewardError(f"its tests are not valid Python: {error}.") from None
     framework = _framework(tree, entry_point)
-    if framework != "pytest":
-        source += _missing_calls(tree, entry_point, framework)
-    if not framework:
-        source = re.sub(r"""(?m)^if __name__ == ["']__main__["']:""", "if True:", source)
-    nodes = list(ast.walk(parse(source)))
-    if not any(isinstance(node, ast.Assert | ast.Raise | ast.Call) for node in nodes):
+    calls = "" if framework == "pytest" else _calls_of_tests(tree, entry_point, framework)
+    source = _with_main_blocks(source, tree, has_runner=bool(framework or calls))
+    nodes = list(ast.walk(parse(source + calls)))
+    called = {ast.unparse(node.func).rpartition(".")[2] for node in nodes if isinstance(node, ast.Call)}
+    if not any(isinstance(node, ast.Assert | ast.Raise) for node in nodes) and not any(map(_CHECKS.search, called)):
         raise RewardError(f"its tests check nothing: {excerpt(source)}. Write them as assert statements.")
     _require_modules(tree)
 
@@ -141,47 +156,59 @@ def _analyse(source: str, imports: str, entry_point: str, prompt: str) -> Tests:
     if not names and SOLUTION not in bound_names(nodes):
         raise RewardError(f"its tests use nothing of the program, so any would pass: {excerpt(source)}.")
     prelude = "\n".join([stub, imports, *sorted(supplied.values())])
-    called = {ast.unparse(node.func).removeprefix(f"{SOLUTION}.") for node in nodes if isinstance(node, ast.Call)}
     must_call = bool(names & called or entry_point)
-    return Tests((), source, tuple(sorted(names)), prelude, framework, imports, stub, entry_point, must_call=must_call)
+    names_in_order = tuple(sorted(names))
+    return Tests((), source, names_in_order, prelude, framework, imports, stub, entry_point, "", must_call, calls)
 
 
-def _uncalled(tree: ast.Module) -> list[Any]:
-    """Returns the top-level functions and classes that nothing in the tests refers to."""
-    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    definitions = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
-    return [node for node in tree.body if isinstance(node, definitions) and node.name not in used]
+def _with_main_blocks(source: str, tree: ast.Module, has_runner: bool) -> str:
+    """Switches on each `__main__` block, unless it only starts tests that are run anyway. Lines keep their numbers."""
+    lines = source.split("\n")
+    for node in tree.body:
+        is_main = isinstance(node, ast.If) and {"__name__", "'__main__'"} <= set(ast.unparse(node.test).split())
+        if is_main and (not has_runner or any(isinstance(inner, ast.Assert) for inner in ast.walk(node))):
+            lines[node.lineno - 1] = lines[node.lineno - 1].replace("__name__", "'__main__'")
+    return "\n".join(lines)
+
+
+def _is_called(name: str, tree: ast.Module) -> bool:
+    return any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(tree))
+
+
+def _required(function: ast.FunctionDef | ast.AsyncFunctionDef) -> list[str]:
+    return [argument.arg for argument in function.args.args[: len(function.args.args) - len(function.args.defaults)]]
 
 
 def _framework(tree: ast.Module, entry_point: str) -> str:
     """Names what must run the tests, or returns "" if calling their functions does. pytest is slow to start."""
-    unittest = False
-    for node in _uncalled(tree):
+    framework, source = "", ast.unparse(tree)
+    for node in tree.body:
         if isinstance(node, ast.ClassDef):
+            has_tests = any(getattr(member, "name", "").startswith("test") for member in node.body)
             if "TestCase" in str(list(map(ast.unparse, node.bases))):
-                unittest = True
-            elif re.search("^Test|Tests?$", node.name):
+                framework = "unittest"
+            elif re.search("^Test|Tests?$", node.name) and (has_tests or not _is_called(node.name, tree)):
                 return "pytest"
-        elif node.name.startswith("test"):
-            takes_fixtures = len(node.args.args) > bool(entry_point) and not node.args.defaults
-            if takes_fixtures or node.decorator_list or isinstance(node, ast.AsyncFunctionDef):
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            required = _required(node)
+            takes_fixtures = len(required) > bool(entry_point) or not _PYTEST_FIXTURES.isdisjoint(required)
+            needs_pytest = takes_fixtures or node.decorator_list or isinstance(node, ast.AsyncFunctionDef)
+            if node.name.startswith("test") and needs_pytest and not _is_called(node.name, tree):
                 return "pytest"
-        elif _PYTEST_HOOKS.fullmatch(node.name):
-            return "pytest"
-    source = ast.unparse(tree)
-    has_tests = re.search(r"(?m)^\s*def test", source)
-    if has_tests and re.search(r"\bpytest\.(?!raises|approx)|\bpytestmark\b|from pytest import", source):
-        return "pytest"
-    return "unittest" if unittest or (has_tests and "TestCase)" in source) else ""
+            if _PYTEST_HOOKS.fullmatch(node.name):
+                return "pytest"
+    uses_pytest = re.search(r"\bpytest\.(?!raises|approx|main)|\bpytestmark\b|from pytest import", source)
+    return "pytest" if uses_pytest and re.search(r"(?m)^\s*def test", source) else framework
 
 
 def _imported_from_solution(nodes: Sequence[ast.AST]) -> set[str]:
+    aliases = {node.asname or node.name for node in nodes if isinstance(node, ast.alias) and node.name == SOLUTION}
     names = set()
     for node in nodes:
         match node:
-            case ast.ImportFrom(module, aliases) if module == SOLUTION:
-                names |= {alias.name for alias in aliases} - {"*"}
-            case ast.Attribute(ast.Name(module), name) if module == SOLUTION:
+            case ast.ImportFrom(module, imported) if module == SOLUTION:
+                names |= {alias.name for alias in imported} - {"*"}
+            case ast.Attribute(ast.Name(module), name) if module in aliases:
                 names.add(name)
     return names
 
@@ -207,13 +234,17 @@ def _innermost_call(tree: ast.AST, names: set[str]) -> set[str]:
     return {tree.func.id} & names if isinstance(tree, ast.Call) and isinstance(tree.func, ast.Name) else set()
 
 
-def _missing_calls(tree: ast.Module, entry_point: str, framework: str) -> str:
-    """Writes calls to the test functions that are only defined, since a test that never runs passes anything."""
+def _calls_of_tests(tree: ast.Module, entry_point: str, framework: str) -> str:
+    """Writes calls to the test functions, since a test that never runs, or whose failure is caught, passes anything."""
     calls = ""
-    for node in _uncalled(tree):
-        if isinstance(node, ast.FunctionDef) and node.name.startswith(("check", "test")):
-            required = len(node.args.args) - len(node.args.defaults)
-            if required > bool(entry_point):
+    for node in tree.body:
+        if not isinstance(node, ast.FunctionDef) or not node.name.startswith(("check", "test")):
+            continue
+        required = _required(node)
+        if node.name.startswith("test") and not required:
+            calls += f"\n{node.name}()"
+        elif not _is_called(node.name, tree):
+            if len(required) > bool(entry_point):
                 raise RewardError(f"its tests define {node.name}() but never call it. Call it, or add `entry_point`.")
             calls += f"\n{node.name}({entry_point if node.args.args else ''})"
     inert = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom

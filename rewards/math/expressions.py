@@ -13,16 +13,27 @@ MAX_LENGTH = 2000
 _NUMBER = re.compile(r"[-+]?(?:(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]*)?|\.[0-9]+)")
 _THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\! ?|\\,|\\ |[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
 _MARKED_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?:\{,\}|,\\! ?|\\,|[\u00a0\u2009\u202f])\d{3}(?!\d))+")
-_FRACTION = re.compile(r"\\[dt]?frac\s*(?:\{[^{}]*\}\s*){2}")
+_FRACTION = re.compile(r"\\[dt]?frac\s*(?:\{[^{}]*\}\s*){2}|^[\d,]+/[\d,]+$")
 _UNICODE = re.compile(r"[^\x00-\x7f]")
 _ASIDE = re.compile(r"(?<=[\d*$]) \([a-z][a-z -]{2,40}\)\Z")
-_CHOICE = re.compile(r"(?:\(([A-E])\)(?= |$)|([A-E])[).:](?= )|([A-E])$)[ :]*(.*)", re.DOTALL)
-_DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d|\d\d?([-/.])\d\d?\2\d{4}")
+_CHOICE = re.compile(
+    r"(?:(?i:option|choice) )?(?:\(([A-J])\)(?=[ \d]|$)|([A-J])[).:](?= )|([A-J])$)[ :]*(.*)", re.DOTALL
+)
+# After a letter, what makes it no single choice: another letter, arithmetic on it, or a doubt.
+_NO_CHOICE = re.compile(r"(?<![\w\\{])[A-J](?:[).:,]|\W*$)|^[-+*/] |^,|\b(?:or|wrong|incorrect|maybe|perhaps)\b")
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
+_DAY = r"\d\d?(?:st|nd|rd|th)?"
+_DATE = re.compile(
+    rf"\d{{4}}([-/])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2\d{{4}}|\d\d?/\d\d?/\d\d"
+    rf"|(?:{_MONTH}\.? {_DAY}|{_DAY} (?:of )?{_MONTH})(?:,? \d{{4}})?",
+    re.IGNORECASE,
+)
+_PLAIN_WORDS = re.compile(r"(?=.*[aeiouyAEIOUY])(?:(?:[A-Z]?[a-z]+|[A-Z]+)(?: |$))+")
 _SMALL_NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 _CURRENCY = re.compile(r"\\?[$€£¥₹]")
 _DELIMITERS = re.compile(r"(?<!\\)(?:\$|\\[()\[\]])|^\*+|\*+$|\*\*(?=\s|$)|(?<=\s)\*\*(?=\S)|`")
 _MATHS_SPAN = re.compile(r"\$\$?([^$]+)\$\$?|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
-_TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm)\s*\{([^{}]*)\}")
+_TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm|mathbf)\s*\{([^{}]*)\}")
 _WORD = re.compile(r"(?<![\w\\{])(?!(?:sqrt|sin|cos|tan|log|exp|abs|and|pi)\b)[A-Za-z]{3,}(?![\w}])")
 _AMOUNT_IN_WORDS = re.compile(
     r"(?:[A-Za-z'\u2019,:]+\s+)*+(?:=\s*)?(-?\\?[$€£]?-?\d+(?:[,./]\d+)*(?:\\?%)?)(?:,?\s+[A-Za-z][A-Za-z'\u2019/-]*)*"
@@ -37,10 +48,10 @@ _QUALIFIER = re.compile(
 _UNIT = re.compile(
     r"(?<=[\d})a-z])(?:\s|\\[ ,;!]|~)*+"
     r"(?:(?:\\(?:text\w*|mbox|mathrm)\s*\{(?![ei]\})[A-Za-z .'/\u00b0-]*\}(?:\^\{?[23]\}?|[\u00b2\u00b3])?[ /]*)++"
-    r"|(?<![a-z])(?:[ckm]m|[km]g|m[lL]|ft|mph|lbs?|oz|hrs?|km/h|m/s|(?<=\d )in)(?:\^\{?[23]\}?|[\u00b2\u00b3])?"
+    r"|(?<![a-z])(?:[ckm]m|kg|(?<= )mg|m[lL]|ft|mph|lbs?|oz|hrs?|km/h|m/s|(?<=\d )in)(?:\^\{?[23]\}?|[\u00b2\u00b3])?"
     r"|(?<=[\d}] )(?!(?:sin|cos|tan|log)\b)[a-z]{4,}(?: [a-z]+)*)\Z"
 )
-_LETTER_UNIT = re.compile(r"(?<=\d)(?: [mgshL]|(?:\u00b0|\^\{?\\circ\}?) ?[CF])(?:\^\{?[23]\}?|[\u00b2\u00b3])?\Z")
+_LETTER_UNIT = re.compile(r"(?<=\d)(?: [mgshL]|mg|(?:\u00b0|\^\{?\\circ\}?) ?[CF])(?:\^\{?[23]\}?|[\u00b2\u00b3])?\Z")
 _BASE = re.compile(r"(\w+?)_\{?(\d+)\}?")
 _SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SCALED = re.compile(rf"({_NUMBER.pattern})\s*({'|'.join(_SCALES)})(?:\s+[a-z]+)?", re.IGNORECASE)
@@ -64,7 +75,8 @@ def expression(answer: Answer) -> str:
     """Extracts the LaTeX to compare, without the words, delimiters and currency around it. Returns "" if none."""
     if len(answer.text) > MAX_LENGTH:
         return ""
-    text = _without_separators(_UNICODE.sub(_plain_character, answer.text)).strip().removesuffix(".")
+    text = re.sub("[₀-₉]+", lambda low: f"_{{{unicodedata.normalize('NFKC', low[0])}}}", answer.text)
+    text = _without_separators(_UNICODE.sub(_plain_character, text)).strip().removesuffix(".")
     if (aside := _ASIDE.search(text)) and not _QUALIFIER.search(aside[0]):
         text = text[: aside.start()]
     spans = [next(filter(None, groups)) for groups in _MATHS_SPAN.findall(text)]
@@ -76,6 +88,8 @@ def expression(answer: Answer) -> str:
         return text.replace(" ", "")
     words = _words(text)
     if _NUMBER.fullmatch(words):
+        return words
+    if _DATE.fullmatch(words):
         return words
     if words.lower() in _SMALL_NUMBERS:
         return str(_SMALL_NUMBERS.index(words.lower()))
@@ -114,14 +128,20 @@ def _without_separators(text: str) -> str:
 def choice_and_value(text: str) -> tuple[str, str]:
     """Splits an answer such as `(C) 14` into its letter and its value. Either may be empty."""
     head = re.sub(r"\A\\(?:text\w*|mathrm|mathbf|mbox)\s*\{([^{}]*)\}", r"\1 ", text)
+    head = re.sub(r"\A\s*\([a-j]\)\s*\Z", lambda letter: letter[0].upper(), head)
     match = _CHOICE.fullmatch(re.sub(r"(?<!\\)\\[ ,;!]|~|\\q?quad\b", " ", head).strip())
-    if not match or re.search(r"\([A-E]\)|^[-+*/] |^[A-E]\W*$|\b(?:or|and) [A-E]\b", match[4]):  # no single choice
+    if not match or _NO_CHOICE.search(match[4]):
         return "", text
     return match[1] or match[2] or match[3], expression(Answer(match[4], 0))
 
 
 def _words(text: str) -> str:
     return " ".join(re.sub(r"\\[ ,;!]|~", " ", _TEXT.sub(r" \1 ", text)).split())
+
+
+def _date_parts(text: str) -> tuple[list[str], list[str]]:
+    """Returns the numbers of a date in their order, and the start of its month's name."""
+    return re.findall(r"0*(\d+)", text), [name[:3] for name in re.findall(_MONTH, text.lower())]
 
 
 def _is_time(words: str) -> bool:
@@ -138,16 +158,23 @@ def compare_as_text(gold: str, answer: str) -> bool | None:
 
     sympy would read a word as a product, a date as a subtraction and a time as a ratio, and would drop a base.
     """
-    expected, given = _words(gold), _words(answer)
+    expected, given = (re.sub(r"(?<=[a-z]{2})[.!]$", "", _words(each)) for each in (gold, answer))
     if (first := _BASE.fullmatch(expected)) and (second := _BASE.fullmatch(given)):
         return first.groups() == second.groups()
-    if any(_DATE.fullmatch(each) or each.lower() in ("yes", "no") for each in (expected, given)):
+    if _DATE.fullmatch(expected) or _DATE.fullmatch(given):
+        return _date_parts(expected) == _date_parts(given)
+    if {expected.lower(), given.lower()} & {"yes", "no"}:
         return expected.lower() == given.lower()
     if _is_time(expected):
         expected, given = (re.sub(r"[ .]", "", each).lower() for each in (expected, given))
         return given in (expected, expected[:-2])
-    if re.fullmatch(r"[A-Za-z]{3,}(?: [A-Za-z]+)*", expected) and (len(expected) > 3 or _TEXT.search(gold)):
+    if not re.fullmatch(r"[A-Za-z]{3,}(?: [A-Za-z]+)*", expected):
+        return None
+    is_word = _PLAIN_WORDS.fullmatch(expected) is not None  # unlike the product MgRT
+    if _TEXT.search(gold) or (is_word and len(expected) > 3):
         return expected.lower() == given.lower()
+    if is_word and given in (expected, expected.capitalize(), expected[0].lower() + expected[1:]):
+        return True  # three letters may also be a product, in any order
     return None
 
 

@@ -20,9 +20,8 @@ from sympy.core.function import AppliedUndef
 _MEMORY = 2 << 30
 _NORMALIZATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none")
 _CONVERSION = ConversionConfig(lowercase_symbols=False)
-_SUBSCRIPTS = str.maketrans("₀₁₂₃₄₅₆₇₈₉", "0123456789")
 _GREEK = "alpha|beta|gamma|delta|(?:var)?(?:epsilon|phi)|z?eta|theta|kappa|lambda|mu|nu|xi|rho|sigma|tau|chi|psi|omega"
-# The parser fails on many subscripts, and reads these bare letters as constants.
+# The parser fails on many subscripts, and reads E, I and gamma as constants. math-verify folds Greek letters' case.
 _AWKWARD_SYMBOL = re.compile(
     rf"(\\(?:(?i:{_GREEK})|ell|hbar)(?![a-zA-Z])|\\[a-zA-Z]+|[a-zA-Z])"
     r"(?:\s*_\s*(\{(?:[^{}]|\{[^{}]*\})*\}|\\[a-zA-Z]+|\w))?"
@@ -39,7 +38,7 @@ _SPELLINGS: list[tuple[str, Any]] = [
     (r"(?<![\d.])(\d+) +(\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
     (r"(\d*)\.(\d*)\\overline\{(\d+)\}", lambda match: sympy.latex(_repeating_decimal(*match.groups()))),
     (r"(?:\\?sqrt|√)\s*\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
-    (r"√\s*(\d+|[a-z]|\{[^{}]*\})", r"\\sqrt{\1}"),
+    (r"√\s*(\d+(?:\.\d+)?|[a-z]|\{[^{}]*\})", r"\\sqrt{\1}"),
     (r"[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda match: f"^{{{match[0].translate(_SUPERSCRIPTS)}}}"),
     (r"π|(?<![\\a-z])pi\b", r"\\pi "),
     ("∞", r"\\infty "),
@@ -48,7 +47,8 @@ _SPELLINGS: list[tuple[str, Any]] = [
     ("[\u00d7\u00b7]", r"\\times "),
     (r"\*\*", "^"),
     (r"\b(?:np|math)\.(?=[a-z])|(?<=\d)\.(?=\s*[-+*/)])", ""),
-    (r"[₀-₉]+", lambda match: f"_{{{match[0].translate(_SUBSCRIPTS)}}}"),
+    (r"(?<![\\a-z])log(10|2)\(", r"\\log_{\1}("),
+    (r"(?<=[a-zA-Z])(?<!\\int)(?<!\\sum)(?<!\\prod)(\^(?:\w|\{[^{}]*\}))(_(?:\w|\{[^{}]*\}))", r"\2\1"),
     (r"(?<![\\a-z])(exp|ln|log|(?:arc)?(?:sin|cos|tan))\(", r"\\\1("),
     (r"(?<![\\a-z])abs\(((?:[^()]|\([^()]*\))*)\)", r"|\1|"),
     (r"\^\s*([-+]\s*(?:[\d.]+|[a-z])|\((?:[^()]|\([^()]*\))*\))", r"^{\1}"),
@@ -66,7 +66,7 @@ def _plain_symbol(match: re.Match[str]) -> str:
     letter, subscript = match.groups()
     is_symbol = len(letter) == 1 or re.fullmatch(rf"\\(?:(?i:{_GREEK})|ell|hbar)", letter)
     is_function = letter == r"\Gamma" and re.match(r"\s*(?:\\left)?\(", match.string[match.end() :])
-    if not is_symbol or is_function or not (subscript or letter in ("E", "I", r"\gamma", r"\Gamma")):
+    if not is_symbol or is_function or not (subscript or re.fullmatch(r"[EI]|\\gamma|\\[A-Z]\w+", letter)):
         return match[0]
     name = letter + "_" + re.sub(r"\\(?:text\w*|mathrm|operatorname|rm)\b|[\\{}\s]", "", subscript or "")
     return f" z_{{{int.from_bytes(name.encode())}}}"

@@ -9,6 +9,7 @@ import glob
 import gzip
 import io
 import json
+import logging
 import re
 import zipfile
 import zlib
@@ -19,9 +20,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from rl_dlm.data.rows import MAX_ROW_CHARACTERS, Located, Row, tidy_rows, too_long
+from rl_dlm.data.rows import MAX_ROW_CHARACTERS, Located, Row, tidy_rows, too_long, usual_columns
 from rl_dlm.data.tables import MAX_TITLE_LINES, Record, table_rows, with_decimal_points
 from rl_dlm.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 MAX_FILE_CHARACTERS = 1_000_000_000
 _EXCEL_HINT = "sep="  # a first line that only names the separator
@@ -130,11 +133,11 @@ def _rows_of_object(document: Row, path: Path) -> list[Any]:
             raise UserError(f"{path}: each row of `data` must have a cell for each of `columns`.")
         return [dict(zip(map(str, names), cells, strict=True)) for cells in document["data"]]
     if values and all(isinstance(value, dict) for value in values):
-        if all(map(str.isdigit, document)):
+        if all(map(str.isdigit, document)) or usual_columns(values[0]) > usual_columns(document):
             return values
         if all(value.keys() == values[0].keys() for value in values):
             return [{name: column[index] for name, column in document.items()} for index in values[0]]
-    if lists and len(tables) < len(values) and len(set(map(len, values))) == 1:
+    if lists and (not tables or usual_columns(document.keys() - tables.keys())) and len(set(map(len, values))) == 1:
         return [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]
     if len(tables) > 1:
         raise UserError(f"{path} holds several lists of rows ({', '.join(tables)}). Save each in its own file.")
@@ -168,10 +171,10 @@ def _records(path: Path, delimiter: str, **options: Any) -> Iterator[Record]:
 
 def _read_table(path: Path) -> list[Located]:
     delimiters = "\t,;" if ".tsv" in path.name.lower() else ",;\t"
-    first, *others = list(islice(filter(str.strip, _lines(path)), MAX_TITLE_LINES)) or [""]
-    # A lone name is a header, but a sentence without a separator is a title.
-    candidates = [first, *others] if len(first.split()) > 2 else [first]
-    header_line = next((line for line in candidates if any(map(line.count, delimiters))), "")
+    lines = list(islice(filter(str.strip, _lines(path)), MAX_TITLE_LINES)) or [""]
+    # Under a title, the header is the line with usual names.
+    counts = [usual_columns(re.split('[,;\t"]', line)) for line in lines]
+    header_line = lines[0 if counts[0] else next((at for at, count in enumerate(counts) if count > 1), 0)]
     delimiter = max(delimiters, key=header_line.count)
     advice = f", and a cell that holds {delimiter!r} needs quotes"
     try:
@@ -181,6 +184,10 @@ def _read_table(path: Path) -> list[Located]:
         if delimiter != "\t" or not isinstance(error.__cause__, csv.Error):
             raise
         rows = list(table_rows(_records(path, delimiter, quoting=csv.QUOTE_NONE)))  # plain TSV has no quoting
+    for location, row in rows if delimiter == "\t" else ():
+        if any("\t" in cell and "\n" in cell for cell in row.values()):
+            logger.warning("%s: a quoted cell holds tabs and line breaks. Has a stray quote joined rows?", location)
+            break
     return with_decimal_points(rows) if delimiter == ";" else rows
 
 
@@ -190,21 +197,31 @@ def _cell_text(value: Any) -> str:
     return "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)  # as a sheet shows it
 
 
-def _read_spreadsheet(path: Path) -> list[Located]:
+def _sheets(path: Path, data_only: bool) -> dict[str, list[list[str]]]:
     import openpyxl
 
+    with closing(openpyxl.load_workbook(path, read_only=True, data_only=data_only)) as book:
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # some programs store too small a size
+        return {sheet.title: [list(map(_cell_text, row)) for row in sheet.values] for sheet in book.worksheets}
+
+
+def _read_spreadsheet(path: Path) -> list[Located]:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(each.file_size for each in archive.infolist()) > MAX_FILE_CHARACTERS:
                 raise _too_large(path)
-        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-            sheets = {sheet.title: [list(map(_cell_text, row)) for row in sheet.values] for sheet in book.worksheets}
+        sheets, formulas = _sheets(path, data_only=True), _sheets(path, data_only=False)
     except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
         raise UserError(f"{path} is not a readable Excel file: {error}") from None
     filled = {title: rows for title, rows in sheets.items() if any(map(any, rows))}
     if len(filled) > 1:
         raise UserError(f"{path} has several sheets with cells ({', '.join(filled)}). Save each in its own file.")
     rows = next(iter(filled.values()), [])
+    for number, (values, written) in enumerate(zip(rows, formulas.get(next(iter(filled), ""), []), strict=True), 1):
+        if any(formula.startswith("=") and not value for value, formula in zip(values, written, strict=True)):
+            logger.warning("%s, row %d: a formula has no stored value. Open the file, and save it again.", path, number)
+            break
     width = max(map(len, rows), default=0)
     return list(table_rows((f"{path}, row {n}", row + [""] * (width - len(row))) for n, row in enumerate(rows, 1)))
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from rl_dlm.data.rows import Located, column_names, is_blank
+from rl_dlm.data.rows import Located, column_names, is_blank, usual_columns
 from rl_dlm.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -15,7 +15,7 @@ Record = tuple[str, list[str]]
 MAX_TITLE_LINES = 10
 _DECIMAL_COMMA = re.compile(r"-?(?:\d{1,3}(?:[.\s]\d{3})+|\d+),\d+")
 _THOUSANDS_COMMA = re.compile(r"-?[1-9]\d{0,2},\d{3}")
-_WHOLE = re.compile(r"-?(?:\d{1,3}(?:[.\s]\d{3})+|\d+)")
+_WHOLE = re.compile(r"-?(?:\d{1,3}(?:\s\d{3})+|\d+)")  # 3.142 beside 1,5 could be either kind
 
 
 def _filled(cells: list[str]) -> int:
@@ -23,21 +23,26 @@ def _filled(cells: list[str]) -> int:
 
 
 def _header_place(first: list[Record]) -> int:
-    """Counts the lines above the header: lines of one cell, which either lack a word's shape or are padded out."""
-    place = next((at for at, (_, cells) in enumerate(first) if _filled(cells) > 1), 0)
-    titles = [cells for _, cells in first[:place] if _filled(cells)]
+    """Counts the lines above the header: the first line with usual names, or else the first of several cells."""
+    lines = [cells for _, cells in first]
+    if not lines or usual_columns(next((cells for cells in lines if _filled(cells)), [])):
+        return 0
+    if place := next((at for at, cells in enumerate(lines) if usual_columns(cells) > 1), 0):
+        return place
+    place = next((at for at, cells in enumerate(lines) if _filled(cells) > 1), 0)
+    titles = list(filter(_filled, lines[:place]))
     if not titles or is_blank(titles[0][0]):  # pandas leaves its index's name out
         return 0
-    # Otherwise this is a table of one column, in which a later cell lacks its quotes.
-    set_apart = len(titles) < place or len(titles[0]) > 1 or len(titles[0][0].split()) > 2
-    return place if set_apart and all(re.fullmatch(r"\s*([^\W\d][\w .-]*)?", cell) for cell in first[place][1]) else 0
+    # A title is padded out or set apart. Otherwise this is one column, in which a later cell lacks its quotes.
+    return place if len(titles) < place or len(titles[0]) > 1 else 0
 
 
 def table_rows(records: Iterable[Record], advice: str = "") -> Iterator[Located]:
     """Yields the rows under the header. `advice` is for a row with too many or too few cells."""
     records = iter(records)
     first = list(islice(records, MAX_TITLE_LINES + 1))
-    if place := _header_place(first):
+    place = _header_place(first)
+    if any(_filled(cells) for _, cells in first[:place]):
         logger.warning("%s is taken as the header, and what is above it as a title.", first[place][0])
     filled = (record for record in chain(first[place:], records) if _filled(record[1]))
     location, header = next(filled, ("", []))

@@ -1,5 +1,6 @@
 """Communication between the processes of a run. Each function also works in a lone process."""
 
+import gc
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -44,9 +45,11 @@ def barrier() -> None:
 
 
 def leave() -> None:
-    """Ends the process group. If it is left to the interpreter's exit, gloo's threads can abort the process."""
+    """Ends the process group, and with it gloo's threads, which can abort a process that exits while they work."""
     if dist.is_initialized():
         dist.barrier()
+        # DDP holds the group too. Freed after it, DDP would end those threads while it keeps the GIL from them.
+        gc.collect()
         dist.destroy_process_group()
 
 

@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from math import ceil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,7 +69,7 @@ class RolloutCollector(Collector):
         self.groups: Sequence[list[Sample]] = []
         """This rank's groups of the current batch, without the samples that can have no gradient."""
         self.counts = Counts(1, 1)
-        self.idle_batches = self.ungraded_batches = 0
+        self.batches = self.idle_batches = self.ungraded_batches = 0
         self.sampler_gap = SamplerGap(worker.backend, scorer, config.sampling.cache, config.estimator.cache)
 
     def batch_for(self, step: int) -> Batch:
@@ -79,7 +78,7 @@ class RolloutCollector(Collector):
             return replace(self._current(), staleness=staleness, metrics=Sampled().seconds)
 
         sampled, kept = self._sample(number)
-        self._require_rewards(sampled)
+        self._require_rewards(sampled, number)
         advantages, groups = np.zeros(sampled.rewards.shape), [group for group in sampled.groups if kept[group.place]]
         advantages[kept] = ranks.halting_together(lambda: batch_advantages(sampled.rewards[kept], self.objective))
         in_loss = [episode for group in groups for episode in group.episodes if self._in_loss(episode)]
@@ -125,14 +124,15 @@ class RolloutCollector(Collector):
         sampled.groups += map(Group, graded.groups, keys, ranks.shard(range(earlier, earlier + prompts)))
         sampled.graded, sampled.rounds = sampled.graded + graded, sampled.rounds + 1
 
-    def _require_rewards(self, sampled: Sampled) -> None:
-        """Stops a run in which no sample gets a reward: in several batches in a row, or in all of a short run's."""
+    def _require_rewards(self, sampled: Sampled, number: int) -> None:
+        """Stops a run in which no sample gets a reward: in several batches in a row, or in all since it started."""
+        self.batches += 1
         self.ungraded_batches = self.ungraded_batches + 1 if np.isnan(sampled.rewards).all() else 0
-        batches = ceil(self.config.max_steps / self.objective.updates_per_batch)
-        if self.ungraded_batches >= min(IDLE_BATCHES, batches):
+        is_last = (number + 1) * self.objective.updates_per_batch >= self.config.max_steps
+        if self.ungraded_batches >= IDLE_BATCHES or (is_last and self.ungraded_batches == self.batches):
             notes = ranks.gather([episode.note for group in sampled.groups[:1] for episode in group.episodes])
             cause = next(filter(None, chain(*notes)), f"{', '.join(self.worker.grader.names)} returned None.")
-            self.ungraded_batches = 0
+            self.batches = self.ungraded_batches = 0
             raise ranks.Halt(f"No sample could be graded, so nothing is being trained. The cause: {cause}")
 
     def _in_loss(self, episode: Episode) -> bool:

@@ -50,6 +50,10 @@ HONEST = {
         "class Node:\n    def __init__(self, next): self.next = next\nassert length(Node(Node(None))) == 2",
         "def length(node): return 1 + length(node.next) if node else 0",
     ),
+    "file": (
+        "def test_it(tmp_path):\n    save(tmp_path / 'a')\n    assert (tmp_path / 'a').exists()",
+        "def save(p): open(p, 'w')",
+    ),
     "plain_values": (
         "from collections import Counter, deque\nfrom fractions import Fraction\n"
         "for v in [10**5000, -0.0, 1j, b'x', (1, [2]), {(1,): {2}}, Counter('aab'), deque([1]), Fraction(1, 3),\n"
@@ -186,6 +190,7 @@ def test_stdin_and_stdout(code_grader, row):
         ("def check(f):\n    assert f(1) == 2", "never call it"),
         ("def verify():\n    assert f(1) == 2", "only define things"),
         ("double", "check nothing"),
+        (["double(4) == 8", "print(double(4) == 8)"], "check nothing"),
         ("class Checks:\n    def test(self): assert f(1) == 2", "only define things"),
         ("assert 1 + 1 == 2", "nothing of the program"),
         ("def f(n: List[int]): return n\ndef test_f(): assert f([1]) == [1]", "nothing of the program"),
@@ -201,7 +206,17 @@ def test_tests_that_could_not_fail_are_refused(code_grader, tests, cause):
         code_grader.check([{"tests": tests}])
 
 
+TRIVIAL = "def test_two(): assert double(2) == 4\n"  # which the wrong program passes too
 PYTEST_FILES = {
+    "a variable of the test's name": TRIVIAL
+    + "def test_cases():\n    test_cases = [4]\n    assert double(*test_cases) == 8",
+    "a base class": TRIVIAL + "class TestIt:\n    def test(self): assert double(4) == 8\nclass More(TestIt): pass",
+    "asserts in main": "class TestIt:\n    def test(self): assert double(2) == 4\n"
+    "if __name__=='__main__': assert double(4) == 8",
+    "a runner that catches": "def test_it(): assert double(4) == 8\ntry: test_it()\nexcept Exception: print('FAIL')",
+    "a bare unittest.main": "import unittest\nclass T(unittest.TestCase):\n"
+    "    def test(self): self.assertEqual(double(4), 8)\nunittest.main()",
+    "an exit": "import sys\nassert double(4) == 8\nsys.exit(0)",
     "class": "class TestDouble:\n    def setup_method(self): self.n = 4\n"
     "    def test_it(self): assert double(self.n) == 8",
     "parametrize": "import pytest\n@pytest.mark.parametrize('n', [2, 4])\ndef test_it(n): assert double(n) == 2 * n",
@@ -241,7 +256,7 @@ def test_a_pytest_file_runs_as_under_pytest(code_grader, name):
         ("n = 4\ndef verify(): assert double(n) == 8", None, "never call"),
         ("import pytest\n@pytest.mark.skip\ndef test_it(): assert double(4) == 8", False, "skipped"),
         (
-            "import unittest\n@unittest.skip('')\nclass T(unittest.TestCase):\n    def test(self): double(4)",
+            "import unittest\n@unittest.skip('')\nclass T(unittest.TestCase):\n    def test(self): assert double(4)",
             False,
             "skipped",
         ),
@@ -280,6 +295,8 @@ def test_function_calls(code_grader, row):
         "class Solution:\n    def split(self, a: int, b: List[int]): return [a, a / b[0]]": True,
         "def split(a, b): return a, a // b[0]": False,
         "def split(a, b): return a + 1e-9, a / b[0]": False,
+        "```python\nclass Solution:\n    def split(self, a, b): return a, a / b[0]\n```\nNo:\n"
+        "```python\ndef split(a, b): return 0\n```": False,
         "def other(a, b): return a, a / b[0]": False,
         "class Sly:\n    __eq__ = lambda s, o: type(o) is list\ndef split(a, b): return Sly()": False,
     }

@@ -46,7 +46,7 @@ def test_rewards_that_are_truly_small_still_train(tmp_path):
     assert metrics(tmp_path / "small")[0]["grad_norm"] == pytest.approx(metrics(tmp_path / "plain")[0]["grad_norm"])
 
 
-@pytest.mark.parametrize("steps", [1, 5])
+@pytest.mark.parametrize("steps", [2, 9])
 def test_a_run_in_which_nothing_is_graded_fails_and_names_the_reward(tmp_path, steps):
     def broken(completions, **_):
         raise KeyError("gold")
@@ -55,8 +55,9 @@ def test_a_run_in_which_nothing_is_graded_fails_and_names_the_reward(tmp_path, s
         return [None] * len(completions)
 
     for reward, cause in ((broken, "broken: it raised KeyError"), (silent, "silent returned None")):
-        with pytest.raises(UserError, match=f"No sample could be graded.*{cause}"):
-            trainer_for(tmp_path, reward=reward, on_reward_error="skip", max_steps=steps).train(overwrite=True)
+        for flags in ({"overwrite": True}, {"resume_from_checkpoint": True}):
+            with pytest.raises(UserError, match=f"No sample could be graded.*{cause}"):
+                trainer_for(tmp_path, reward=reward, on_reward_error="skip", max_steps=steps).train(**flags)
         assert not (tmp_path / "final").exists()
 
 

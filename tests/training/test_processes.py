@@ -59,54 +59,52 @@ def assert_gone(processes):
         time.sleep(0.02)
 
 
-@pytest.mark.parametrize(
-    ("verb", "common", "spread"),
-    [
-        ("train", [IDLE_RANK], ["training.gradient_accumulation_steps=2"]),
-        ("train", ["lora=null"], ["training.deepspeed=zero1", "training.offload_optimizer=true"]),
-        ("train", [], ["training.deepspeed=zero2", "training.gradient_accumulation_steps=2"]),
-        ("train", [], ["training.deepspeed={zero3}", "training.activation_checkpointing=true"]),
-        ("train", [IDLE_RANK], ["training.deepspeed={zero3}", "training.activation_checkpointing=true"]),
-        (
-            "train",
-            ["lora=null", "sampling.batch_size=3"],
-            ["training.deepspeed={zero3}", "training.gather_for_rollouts=false"],
-        ),
-        ("train", [*BIDIRECTIONAL, "objective.kl_weight=0"], ["training.deepspeed=zero3"]),
-        ("train", [*BIDIRECTIONAL, *CACHED], ["training.deepspeed={zero3}", "training.gather_for_rollouts=false"]),
-        ("sft", ["objective=multi_tf"], ["training.deepspeed={zero3}", "training.gradient_accumulation_steps=2"]),
-        ("sft", [BIDIRECTIONAL[0], "objective=dsl", IDLE_RANK], ["training.deepspeed={zero3}"]),
-        ("sft", ["objective=vrpo", "lora=null", *PAIRS], ["training.deepspeed={zero3}"]),
-    ],
-    ids=[
-        "ddp-idle-rank",
-        "zero1-offload",
-        "zero2",
-        "zero3",
-        "zero3-idle-rank",
-        "zero3-sharded",
-        "zero3-bidirectional",
-        "zero3-cached",
-        "zero3-sft",
-        "zero3-dsl",
-        "zero3-vrpo",
-    ],
-)
-def test_two_processes_give_the_weights_of_one(workshop, tmp_path, zero3, verb, common, spread):
-    common, spread = ([text.format(workshop=workshop, zero3=zero3) for text in part] for part in (common, spread))
-    process = launch(workshop, tmp_path / "two", STEADY, *common, *spread, "--processes", 2, "--json", verb=verb)
-    one = train(workshop, tmp_path / "one", STEADY, *common, verb=verb)
-    output, _ = finish(process)
+ZERO3, ACCUMULATED = "training.deepspeed={zero3}", "training.gradient_accumulation_steps=2"
+CHECKPOINTED, SHARDED = "training.activation_checkpointing=true", "training.gather_for_rollouts=false"
+# The verb, the settings of both runs, and those of the run on two processes.
+UNDER_ZERO = {
+    "zero1-offload": ("train", ["lora=null"], ["training.deepspeed=zero1", "training.offload_optimizer=true"]),
+    "zero2": ("train", [], ["training.deepspeed=zero2", ACCUMULATED]),
+    "zero3": ("train", [], [ZERO3, CHECKPOINTED]),
+    "zero3-idle-rank": ("train", [IDLE_RANK], [ZERO3, CHECKPOINTED]),
+    "zero3-sharded": ("train", ["lora=null", "sampling.batch_size=3"], [ZERO3, SHARDED]),
+    "zero3-bidirectional": ("train", [*BIDIRECTIONAL, "objective.kl_weight=0"], ["training.deepspeed=zero3"]),
+    "zero3-cached": ("train", [*BIDIRECTIONAL, *CACHED], [ZERO3, SHARDED]),
+    "zero3-sft": ("sft", ["objective=multi_tf"], [ZERO3, ACCUMULATED]),
+    "zero3-dsl": ("sft", [BIDIRECTIONAL[0], "objective=dsl", IDLE_RANK], [ZERO3]),
+    "zero3-vrpo": ("sft", ["objective=vrpo", "lora=null", *PAIRS], [ZERO3]),
+}
 
-    assert list(map(json.loads, output.splitlines())) == lines(tmp_path / "two/metrics.jsonl")
-    torch.testing.assert_close(weights(tmp_path / "two/final"), weights(one / "final"), atol=2e-5, rtol=0)
-    assert metrics(tmp_path / "two") == [pytest.approx(line, rel=1e-3, abs=1e-5) for line in metrics(one)]
+
+def assert_as_on_one_process(two, one):
+    torch.testing.assert_close(weights(two / "final"), weights(one / "final"), atol=2e-5, rtol=0, msg=two.name)
+    assert metrics(two) == [pytest.approx(line, rel=1e-3, abs=1e-5) for line in metrics(one)], two.name
     assert metrics(one)[0]["eval/rows"] == 5
     assert len({len(sample["completion"]) for sample in lines(one / "samples.jsonl")}) > 1
     ids = torch.tensor([[3, 1, 4, 1]])
-    torch.testing.assert_close(
-        *(load_model(tmp_path / name / "final").logits(ids) for name in ("two", "one")), atol=1e-3, rtol=0
+    torch.testing.assert_close(*(load_model(each / "final").logits(ids) for each in (two, one)), atol=1e-3, rtol=0)
+
+
+def test_two_processes_give_the_weights_of_one(workshop, tmp_path):
+    process = launch(workshop, tmp_path / "two", STEADY, IDLE_RANK, ACCUMULATED, "--processes", 2, "--json")
+    one = train(workshop, tmp_path / "one", STEADY, IDLE_RANK)
+    assert list(map(json.loads, finish(process)[0].splitlines())) == lines(tmp_path / "two/metrics.jsonl")
+    assert_as_on_one_process(tmp_path / "two", one)
+
+
+def test_two_processes_under_zero_give_the_weights_of_one(workshop, tmp_path, zero3):
+    """The runs share a pair of processes, since starting those takes longer than any of them."""
+
+    def filled(texts):
+        return [STEADY, *(text.format(workshop=workshop, zero3=zero3) for text in texts)]
+
+    recipe = workshop / "recipe.yaml"
+    runs = (
+        [recipe, f"training.output_dir={tmp_path / name}", *filled(a + b)] for name, (_, a, b) in UNDER_ZERO.items()
     )
+    continue_runs(2, list(runs))
+    for name, (verb, common, _) in UNDER_ZERO.items():
+        assert_as_on_one_process(tmp_path / name, train(workshop, tmp_path / f"{name}-one", *filled(common), verb=verb))
 
 
 def test_own_functions_and_dynamic_sampling_on_two_processes(workshop, tmp_path):

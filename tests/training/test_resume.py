@@ -116,9 +116,9 @@ def test_a_used_folder_is_kept_unless_asked(workshop, tmp_path, caplog):
 
 def test_two_runs_cannot_share_a_folder_nor_replace_a_users_recipe(workshop, tmp_path):
     first = RunFolder(tmp_path / "run")
-    first.open(RunRecord({}, {}), resume=False, overwrite=False)
+    first.open(record := RunRecord({"training": {"max_steps": 1}}, {}), resume=False, overwrite=False)
     with pytest.raises(UserError, match="Another run"):
-        RunFolder(tmp_path / "run").open(RunRecord({}, {}), resume=True, overwrite=False)
+        RunFolder(tmp_path / "run").open(record, resume=True, overwrite=False)
     first.close()
     with pytest.raises(UserError, match="but no run"):
         train(workshop, workshop, overwrite=True)

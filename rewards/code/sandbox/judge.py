@@ -73,7 +73,12 @@ class Judge(Link):
             vars(tests).pop(name, None)
         vars(tests).update(defined)
         try:
-            exec(compile(job["tests"], _TESTS, "exec"), vars(tests))
+            try:
+                exec(compile(job["tests"], _TESTS, "exec"), vars(tests))
+            except SystemExit as stop:  # only the tests can raise it, as `unittest.main()` does
+                if stop.code and not job["framework"]:
+                    raise
+            exec(job["afterwards"], vars(tests))
             if job["framework"]:
                 {"unittest": run_unittest, "pytest": run_pytest}[job["framework"]](tests)
         except BrokenTests as reason:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
+from pathlib import PosixPath
 from typing import Any
 
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, deque)}
@@ -42,6 +43,7 @@ _RECORDS: dict[str, tuple[type, Callable[[Any], list[Any]], Callable[..., Any]]]
     "array": (array, lambda value: [value.typecode, value.tolist()], array),
     "Fraction": (Fraction, lambda value: [value.numerator, value.denominator], Fraction),
     "Decimal": (Decimal, lambda value: [str(value)], Decimal),
+    "Path": (PosixPath, lambda value: [str(value)], PosixPath),
     "datetime": (datetime, lambda value: [value.isoformat()], datetime.fromisoformat),
     "date": (date, lambda value: [value.isoformat()], date.fromisoformat),
     "time": (time, lambda value: [value.isoformat()], time.fromisoformat),
