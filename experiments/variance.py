@@ -46,7 +46,7 @@ def one_table(experiment: Experiment, name: str, seed: int) -> list[Row]:
     if name == "smollm2":
         files = [f"data.train={experiment.data.absolute() / 'train.jsonl'}"] if experiment.data else []
         settings = [*files, "model.dtype=bfloat16", "training.prompts_per_step=3", f"training.seed={seed}"]
-        settings += ["objective.group_size=4", "training.positions_per_pass=3072"]
+        settings += ["objective.group_size=4", "training.positions_per_pass=3072", "sampling.order=random"]
         rows = run_lab(load_recipe("smollm2-gsm8k", settings), FEW, repeats=8, fresh=4)
     else:
         recipe = load_recipe("sudoku-tiny", [warm_start(experiment, name, seed), f"training.seed={seed}"])

@@ -5,8 +5,8 @@ data: {task: math}
 rewards:
   - math
   - {name: format, weight: 0.1}
-sampling: {max_new_tokens: 1024, temperature: 0.9, order: random}
-estimator: {name: full_block, shared: true, options: {views: 2, mirrored: true, focus: 0.4}}
+sampling: {max_new_tokens: 1024, temperature: 0.9, order: top_probability}
+estimator: {name: trajectory}
 objective: {name: grpo, group_size: 8, updates_per_batch: 2}
 training:
   output_dir: runs/sdar-math

@@ -5,8 +5,8 @@ data: {task: gsm8k, system: You solve maths problems., template: "{prompt}", max
 rewards:
   - math
   - {name: format, weight: 0.2}
-sampling: {max_new_tokens: 96, steps_per_block: 4, temperature: 0.7, order: random}
-estimator: {name: full_block, shared: true}
+sampling: {max_new_tokens: 96, steps_per_block: 4, temperature: 0.7, order: top_probability}
+estimator: {name: trajectory}
 objective: {name: grpo, group_size: 8}
 training:
   output_dir: runs/smollm2-gsm8k

@@ -18,7 +18,7 @@ from rl_dlm.training.progress import ProgressDisplay
 from rl_dlm.training.rollout_collector import RolloutCollector
 
 # The second is for the models that have no approximate cache: block-causal ones, and masked LMs.
-CACHED_RECIPE, EXACT_RECIPE = "llada-gsm8k", "sdar-math"
+CACHED_RECIPE, EXACT_RECIPE = "llada-gsm8k", "llada2-mini-math"
 
 
 def distinct_rewards(completions: Sequence[str], **_: Any) -> list[float]:
