@@ -13,7 +13,7 @@ EXPERIMENTS := $(subst _,-,$(basename $(notdir $(filter-out experiments/_%,$(wil
 	touch $@
 
 .venv/.all: .venv/.base
-	$(INSTALL) --editable ".[4bit,continuous,deepspeed,tensorboard,dev]"
+	$(INSTALL) --editable ".[4bit,continuous,deepspeed,lm-eval,reasoning-gym,tensorboard,dev]"
 	touch $@
 
 demo: .venv/.base

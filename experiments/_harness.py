@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_dlm.analysis.intervals import mean_interval
+from rl_dlm.analysis.runs import elapsed, read_metrics
 from rl_dlm.recipe import load_recipe
 from rl_dlm.training.from_recipe import Verb, run
 
@@ -104,12 +105,8 @@ def pick(row: Row, *keys: str) -> Row:
 
 
 def evaluations(run_folder: Path, key: str = "eval/accuracy") -> list[float]:
-    from rl_dlm.analysis.plots import read_metrics
-
     return [line[key] for line in read_metrics(run_folder) if key in line]
 
 
 def training_seconds(run_folder: Path) -> float:
-    from rl_dlm.analysis.plots import elapsed, read_metrics
-
     return max(elapsed(read_metrics(run_folder)).values())

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments._harness import Experiment, Row, evaluations, over_seeds, start, training_seconds
-from rl_dlm.analysis.plots import read_metrics
+from rl_dlm.analysis.runs import read_metrics
 from rl_dlm.demo import run_demo
 from rl_dlm.rewards.grader import Grader
 

@@ -90,7 +90,7 @@ def lab(experiment: Experiment, name: str) -> list[Row]:
     settings = [f"model.name={experiment.folder / f'padded-{name}/final'}", FIXED_CANVAS, "sampling.order=random"]
     settings += [f"sampling.max_new_tokens={4 * LAB_BLOCKS[name]}", "sampling.block_size=4", "objective.group_size=4"]
     settings += ["training.prompts_per_step=1", "training.positions_per_pass=2048"]
-    return run_lab(load_recipe(RECIPE, settings), ["random_block", "full_block"], repeats=12, fresh=0)
+    return run_lab(load_recipe(RECIPE, settings), ["random_block", "full_block"], repeats=96, fresh=0)
 
 
 if __name__ == "__main__":

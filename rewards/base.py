@@ -15,6 +15,7 @@ _GRADER_OF_TASK = {
     **dict.fromkeys(["code", "humaneval", "mbpp"], "code"),
     "countdown": "countdown",
     "sudoku": "sudoku",
+    "reasoning_gym": "reasoning_gym",
 }
 
 
@@ -55,6 +56,13 @@ class Reward:
     """A built-in reward or a user's function."""
 
     name: str
+    gives_verdicts = False
+    """Whether it says that a completion is right or wrong."""
+    weight_bytes = 0
+    """What it holds on the policy's device, once it is loaded."""
+
+    def load(self, device: Any, dtype: Any) -> None:
+        """Loads the reward's model, if it has one, beside a policy that has this torch device and dtype."""
 
     def check(self, rows: Sequence[Row], each_row: bool) -> list[bool]:
         """Returns whether the reward may apply to each row.
@@ -74,6 +82,7 @@ class Reward:
 class TaskGrader(Reward, Generic[Problem]):
     """A reward that decides whether a completion solves the problem in its row."""
 
+    gives_verdicts = True
     columns: ClassVar[str]
     """The columns that the grader reads, as error messages name them."""
     peers: Collection[str] = ()

@@ -1,10 +1,20 @@
 """The `rewards` entries of a recipe, and the options of the built-in rewards."""
 
+import os
 import re
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SkipValidation,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from .errors import did_you_mean
 
@@ -62,6 +72,49 @@ class CodeOptions(_Settings):
     """Programs that run at once. By default, one per core."""
 
 
+class RewardModelOptions(_Settings):
+    model: Any
+    """A sequence classifier's folder or hub id, or in Python the model."""
+    revision: str | None = None
+    tokenizer: Any = None
+    """Its tokenizer, or the folder or hub id of that, if it is not with the model."""
+    label: int | str | None = None
+    """The name or index of the logit to pay. By default the first."""
+    include_prompt: bool = True
+    chat: bool | None = None
+    """Whether a plain prompt is wrapped as a user message, for the model's chat template."""
+    add_special_tokens: bool | None = None
+    """Whether the tokenizer adds its own tokens, such as BERT's [CLS]."""
+    truncate: bool = False
+    """Keep the end of a text that is too long for the model, which otherwise is a failure."""
+    batch_size: int = Field(16, ge=1)
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is the policy's. A model that is already loaded keeps its own."""
+    device: str | None = None
+    """By default the policy's, in each process."""
+
+    @field_validator("model", "tokenizer")
+    @classmethod
+    def _name_or_loaded(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        is_loaded = callable(value) and (info.field_name == "tokenizer" or hasattr(value, "config"))
+        if not (is_loaded or (value and isinstance(value, str)) or (value, info.field_name) == (None, "tokenizer")):
+            raise ValueError(f"give a folder, a hub id, or what transformers has loaded, not {value!r:.60}")
+        return value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.chat and not self.include_prompt:
+            raise ValueError("`chat` wraps the prompt, which include_prompt=false leaves out: remove one")
+        return self
+
+
+class ReasoningGymOptions(_Settings):
+    partial: bool = False
+    """Pay reasoning-gym's own score, which gives some wrong answers a part. Only a full one is correct."""
+
+
 OPTIONS: dict[str, type[_Settings]] = {
     "math": NoOptions,
     "countdown": NoOptions,
@@ -70,8 +123,10 @@ OPTIONS: dict[str, type[_Settings]] = {
     "match": MatchOptions,
     "format": FormatOptions,
     "speed": NoOptions,
+    "reward_model": RewardModelOptions,
+    "reasoning_gym": ReasoningGymOptions,
 }
-_NEVER_SLOW = ("countdown", "sudoku", "match", "format", "speed")
+_WITHOUT_TIMEOUT = ("countdown", "sudoku", "match", "format", "speed", "reward_model")
 
 
 class RewardConfig(_Settings):
@@ -84,7 +139,9 @@ class RewardConfig(_Settings):
     options: dict[str, Any] = {}
     """A built-in reward's settings, or keyword arguments for your function."""
     timeout: float | None = Field(None, gt=0, le=86_400)
-    """Seconds for one sample of `math` (5) or `code` (15), or for one call of your function (60)."""
+    """Seconds for one sample of `math` (5), `code` or `reasoning_gym` (15), or for one call of your function (60)."""
+    verdict: bool | None = None
+    """Whether your function decides accuracy. A reward of 1 or more is then a correct answer."""
 
     @model_validator(mode="before")
     @classmethod
@@ -100,9 +157,12 @@ class RewardConfig(_Settings):
         if self.name not in OPTIONS:
             raise ValueError(
                 f"Unknown reward {self.name!r}. {did_you_mean(self.name, OPTIONS)} "
-                "Name your own as file.py:function or package.module:function."
+                "Name your own as file.py:function or package.module:function, and a classifier as "
+                "{name: reward_model, options: {model: FOLDER_OR_HUB_ID}}."
             )
-        if self.timeout is not None and self.name in _NEVER_SLOW:
+        if self.verdict is not None:
+            raise ValueError(f"`verdict` is for your own functions, and {self.name} is built in: remove it.")
+        if self.timeout is not None and self.name in _WITHOUT_TIMEOUT:
             raise ValueError(f"The {self.name} reward takes no timeout: remove it.")
         known = OPTIONS[self.name].model_fields
         for key in self.options:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from .base import Failure, Reward, RewardInputs, Score, TaskGrader
 from .cells import Row
 from .code.grader import CodeGrader
-from .config import CodeOptions, FormatOptions, MatchOptions, RewardConfig, SudokuOptions, explain
+from .config import OPTIONS, RewardConfig, explain
 from .errors import RewardError, excerpt
 from .formatting import FormatReward
 from .matching import MatchGrader
@@ -22,6 +22,8 @@ from .planning.countdown import CountdownGrader
 from .planning.sudoku import SudokuGrader
 from .plugins import load_function
 from .plugins.function import FunctionReward
+from .reasoning_gym.grader import ReasoningGymGrader
+from .reward_model import RewardModel
 from .speed import SpeedReward
 
 logger = logging.getLogger(__name__)
@@ -29,6 +31,18 @@ logger = logging.getLogger(__name__)
 Entry = RewardConfig | Mapping[str, Any] | str | Callable[..., Any]
 
 _MAX_WARNINGS = 10
+# Each builds a reward from its options and its timeout.
+_BUILT_IN: dict[str, Callable[[Any, float | None], Reward]] = {
+    "math": lambda _, timeout: MathGrader(timeout),
+    "countdown": lambda *_: CountdownGrader(),
+    "sudoku": lambda options, _: SudokuGrader(options),
+    "code": CodeGrader,
+    "match": lambda options, _: MatchGrader(options),
+    "format": lambda options, _: FormatReward(options),
+    "speed": lambda *_: SpeedReward(),
+    "reward_model": lambda options, _: RewardModel(options),
+    "reasoning_gym": ReasoningGymGrader,
+}
 
 
 @dataclass(frozen=True)
@@ -40,7 +54,7 @@ class Grades:
     by_function: dict[str, list[float | None]]
     """Each reward before weighting."""
     correct: list[bool | None]
-    """The verdict of the task grader, never partial credit. None if there is none."""
+    """Whether every verdict on it is right, whatever the partial credit. None if there is none."""
     left_out: int
     """Samples on which a reward failed, or whose reference is malformed."""
     metrics: dict[str, float]
@@ -80,9 +94,9 @@ class Grader:
             )
         built = [self._build(entry, weight) for entry, weight in zip_longest(rewards, weights or ())]
         built.sort(key=lambda pair: isinstance(pair[0], SpeedReward))
-        if isinstance(built[-1][0], SpeedReward) and not any(isinstance(reward, TaskGrader) for reward, _ in built):
+        if isinstance(built[-1][0], SpeedReward) and not any(reward.gives_verdicts for reward, _ in built):
             raise RewardError(
-                "The speed reward is paid on correct answers, in a run that has a task's grader too. Add one."
+                "The speed reward is paid on correct answers. Add a task's grader, or your own with verdict: true."
             )
         for reward, weight in built:
             if isinstance(reward, TaskGrader):
@@ -101,29 +115,17 @@ class Grader:
         if weight is not None and config.weight != 1:
             raise RewardError("A reward has a `weight`, and reward_weights gives it another. Keep one.")
         self.choices.append(config.name)
-        reward: Reward
-        match config.name:
-            case "math":
-                reward = MathGrader(config.timeout)
-            case "countdown":
-                reward = CountdownGrader()
-            case "sudoku":
-                reward = SudokuGrader(SudokuOptions(**config.options))
-            case "code":
-                reward = CodeGrader(CodeOptions(**config.options), config.timeout)
-            case "match":
-                reward = MatchGrader(MatchOptions(**config.options))
-            case "speed":
-                reward = SpeedReward()
-            case "format":
-                reward = FormatReward(FormatOptions(**config.options))
-            case str(reference):
-                name = reference.rpartition(":")[2]
-                reward = FunctionReward(load_function(reference), name, config.options, config.timeout, self._stop)
-            case function:
-                name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-                reward = FunctionReward(function, name, config.options, config.timeout, self._stop)
-        return reward, config.weight if weight is None else weight
+        return self._reward(config), config.weight if weight is None else weight
+
+    def _reward(self, config: RewardConfig) -> Reward:
+        if isinstance(config.name, str) and config.name in OPTIONS:
+            return _BUILT_IN[config.name](OPTIONS[config.name](**config.options), config.timeout)
+        if isinstance(config.name, str):
+            function, name = load_function(config.name), config.name.rpartition(":")[2]
+        else:
+            function = config.name
+            name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+        return FunctionReward(function, name, config.options, config.timeout, self._stop, bool(config.verdict))
 
     @property
     def names(self) -> list[str]:
@@ -132,7 +134,16 @@ class Grader:
     @property
     def gives_verdicts(self) -> bool:
         """Whether any reward says that a completion is right or wrong, which accuracy needs."""
-        return any(isinstance(reward, TaskGrader) for reward, _ in self._rewards.values())
+        return any(reward.gives_verdicts for reward, _ in self._rewards.values())
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(reward.weight_bytes for reward, _ in self._rewards.values())
+
+    def load(self, device: Any, dtype: Any) -> None:
+        """Loads any reward models beside a policy that has this torch device and dtype."""
+        for reward, _ in self._rewards.values():
+            reward.load(device, dtype)
 
     def check(self, rows: Sequence[Row], each_row: bool = True) -> None:
         """Raises RewardError for whatever would keep these rows from being graded. Call it before a model loads.
@@ -200,7 +211,7 @@ class Grader:
                     total[index] = (total[index] or 0.0) + weight * outcome.reward
                     if outcome.correct is not None:
                         correct[index] = outcome.correct and correct[index] is not False
-                        notes[index] = outcome.detail
+                        notes[index] = outcome.detail or notes[index]
                 elif outcome is not None:
                     self._report(name, outcome, inputs, index)
                     failures[index] = f"{name}: {outcome.reason}"

@@ -35,7 +35,8 @@ def run_demo(folder: Path, seed: int, overwrite: bool, overrides: Sequence[str] 
     print("2/2  GRPO with LoRA", file=sys.stderr)
     rl = run(recipe, "train", overwrite=overwrite)
 
-    from rl_dlm.analysis.plots import plot_runs, read_metrics
+    from rl_dlm.analysis.plots import plot_runs
+    from rl_dlm.analysis.runs import read_metrics
 
     first, *_, last = (line for line in read_metrics(rl) if "eval/accuracy" in line)
     summary = {"before": first["eval/accuracy"], "after": last["eval/accuracy"], "n": last["eval/rows"], "seed": seed}

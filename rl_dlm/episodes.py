@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tokenizers.decoders import DecodeStream
+
 from rl_dlm.data.config import PromptConfig
 from rl_dlm.data.lengths import fitting
 from rl_dlm.errors import UserError
@@ -64,11 +66,29 @@ class Episode:
             **note,
         }
 
-    def sample(self, split: str) -> dict[str, Any]:
+    def sample(self, split: str, tokenizer: Any) -> dict[str, Any]:
         """Returns its line of samples.jsonl. A run writes many, so they leave out a row's largest cells."""
         large = {name for name, cell in self.row.items() if name != "prompt" and len(str(cell)) > MAX_LOGGED_CELL}
         left_out = large - {"completion"} | {"split", "step"}
-        return {"split": split} | {name: value for name, value in self.record().items() if name not in left_out}
+        record = {name: value for name, value in self.record().items() if name not in left_out}
+        return {"split": split, **record, "denoising": _denoising(self.rollout, tokenizer)}
+
+
+def _denoising(rollout: Rollout, tokenizer: Any) -> dict[str, list[Any]] | None:
+    """Splits a completion's text into tokens, with the step that revealed each. None if they do not spell it."""
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+        return None
+    ids = rollout.completion_ids if rollout.truncated else rollout.completion_ids[:-1]
+    stream = DecodeStream(skip_special_tokens=True)
+    try:
+        tokens = [stream.step(backend, token) or "" for token in ids]  # a split character goes to its last token
+    except Exception:  # the library raises a bare one where a token changes the text before it
+        return None
+    if not rollout.text.startswith(spelt := "".join(tokens)):
+        return None
+    if tokens:
+        tokens[-1] += rollout.text[len(spelt) :]  # an unfinished character
+    return {"tokens": tokens, "reveal_steps": rollout.reveal_steps[: len(tokens)]}
 
 
 def as_model_prompts(prompts: Sequence[Any], tokenizer: Any, chat: bool | None) -> list[Any]:

@@ -12,7 +12,7 @@ OWN_METRICS = re.compile(
     r"|seconds|(reward|seconds)/.*|eval[/_].*|flops_per_second.*"
 )
 LOSS_METRICS = re.compile(f"{OWN_METRICS.pattern}|kl|clip_share")
-OWN_COLUMNS = re.compile("step|split|prompt|completion|rewards?|correct|truncated|note|advantage")
+OWN_COLUMNS = re.compile("step|split|prompt|completion|rewards?|correct|truncated|note|advantage|denoising")
 
 
 def without_clashes(values: Mapping[str, T], taken: re.Pattern[str], prefix: str) -> dict[str, T]:

@@ -1,23 +1,23 @@
 """The typed recipe: a YAML file, with dotted overrides."""
 
-import re
+import logging
 from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, Self, get_args
 
-import yaml
 from pydantic import ValidationError, field_validator, model_validator
 
 from rl_dlm import recipes
 from rl_dlm.analysis.config import EvalConfig
-from rl_dlm.data.config import DataConfig, PromptConfig, is_hub_id
+from rl_dlm.data.config import DataConfig, PromptConfig
 from rl_dlm.errors import UserError
-from rl_dlm.estimators.config import EstimatorConfig
-from rl_dlm.methods.sections import MODEL_KEYS, OBJECTIVE_SECTIONS, AnyObjectiveSection
+from rl_dlm.estimators.config import EstimatorConfig, settings_not_taken
+from rl_dlm.methods.sections import OBJECTIVE_SECTIONS, AnyObjectiveSection
 from rl_dlm.models.config import LoraSettings, ModelConfig
 from rl_dlm.objectives.config import LOSS_NAMES, ObjectiveConfig
 from rl_dlm.objectives.vrpo_config import VrpoConfig
+from rl_dlm.recipe_tree import anchor_reward_models, anchored, override, parse_yaml
 from rl_dlm.rewards.config import RewardConfig
 from rl_dlm.rollout.config import SamplingConfig
 from rl_dlm.rollout.rollout import Cache
@@ -26,14 +26,10 @@ from rl_dlm.training.config import DiffusionGRPOConfig, SupervisedConfig, Traini
 from rl_dlm.training.run_folder import EVAL_ROWS, FINAL, RunFolder, is_from_python
 from rl_dlm.user_functions import check_choice
 
+logger = logging.getLogger(__name__)
+
 BUNDLED = Path(recipes.__file__).parent
 MAX_BYTES = 100_000
-MAX_VALUES = 10_000
-
-# Keys whose values are input paths; * stands for any index of a list.
-_SOURCE = r"data\.(mix\.\d+\.)?(train|eval)(\.name)?"
-_MODEL = "|".join([r"model(\.name|\.base)?", r"eval\.perplexity_model", *map(re.escape, MODEL_KEYS)])
-_FUNCTION = r"(rewards\.\d+|estimator|objective)(\.name)?|objective\.advantage|(eval\.)?sampling\.order"
 
 _FOR_SFT: list[type[Section]] = [VrpoConfig, *OBJECTIVE_SECTIONS]
 _OBJECTIVES: dict[Any, type[Section]] = dict.fromkeys(LOSS_NAMES, ObjectiveConfig) | {
@@ -117,86 +113,6 @@ class Recipe(Section):
         return self.model_dump(mode="json")
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads `3e-6` as a number, and refuses a repeated key, of which PyYAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
-
-
-def parse_yaml(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UserError(f"{origin} is not valid YAML, or not saved as UTF-8: {error}") from None
-
-
-def _anchor_path(key: str, value: str, folder: Path) -> str:
-    def absolute(path: str) -> str:
-        return str((folder / Path(path).expanduser()).resolve())
-
-    if re.fullmatch(_FUNCTION, key) and (match := re.fullmatch(r"(.+\.py)(:.*)", value)):
-        return absolute(match[1]) + match[2]
-    if key == "training.deepspeed" and value.endswith(".json"):
-        return absolute(value)
-    if re.fullmatch(_MODEL, key):
-        # A hub id may hold dots, or have no owner.
-        return absolute(value) if (folder / value).exists() or value.startswith((".", "~")) else value
-    return absolute(value) if re.fullmatch(_SOURCE, key) and value and not is_hub_id(value, folder) else value
-
-
-def _anchored(tree: Any, key: str, folder: Path) -> Any:
-    """Copies a tree with its input paths made absolute. It counts values, since YAML aliases can nest without bound."""
-    budget = MAX_VALUES
-
-    def copy(value: Any, key: str) -> Any:
-        nonlocal budget
-        budget -= 1
-        if budget < 0 or key.count(".") > 20:
-            raise UserError(f"A recipe holds at most {MAX_VALUES:,} values, 20 deep. Put data in a file of its own.")
-        prefix = f"{key}." if key else ""
-        if isinstance(value, dict):
-            return {name: copy(inner, f"{prefix}{name}") for name, inner in value.items()}
-        if isinstance(value, list):
-            return [copy(inner, f"{prefix}{index}") for index, inner in enumerate(value)]
-        return _anchor_path(key, value, folder) if isinstance(value, str) else value
-
-    return copy(tree, key)
-
-
-def _override(tree: dict[str, Any], text: str) -> None:
-    key, equals, raw = text.partition("=")
-    if not equals or not all(key.split(".")):
-        raise UserError(f"{text!r} is no override. Write key=value, such as training.max_steps=10.")
-    *parents, last = key.split(".")
-    node: Any = tree
-    try:
-        for part in parents:
-            index: Any = int(part) if isinstance(node, list) else part
-            child = node[index] if isinstance(node, list) else node.get(index)
-            # A bare name stands for a section with only that key.
-            node[index] = {} if child is None else {"name": child} if isinstance(child, str) else child
-            node = node[index]
-        node[int(last) if isinstance(node, list) else last] = _anchored(parse_yaml(raw, key), key, Path.cwd())
-    except UserError:
-        raise
-    except (AttributeError, IndexError, TypeError, ValueError):
-        raise UserError(f"{key}: the recipe has no such section or list entry. Entries count from 0.") from None
-
-
 def bundled_names() -> list[str]:
     return sorted(path.stem for path in BUNDLED.glob("*.yaml"))
 
@@ -215,9 +131,10 @@ def _read(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is over {MAX_BYTES:,} bytes, the limit for a recipe. Is it the right file?")
     # A bundled recipe's inputs are the outputs of other bundled recipes, which lie under the working folder.
     folder = Path.cwd() if path.resolve().parent == BUNDLED.resolve() else path.absolute().parent
-    tree = _anchored(parse_yaml(path.read_bytes(), str(path)), "", folder)
+    tree = anchored(parse_yaml(path.read_bytes(), str(path)), "", folder)
     if not isinstance(tree, dict):
         raise UserError(f"{path} holds no recipe: it needs at least the sections `model` and `data`.")
+    anchor_reward_models(tree, folder)
     return tree
 
 
@@ -231,10 +148,33 @@ def _other_cache(tree: dict[str, Any], overrides: Sequence[str]) -> list[str]:
     if len(changed) != 1:
         return []
     for text in overrides:
-        _override(tree, text)
+        override(tree, text)
     (other,), section = sections - changed, tree[min(changed)]
     cache = section.get("cache") if isinstance(section, dict) else None
     return [f"{other}.cache={cache if cache in get_args(Cache) else 'exact'}"]
+
+
+def _drop_for_new_estimator(tree: dict[str, Any], overrides: Sequence[str], is_bundled: bool) -> None:
+    """If an override names another estimator, removes those of the recipe's settings that it does not take."""
+    keys, section = [text.partition("=")[0] for text in overrides], tree.get("estimator")
+    if "estimator.name" not in keys or "estimator" in keys or not isinstance(section, dict):
+        return
+    changed = deepcopy(tree)
+    for text in overrides:
+        override(changed, text)
+    try:
+        name = changed["estimator"]["name"]
+        unused = [key for key in settings_not_taken(name, section) if f"estimator.{key}" not in keys]
+    except (TypeError, ValueError):  # the recipe's own check words it
+        return
+    for key in unused:
+        (section["options"] if "." in key else section).pop(key.removeprefix("options."))
+    dropped = [f"estimator.{key}" for key in unused]
+    if "cache" in unused and is_bundled and not {"sampling", "sampling.cache"} & set(keys):
+        tree["sampling"].pop("cache")  # so that it stays on-policy
+        dropped.append("sampling.cache")
+    if dropped:
+        logger.warning("The estimator %s has no use for the recipe's %s. Left out.", name, ", ".join(dropped))
 
 
 def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -243,6 +183,7 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     tree = _read(path)
     if is_from_python(tree):
         raise UserError(f"{path} is of a run that Python started. `rl-dlm eval` reads it, and its script resumes it.")
+    _drop_for_new_estimator(tree, overrides, path.parent == BUNDLED)
     if path.parent == BUNDLED and "cache" in tree.get("estimator", {}):
         overrides = [*overrides, *_other_cache(deepcopy(tree), overrides)]
     return _build(tree, overrides, str(name))
@@ -259,7 +200,7 @@ def load_recipe_to_resume(name: str, overrides: Sequence[str]) -> tuple[Recipe, 
     tree = _read(_find(name))
     for text in overrides:
         if text.partition("=")[0] in ("training", "training.output_dir"):
-            _override(tree, text)
+            override(tree, text)
     output_dir = _build(tree, (), name).training.output_dir
     if (stored := RunFolder(output_dir).stored_recipe()) is None or is_from_python(tree := _read(stored)):
         return load_recipe(name, overrides), None
@@ -305,7 +246,8 @@ def load_recipe_or_model(source: str, overrides: Sequence[str]) -> Recipe:
 
 def _build(tree: dict[str, Any], overrides: Sequence[str], name: str) -> Recipe:
     for text in overrides:
-        _override(tree, text)
+        override(tree, text)
+    anchor_reward_models(tree, Path.cwd())
     try:
         # A section that is named and left empty keeps its defaults.
         return Recipe.model_validate(

@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,27 +10,10 @@ import yaml
 from matplotlib.image import imread
 
 from rl_dlm import SamplingConfig, generate, load_model
-from rl_dlm.cli.main import main
 from rl_dlm.recipe import load_recipe
 from runs import lines, metrics, train, weights
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments, code=0):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["rl-dlm", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        output, errors = capsys.readouterr()
-        assert stop.value.code == code, errors
-        return errors if code else list(map(json.loads, output.splitlines())) if "--json" in arguments else output
-
-    return call
 
 
 def test_the_demo_leaves_a_recipe_that_works_from_another_folder(cli, tmp_path, monkeypatch):

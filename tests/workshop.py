@@ -1,5 +1,8 @@
 """A folder with tiny models, data, rewards and a recipe."""
 
+import json
+import sys
+
 import pytest
 import yaml
 
@@ -61,3 +64,22 @@ def zero3(tmp_path):
     path = tmp_path / "zero3.json"
     path.write_text('{"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}')
     return path
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Calls `rl-dlm` in this process. Returns its output, parsed under --json, or its errors if it must fail."""
+    from rl_dlm.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, code=0):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["rl-dlm", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        output, errors = capsys.readouterr()
+        assert stop.value.code == code, errors
+        return errors if code else list(map(json.loads, output.splitlines())) if "--json" in arguments else output
+
+    return call

@@ -35,9 +35,15 @@ class FunctionReward(Reward):
     """A reward that calls a user's function. With `stop`, the search for failing samples ends at the first."""
 
     def __init__(
-        self, function: Callable[..., Any], name: str, options: Mapping[str, Any], timeout: float | None, stop: bool
+        self,
+        function: Callable[..., Any],
+        name: str,
+        options: Mapping[str, Any],
+        timeout: float | None,
+        stop: bool,
+        gives_verdicts: bool,
     ) -> None:
-        self.name, self._timeout, self._stop = name, timeout or 60.0, stop
+        self.name, self._timeout, self._stop, self.gives_verdicts = name, timeout or 60.0, stop, gives_verdicts
         self._check_options(function, options)
         parameters, has_kwargs = _parameters(function)
         if inspect.isclass(function) or not (has_kwargs or parameters.keys() & _SAMPLE_ARGUMENTS):
@@ -149,7 +155,7 @@ class FunctionReward(Reward):
                     merged = inputs.extras.setdefault(column, [None] * len(inputs.rows))
                     for index, value in zip(indices, values, strict=False):
                         merged[index] = value
-            return outcomes
+            return list(map(_with_verdict, outcomes)) if self.gives_verdicts else outcomes
 
         return finish
 
@@ -222,6 +228,11 @@ def _read_rewards(result: Any, count: int) -> list[Outcome]:
     if len(values) != count:
         raise _CallFailed(f"it returned {len(values)} rewards for {count} completion{'s' * (count != 1)}.")
     return [None if value is None else _read_reward(value) for value in values]
+
+
+def _with_verdict(outcome: Outcome) -> Outcome:
+    # Parts that add up to 1 may fall a rounding step short of it.
+    return outcome._replace(correct=outcome.reward >= 1 - 1e-6) if isinstance(outcome, Score) else outcome
 
 
 def _read_reward(value: Any) -> Score | Failure:

@@ -20,13 +20,15 @@ from rl_dlm.errors import UserError
 from rl_dlm.logs import json_line
 from rl_dlm.methods.dsl.correction import laid_out
 from rl_dlm.models.checkpoints.files import locate
-from rl_dlm.models.checkpoints.load import load_model
+from rl_dlm.models.checkpoints.load import choose_device, choose_dtype, load_model
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.recipe import Recipe
 from rl_dlm.rewards.grader import Grader
 from rl_dlm.rollout.config import SamplingConfig
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.samplers import make_sampler
+from rl_dlm.training import ranks
+from rl_dlm.training.process_group import own_device
 
 Groups = Sequence[Sequence[Episode]]
 Sweep = tuple[str, Sequence[Any]]
@@ -73,8 +75,7 @@ def report(groups: Groups, baseline: Groups | None = None) -> dict[str, Any]:
     return result
 
 
-def _ungraded(examples: Sequence[Example], rollouts: Sequence[Rollout]) -> Groups:
-    size = len(rollouts) // len(examples)
+def _ungraded(examples: Sequence[Example], rollouts: Sequence[Rollout], size: int) -> Groups:
     episodes = [
         Episode(examples[i // size].row, rollout, None, {}, None, None, {}) for i, rollout in enumerate(rollouts)
     ]
@@ -143,39 +144,52 @@ def _checked_rows(recipe: Recipe) -> list[Any]:
     return rows
 
 
+def _sampled(
+    recipe: Recipe, model: DiffusionLM, sampling: SamplingConfig, examples: Sequence[Example], grader: Grader | None
+) -> tuple[Groups, float]:
+    """Samples and grades this rank's prompts. Returns every rank's groups, and the slowest one's seconds."""
+    indices = ranks.shard(range(len(examples)))
+    own, keys = [examples[index] for index in indices], [(recipe.training.seed, 0, index) for index in indices]
+    started = time.perf_counter()
+    rollouts = make_sampler(model, sampling).sample([each.prompt_ids for each in own], keys, recipe.eval.samples)
+    seconds = time.perf_counter() - started
+    groups = grade(grader, own, rollouts)[0] if grader else _ungraded(own, rollouts, recipe.eval.samples)
+    return ranks.unshard(groups), max(ranks.gather(seconds))
+
+
 def evaluate(
     recipe: Recipe, folder: Path, trained: Sequence[str] = (), sweep: Sweep | None = None
 ) -> list[dict[str, Any]]:
-    """Returns a report on the recipe's model, then one on each of `trained`; with a sweep, one for each value."""
+    """Returns a report on the recipe's model, then one on each of `trained`; with a sweep, one for each value.
+
+    Among several ranks, call it on each. Only the first gets the reports.
+    """
     rows, samplings = _checked_rows(recipe), _samplings(recipe, sweep)
     models = {"base": recipe.model}
     for name in dict.fromkeys(trained):
         locate(name, None)
         role = "trained" if len(set(trained)) == 1 else f"trained-{len(models)}"
         models[role] = recipe.model.model_copy(update={"name": name, "revision": None, "base": None})
-    reports = []
+    device, reports = own_device(choose_device(recipe.model.device)), []
     baselines: dict[int, Groups] = {}
     with Grader(recipe.rewards, recipe.training.on_reward_error) if recipe.rewards else nullcontext() as grader:
         if grader:
             grader.check(rows)
+            grader.load(device, choose_dtype(recipe.model.dtype, device))
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # a full disk still leaves the figures
                 raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output-dir.") from None
         for label, settings in models.items():
-            model = load_model(**settings.model_dump())
+            model = load_model(**settings.model_dump(exclude={"device"}), device=device)
             examples = encode_rows(rows, model.tokenizer, recipe.data)
-            prompts = [example.prompt_ids for example in examples]
-            keys = [(recipe.training.seed, 0, index) for index in range(len(examples))]
             for number, (setting, sampling) in enumerate(samplings):
-                started = time.perf_counter()
-                rollouts = make_sampler(model, sampling).sample(prompts, keys, recipe.eval.samples)
-                seconds = time.perf_counter() - started
-                groups = grade(grader, examples, rollouts)[0] if grader else _ungraded(examples, rollouts)
-                saved = {"seconds": seconds, **_save(groups, folder, label)}
-                figures = report(groups, baselines.get(number)) | _measures(recipe, model, examples, groups)
-                reports.append({"model": settings.name, "role": label, **setting, **figures, **saved})
-                baselines.setdefault(number, groups)
+                groups, seconds = _sampled(recipe, model, sampling, examples, grader)
+                if ranks.rank() == 0:
+                    saved = {"seconds": seconds, **_save(groups, folder, label)}
+                    figures = report(groups, baselines.get(number)) | _measures(recipe, model, examples, groups)
+                    reports.append({"model": settings.name, "role": label, **setting, **figures, **saved})
+                    baselines.setdefault(number, groups)
             del model
     return reports

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch
 
 from rl_dlm.analysis import verdicts
-from rl_dlm.analysis.plots import read_metrics
+from rl_dlm.analysis.runs import read_metrics
 from rl_dlm.recipe import Recipe, load_recipe
 from rl_dlm.training.dry_run.report import UTILISATION, dry_run_report, findings
 from rl_dlm.training.from_recipe import resolve, run

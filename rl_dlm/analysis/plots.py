@@ -1,9 +1,9 @@
 """Figures that compare runs, estimators, and the values of a swept setting."""
 
-import json
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from io import BytesIO
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -12,77 +12,21 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
+from rl_dlm.analysis.runs import PHASES, Lines, arms_of, default_metrics, elapsed, known_metric, read_metrics, series
 from rl_dlm.errors import UserError
-from rl_dlm.training.run_folder import RunFolder, dotted_keys
+from rl_dlm.terminal import printable
 
-Lines = list[dict[str, float]]
-MAX_LABEL_KEYS = 3
-_NO_BEARING = re.compile(
-    r"training\.(seed|output_dir|report_to|save_.*|eval_steps|logging_steps|allow_changed_data"
-    r"|extra\.(run_name|project|trackio_.*|log.*|save_strategy))|model\.(base|device)|rewards\.\d+\.timeout"
-)
-PHASES = {"seconds/rollout": "0.25", "seconds/reward": "0.55", "seconds/update": "0.8"}
+GREYS = dict(zip(PHASES, ("0.25", "0.55", "0.8"), strict=True))
 # Names come from users, and a dollar sign in one is no formula.
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
 
 
-def read_metrics(run: Path) -> Lines:
-    try:
-        text = (run / "metrics.jsonl").read_text(encoding="utf-8")
-        # What follows the last newline is a line that a live run is still writing.
-        lines = [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
-    except (OSError, ValueError) as error:
-        raise UserError(f"{run} is no run folder with a readable metrics.jsonl: {error}") from None
-    if not any("loss" in line for line in lines):
-        raise UserError(f"{run} has not finished a step yet.")
-    return lines
-
-
-def _settings(run: Path) -> dict[str, str]:
-    """Returns the keys of a run's recipe that bear on its curve."""
-    keys = dotted_keys(recipe) if (recipe := RunFolder(run).read_recipe()) else {"run": run.absolute()}
-    return {key: str(value) for key, value in keys.items() if not _NO_BEARING.fullmatch(key)}
-
-
-def _labels(arms: Sequence[dict[str, str]]) -> list[str]:
-    """Labels arms by the keys that differ between them. Of many such keys, it takes a few that tell them apart."""
-
-    def count(keys: Sequence[str]) -> int:
-        return len({tuple(map(arm.get, keys)) for arm in arms})
-
-    differing = [key for key in dict.fromkeys(key for arm in arms for key in arm) if count([key]) > 1]
-    keys = differing if len(differing) <= MAX_LABEL_KEYS else []
-    while count(keys) < len(arms):
-        keys.append(max(differing, key=lambda key: count([*keys, key])))
-    return [", ".join(f"{key}={Path(arm.get(key, 'null')).name}" for key in keys) for arm in arms]
-
-
-def _arms(runs: Sequence[Path]) -> dict[str, list[Lines]]:
-    """Runs that differ only in their seeds, and in how they were saved and watched, are one arm."""
-    arms: dict[frozenset[tuple[str, str]], tuple[dict[str, str], list[Path]]] = {}
-    for run in runs:
-        settings = _settings(run)
-        arms.setdefault(frozenset(settings.items()), (settings, []))[1].append(run)
-    labels = _labels([settings for settings, _ in arms.values()])
-    named = {}
-    for label, (_, paths) in zip(labels, arms.values(), strict=True):
-        label = label or paths[0].absolute().name
-        label += f" ({paths[0]})" * (labels.count(label) > 1) + f" ({len(paths)} seeds)" * (len(paths) > 1)
-        named[label] = list(map(read_metrics, paths))
-    return named
-
-
-def elapsed(lines: Lines) -> dict[float, float]:
-    """Returns the training seconds up to each step, without evaluation."""
-    seconds = np.cumsum([sum(line.get(phase, 0) for phase in PHASES) for line in lines])
-    return {line["step"]: float(total) for line, total in zip(lines, seconds, strict=True)}
-
-
 def _band(axes: Axes, seeds: list[Lines], key: str, by_time: bool, **style: Any) -> None:
-    series = [{line["step"]: line[key] for line in lines if key in line} for lines in seeds]
-    steps = sorted(set.intersection(*map(set, series)))
-    values = np.array([[one[step] for step in steps] for one in series])
+    curves = [series(lines, key) for lines in seeds]
+    steps = sorted(set.intersection(*map(set, curves)))
+    values = np.array([[curve[step] for step in steps] for curve in curves])
     clocks = [elapsed(lines) for lines in seeds]
     x = np.mean([[clock[step] for step in steps] for clock in clocks], axis=0) if by_time else steps
     axes.plot(x, values.mean(0), marker="o" if len(steps) < 30 else None, markersize=3, linewidth=1.3, **style)
@@ -97,38 +41,71 @@ def _save(figure: Figure, path: Path) -> None:
         raise UserError(f"Cannot write the figure {path}: {error}") from None
 
 
-@rc_context(STYLE)
-def plot_runs(runs: Sequence[Path], path: Path) -> None:
-    """Lines are means over seeds, and bands their range."""
-    arms = _arms(runs)
-    present = {key for seeds in arms.values() for lines in seeds for line in lines for key in line}
-    training = "reward" if "reward" in present else "loss"
-    held_out = next((key for key in ("eval/accuracy", "eval/reward", "eval/loss") if key in present), training)
-    figure = Figure(figsize=(11, 7.5), layout="constrained")
-    (by_step, by_time), (on_policy, phases) = figure.subplots(2, 2)
+def _curves(axes: Axes, arms: Mapping[str, list[Lines]], key: str, by_time: bool) -> None:
     for index, (name, seeds) in enumerate(arms.items()):
-        _band(by_step, seeds, held_out, False, color=f"C{index}", label=name)
-        _band(by_time, seeds, held_out, True, color=f"C{index}")
-        _band(on_policy, seeds, training, False, color=f"C{index}")
+        _band(axes, seeds, key, by_time, color=f"C{index}", linestyle=("-", "--", ":")[index // 10 % 3], label=name)
+    label = key.replace("eval/", "held-out ") if key.startswith("eval/") else f"training {key}"
+    axes.set(xlabel="training seconds" if by_time else "step", ylabel=label)
+
+
+def _phases(axes: Axes, arms: Mapping[str, list[Lines]]) -> None:
+    for index, seeds in enumerate(arms.values()):
         left = 0.0
-        for phase, grey in PHASES.items():
+        for phase, grey in GREYS.items():
             mean = float(np.mean([line.get(phase, 0) for lines in seeds for line in lines if "loss" in line]))
-            phases.barh(index, mean, left=left, height=0.6, color=grey)
+            axes.barh(index, mean, left=left, height=0.6, color=grey)
             left += mean
-    label = held_out.replace("eval/", "held-out ")
-    by_step.set(xlabel="step", ylabel=label)
-    by_time.set(xlabel="training seconds", ylabel=label)
-    on_policy.set(xlabel="step", ylabel=f"training {training}")
-    phases.set(
+    axes.set(
         xlabel="seconds a step",
         yticks=range(len(arms)),
         yticklabels=[name.replace(", ", "\n") for name in arms],
         ylim=(len(arms) - 0.3, -1.2),
     )
-    handles = [Patch(color=grey, label=phase.removeprefix("seconds/")) for phase, grey in PHASES.items()]
-    phases.legend(handles=handles, ncols=3, loc="upper left")
-    figure.legend(loc="outside upper center", ncols=1 if max(map(len, arms)) > 50 else 3)
+    handles = [Patch(color=grey, label=phase.removeprefix("seconds/")) for phase, grey in GREYS.items()]
+    axes.legend(handles=handles, ncols=3, loc="upper left")
+
+
+@rc_context(STYLE)
+def plot_arms(runs: Mapping[str, Sequence[Path]], path: Path, metrics: Sequence[str] = ()) -> None:
+    """Draws each metric against steps and seconds, or else an overview. Lines are means over seeds, bands ranges."""
+    arms = {
+        label + f" ({len(paths)} seeds)" * (len(paths) > 1): list(map(read_metrics, paths))
+        for label, paths in runs.items()
+    }
+    logs = [lines for seeds in arms.values() for lines in seeds]
+    held_out, training = default_metrics(logs)
+    keys = [known_metric(name, logs) for name in metrics] or [held_out]
+    rows = len(keys) + (not metrics)
+    figure = Figure(figsize=(11, 3.5 * rows + 0.5 + 0.1 * len(arms)), layout="constrained")
+    grid = figure.subplots(rows, 2, squeeze=False)
+    for key, (by_step, by_time) in zip(keys, grid, strict=False):
+        _curves(by_step, arms, key, by_time=False)
+        _curves(by_time, arms, key, by_time=True)
+    if not metrics:
+        _curves(grid[1, 0], arms, training, by_time=False)
+        _phases(grid[1, 1], arms)
+    columns = max(1, min(3, 110 // max(map(len, arms))))
+    figure.legend(grid[0, 0].get_lines(), list(arms), loc="outside upper center", ncols=columns)
     _save(figure, path)
+
+
+def plot_runs(runs: Sequence[Path], path: Path, metrics: Sequence[str] = ()) -> None:
+    plot_arms(arms_of(runs), path, metrics)
+
+
+@rc_context(STYLE)
+def curves_as_svg(lines: Lines, keys: Sequence[str]) -> bytes:
+    """Draws one run's metrics against its steps, a panel each."""
+    rows = ceil(len(keys) / 3)
+    figure = Figure(figsize=(11, 2.2 * rows))
+    figure.subplots_adjust(0.06, 0.2 / rows, 0.99, 1 - 0.14 / rows, wspace=0.25, hspace=0.55)
+    for index, key in enumerate(keys):
+        axes = figure.add_subplot(rows, 3, index + 1, xlabel="step")
+        _band(axes, [lines], key, by_time=False, color="C0")
+        axes.set_title(printable(key), fontsize=10, loc="left")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    figure.savefig(svg := BytesIO(), format="svg", metadata={"Date": None})
+    return svg.getvalue()
 
 
 @rc_context(STYLE)

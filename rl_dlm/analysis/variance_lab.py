@@ -71,6 +71,7 @@ def run_lab(recipe: Recipe, estimators: Sequence[Any] | None, repeats: int, fres
     with Grader(recipe.rewards, config.on_reward_error) as grader:
         grader.check(rows)
         model = load_model(**recipe.model.model_dump())
+        grader.load(model.device, model.dtype)
         if recipe.lora is not None:
             add_lora(model, lora_config(model, recipe.lora), seed)
         if config.activation_checkpointing:

@@ -1,4 +1,4 @@
-"""`rl-dlm variance` and `plot`."""
+"""`rl-dlm variance`."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ def _estimator(text: str) -> Any:
     from pydantic import ValidationError
 
     from rl_dlm.estimators.config import EstimatorConfig
-    from rl_dlm.recipe import parse_yaml
+    from rl_dlm.recipe_tree import parse_yaml
     from rl_dlm.section import explain
 
     try:
@@ -69,14 +69,3 @@ def variance(
     plot_variance(rows, folder / "variance.png")
     (folder / "variance.json").write_text(json.dumps(rows, indent=2) + "\n")
     typer.echo(f"Wrote variance.json and variance.png in {folder}", err=True)
-
-
-def plot(
-    runs: Annotated[list[Path], typer.Argument(help="Run folders. Those that differ only in seed share a band.")],
-    output: Annotated[Path, typer.Option(help="A .png, .pdf or .svg file.")] = Path("runs.png"),
-) -> None:
-    """Draw one figure that compares runs."""
-    from rl_dlm.analysis.plots import plot_runs
-
-    plot_runs(runs, output)
-    print(f"Wrote {output}")

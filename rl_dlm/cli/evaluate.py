@@ -5,21 +5,22 @@ from typing import Annotated, Any
 
 import typer
 
-from rl_dlm.cli.common import AsJson, Overrides, RecipeName, print_json, print_table, quiet_stdout
+from rl_dlm.cli.common import (
+    AsJson,
+    Overrides,
+    Processes,
+    RecipeName,
+    hand_over_to_workers,
+    is_first_process,
+    print_json,
+    print_table,
+    quiet_stdout,
+    values_of,
+)
 from rl_dlm.errors import UserError
 from rl_dlm.terminal import printable
 
 _NOT_SHOWN = ("n", "samples", "value", "pass@1")
-
-
-def _sweep(text: str) -> tuple[str, list[Any]]:
-    from rl_dlm.recipe import parse_yaml
-
-    key, _, raw = text.partition("=")
-    values = parse_yaml(raw if raw.startswith("[") else f"[{raw}]", "--sweep")
-    if not key or not values:
-        raise UserError("--sweep takes a key of `sampling` and its values, such as threshold=0.5,0.7,0.9.")
-    return key, values
 
 
 def _label(report: dict[str, Any]) -> str:
@@ -60,19 +61,28 @@ def evaluate(
     ] = None,
     sweep: Annotated[str | None, typer.Option(help="A sampling key and its values: threshold=0.5,0.7,0.9.")] = None,
     output_dir: Annotated[Path | None, typer.Option(help="For the generations. Default: OUTPUT_DIR/eval.")] = None,
+    processes: Processes = 1,
     as_json: AsJson = False,
 ) -> None:
     """Evaluate on the recipe's held-out rows."""
     from rl_dlm.recipe import load_recipe_to_evaluate
 
-    loaded, swept = load_recipe_to_evaluate(recipe, overrides or ()), _sweep(sweep) if sweep is not None else None
+    loaded = load_recipe_to_evaluate(recipe, overrides or ())
+    swept = None if sweep is None else values_of(sweep, "--sweep", "threshold=0.5,0.7,0.9")
     if swept and not loaded.rewards:
         raise UserError("--sweep plots a reward against cost. List one under `rewards`.")
     folder = output_dir or Path(loaded.training.output_dir).expanduser() / "eval"
+    hand_over_to_workers(processes)
     with quiet_stdout():
         from rl_dlm.analysis.evaluation import evaluate
+        from rl_dlm.training import ranks
+        from rl_dlm.training.process_group import join_to_evaluate
 
+        join_to_evaluate(loaded.model.device)
         reports = evaluate(loaded, folder, trained or (), swept)
+        ranks.leave()
+    if not is_first_process():
+        return
     (print_json if as_json else _print)(reports)
     for reason in (row["not_saved"] for row in reports if "not_saved" in row):
         raise UserError(f"{reason} The figures are whole. Free some space, or choose another --output-dir.")

@@ -8,7 +8,20 @@ import traceback
 
 import typer
 
-from rl_dlm.cli import analyse, bench, correct, evaluate, export, first_hour, generate, score, serve, train
+from rl_dlm.cli import (
+    analyse,
+    bench,
+    correct,
+    evaluate,
+    export,
+    first_hour,
+    generate,
+    lm_eval,
+    runs,
+    score,
+    serve,
+    train,
+)
 from rl_dlm.errors import Interrupted, UserError
 from rl_dlm.rewards.errors import RewardError
 from rl_dlm.terminal import printable
@@ -31,12 +44,18 @@ for command in (
     score.score,
     export.export,
     analyse.variance,
-    analyse.plot,
+    runs.sweep,
+    runs.compare,
+    runs.plot,
+    runs.report,
     bench.bench,
     serve.serve,
 ):
     app.command()(command)
 app.command("eval")(evaluate.evaluate)
+app.command(context_settings={"ignore_unknown_options": True, "allow_extra_args": True}, add_help_option=False)(
+    lm_eval.lm_eval
+)
 
 
 def _fail(message: str, code: int) -> None:

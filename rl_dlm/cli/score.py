@@ -1,4 +1,4 @@
-"""`rl-dlm score`: grades saved completions, without loading torch."""
+"""`rl-dlm score`: grades saved completions. Only a reward model loads torch."""
 
 import json
 from pathlib import Path
@@ -12,12 +12,13 @@ from rl_dlm.errors import UserError
 
 def score(
     file: Annotated[Path, typer.Argument(help="Rows with `completion` and the task's columns.")],
-    reward: Annotated[str, typer.Option(help="math, countdown, sudoku, code, match, format, or file.py:function.")],
+    reward: Annotated[str, typer.Option(help="A built-in reward, such as math or code, or file.py:function.")],
     option: Annotated[list[str] | None, typer.Option(help="KEY=VALUE for the reward. Can be repeated.")] = None,
     column: Annotated[
         list[str] | None, typer.Option(help="NAME=YOURS reads your column as NAME. Can be repeated.")
     ] = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds for a sample, or for a call of your function.")] = None,
+    verdict: Annotated[bool, typer.Option("--verdict", help="Count 1 or more from your function as correct.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON line for each row.")] = False,
 ) -> None:
     """Grade saved completions with the rewards that training uses."""
@@ -32,7 +33,8 @@ def score(
     rows = [row for _, row in with_columns(read_located(file), columns, "--column")]
     options = {key: _value(text) for key, text in _pairs(option, "--option").items()}
     with redirect_stdout(stderr):  # a user's reward may print
-        results = grade_saved(rows, {"name": reward, "options": options, "timeout": timeout}, str(file))
+        entry = {"name": reward, "options": options, "timeout": timeout, "verdict": verdict or None}
+        results = grade_saved(rows, entry, str(file))
     if as_json:
         print("\n".join(map(json.dumps, results)))
     else:

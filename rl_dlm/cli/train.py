@@ -1,20 +1,26 @@
 """`rl-dlm demo`, `train` and `sft`."""
 
-import os
 import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from rl_dlm.cli.common import AsJson, Overrides, RecipeName, print_json, quiet_stdout
-from rl_dlm.errors import UserError
+from rl_dlm.cli.common import (
+    AsJson,
+    Overrides,
+    Processes,
+    RecipeName,
+    hand_over_to_workers,
+    is_first_process,
+    print_json,
+    quiet_stdout,
+)
 from rl_dlm.terminal import printable
 from rl_dlm.training import launch
 
 Resume = Annotated[bool, typer.Option("--resume", help="Continue from the output folder's newest checkpoint.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that the output folder holds.")]
-Processes = Annotated[int, typer.Option(min=1, help="Workers to start on this machine, one for each GPU.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Run every check, and estimate memory and time.")]
 
 
@@ -33,7 +39,7 @@ def _run(
 
     overrides = overrides or []
     recipe, stored = load_recipe_to_resume(name, overrides) if resume else (load_recipe(name, overrides), None)
-    if stored and not launch.is_worker() and os.environ.get("RANK", "0") == "0":
+    if stored and not launch.is_worker() and is_first_process():
         typer.echo(f"Continuing with the run's stored recipe, {printable(str(stored))}, plus the overrides.", err=True)
     recipe = resolve(recipe, verb)
     if dry_run:
@@ -46,16 +52,13 @@ def _run(
         else:
             print(describe(report))
         return
-    if processes > 1 and not launch.is_worker():
-        if "WORLD_SIZE" in os.environ:
-            raise UserError("A launcher has already started this process. Leave out --processes.")
-        raise typer.Exit(launch.launch(processes))
+    hand_over_to_workers(processes)
     with quiet_stdout():
         folder = run(recipe, verb, resume, overwrite)
     from rl_dlm.training import ranks
 
     ranks.leave()
-    if os.environ.get("RANK", "0") != "0":
+    if not is_first_process():
         return
     if as_json:
         print((folder / "metrics.jsonl").read_text(encoding="utf-8"), end="")

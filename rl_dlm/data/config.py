@@ -128,10 +128,10 @@ class SourceConfig(Section):
             )
 
     def _check_options(self) -> None:
-        if not self.options:
-            return
         if self.task not in GENERATED_TASKS:
-            raise ValueError(f"only the generated tasks take `options`: {', '.join(GENERATED_TASKS)}")
+            if self.options:
+                raise ValueError(f"only the generated tasks take `options`: {', '.join(GENERATED_TASKS)}")
+            return
         known = list(TASKS[self.task].model_fields)
         for key in self.options:
             if key not in known:
@@ -144,7 +144,7 @@ class SourceConfig(Section):
             raise ValueError(f"{key}: {first['msg'].removeprefix('Value error, ')}") from None
         replaced = {"train_rows", "validation_rows"} if self.train else set()
         if self.eval:
-            replaced |= set(known) - {"bare"} if self.train else {"test_rows"}
+            replaced |= set(known) - {"bare", "name"} if self.train else {"test_rows"}
         if unused := sorted(replaced & set(self.options)):
             raise ValueError(f"options.{unused[0]} shapes generated rows, which `train` or `eval` replaces: remove it")
 

@@ -1,7 +1,7 @@
 """The recipe's `estimator` section, and the table of built-in estimators."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -57,6 +57,20 @@ def _find(name: str) -> tuple[Estimator, type[BaseModel]]:
     return Estimator(partial(call, "estimator", name), "the user's own"), options_model(function, 2)
 
 
+def settings_not_taken(name: str, section: Mapping[str, Any]) -> list[str]:
+    """Lists the dotted keys of an `estimator` section for which the estimator `name` has no use."""
+    estimator, options = _find(name)
+    given = section.get("options") or {}
+    takes_any = options.model_config.get("extra") == "allow"
+    unused = [f"options.{key}" for key in given if key not in options.model_fields and not takes_any]
+    unused += ["shared"] * (bool(section.get("shared")) and not _draws_masks(name))
+    return unused + ["cache"] * (section.get("cache", "exact") != "exact" and not estimator.blockwise)
+
+
+def _draws_masks(name: str) -> bool:
+    return name != "exact" and not _find(name)[0].replays
+
+
 class EstimatorConfig(Section):
     name: str = "full_block"
     """A built-in estimator, `file.py:name` or `package.module:name`."""
@@ -76,7 +90,7 @@ class EstimatorConfig(Section):
         options = self.resolved_options
         if self.name == "full_block" and options["mirrored"] and options["views"] % 2:
             raise ValueError("mirrored views come in pairs: set options.views to 2, or another even number")
-        if self.shared and (self.name == "exact" or self.estimator.replays):
+        if self.shared and not _draws_masks(self.name):
             raise ValueError(f"{self.name} draws no masks, so there are none to share: remove `shared`")
         if self.name == "trajectory" and options["most_uncertain"] and options["steps"] is None:
             raise ValueError("most_uncertain chooses among a block's steps: set options.steps too, or remove it")

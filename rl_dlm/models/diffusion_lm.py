@@ -170,9 +170,12 @@ class DiffusionLM(nn.Module):
     def without_checkpointing(self) -> AbstractContextManager[None]:
         return _out_of_training_mode(self._in_training_mode(checkpointable=True))
 
+    @property
+    def max_positions(self) -> int:
+        return self._stock.config.max_position_embeddings
+
     def check_length(self, length: int) -> None:
-        limit = self._stock.config.max_position_embeddings
-        if length > limit:
+        if length > (limit := self.max_positions):
             raise UserError(
                 f"A prompt and its response take {length} positions, but the model has {limit}. "
                 "Lower sampling.max_new_tokens or data.max_prompt_tokens."

@@ -16,7 +16,7 @@ def is_chat(prompt: Prompt) -> bool:
     return not isinstance(prompt, str) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
-def _rendered(tokenizer: Any, chat: Sequence[Mapping[str, str]]) -> str:
+def render_chat(tokenizer: Any, chat: Sequence[Mapping[str, str]]) -> str:
     """Renders a chat up to where the reply goes on: after a new turn's header, or inside a last assistant message."""
     if tokenizer.chat_template is None:
         raise UserError("A prompt is a chat, but the model's tokenizer has no chat template. Use plain prompts.")
@@ -31,7 +31,7 @@ def _rendered(tokenizer: Any, chat: Sequence[Mapping[str, str]]) -> str:
 
 def reply_header(tokenizer: Any) -> str | None:
     """Returns what the chat template puts between a question and its reply, if a special token is part of that."""
-    header = _rendered(tokenizer, [{"role": "user", "content": "\0"}]).rpartition("\0")[2].strip()
+    header = render_chat(tokenizer, [{"role": "user", "content": "\0"}]).rpartition("\0")[2].strip()
     return header if any(token.content in header for token in tokenizer.added_tokens_decoder.values()) else None
 
 
@@ -60,7 +60,7 @@ def encode_prompts(tokenizer: Any, prompts: Sequence[Prompt]) -> list[list[int]]
     if tokenizer is None and (texts or chats):
         raise UserError("This model has no tokenizer. Give prompts as lists of ids.")
     of_texts = map(partial(_open_ended, tokenizer), texts, _tokenised(tokenizer, texts, True))
-    of_chats = _tokenised(tokenizer, [_rendered(tokenizer, chat) for chat in chats], False)
+    of_chats = _tokenised(tokenizer, [render_chat(tokenizer, chat) for chat in chats], False)
     encoded = [
         next(of_texts) if isinstance(each, str) else next(of_chats) if is_chat(each) else list(map(int, each))  # type: ignore[arg-type]
         for each in prompts

@@ -1,6 +1,7 @@
 """Turns our settings into the `TrainingArguments` that callbacks and schedulers read."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -33,6 +34,7 @@ PASSED_ON = (
     "max_grad_norm",
     "activation_checkpointing",
     "save_steps",
+    "greater_is_better",
     "report_to",
 )
 # Whoever sets one of these expects another run than the recipe's, so they are refused and not just warned of.
@@ -42,7 +44,6 @@ TAKEN_OVER = (
     "eval_on_start",
     "gradient_checkpointing",
     "resume_from_checkpoint",
-    "load_best_model_at_end",
     "save_only_model",
     "use_cpu",
     "bf16",
@@ -154,6 +155,7 @@ def _checked_values(config: TrainerConfig, evaluates: bool) -> dict[str, Any]:
         "deepspeed": deepspeed,
         "eval_strategy": "steps" if evaluates else "no",
         "eval_steps": config.eval_steps or config.max_steps,
+        "metric_for_best_model": config.metric_for_best_model and re.sub("^eval/", "", config.metric_for_best_model),
         "per_device_train_batch_size": 1,
         "ignore_data_skip": True,
         "logging_steps": config.logging_steps or 1,
@@ -207,5 +209,7 @@ def training_arguments(
     with _as_user_errors(), joining(device, with_deepspeed, values.get("ddp_backend"), values["ddp_timeout"]):
         bf16 = with_deepspeed and dtype == torch.bfloat16
         arguments = RunArguments(**values, bf16=bf16, use_cpu=device.type == "cpu")
+    # Given above, it would demand a save at every evaluation. Here only a new best one is saved.
+    arguments.load_best_model_at_end = config.load_best_model_at_end
     transformers.logging.set_verbosity(arguments.get_process_log_level())
     return arguments

@@ -5,6 +5,7 @@ import random
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,9 @@ from rl_dlm.logs import json_line
 from rl_dlm.models.checkpoints.save import load_weights
 from rl_dlm.training import ranks
 from rl_dlm.training.backend import Backend
+from rl_dlm.training.best import BestCheckpoint
 from rl_dlm.training.collector import Collector
-from rl_dlm.training.integrity import read_progress
+from rl_dlm.training.integrity import read_progress, require_unchanged
 from rl_dlm.training.run_folder import FINAL, RunFolder
 
 TRAINER_STATE = "trainer_state.json"
@@ -61,6 +63,9 @@ class Checkpoints:
     """What the step had logged, if the run stopped before its evaluation was over. A resume evaluates it again."""
     _mark: tuple[int, dict[str, Any]] | None = None
 
+    def __post_init__(self) -> None:
+        self.best = BestCheckpoint(self.backend.args, self.state, self.folder)
+
     def mark(self) -> None:
         """Notes that a step or an evaluation begins. If it is left unfinished, a resume repeats it from here."""
         self._mark = self.state.global_step, _generator_states(self.backend.policy.device)
@@ -71,13 +76,20 @@ class Checkpoints:
             _set_generators(self._mark[1], self.backend.policy.device)
 
     def save_final(self) -> None:
+        if self.backend.config.load_best_model_at_end:
+            if self.best.path:
+                ranks.on_first(partial(require_unchanged, self.best.path))
+                load_weights(self.backend.policy, self.best.path)
+            else:
+                ranks.warn("There is no best checkpoint to load, so the final weights are the last step's.")
         self._save_whole(FINAL, self.save_model)
 
     def save(self) -> Path:
         """Saves the current step, unless that is already done, and returns its checkpoint."""
-        checkpoint = self.folder.path / f"checkpoint-{self.state.global_step}"
+        checkpoint = self.folder.checkpoint(self.state.global_step)
         if not ranks.on_first(checkpoint.exists):
             self._save_whole(checkpoint.name, self._write)
+        ranks.on_first(lambda: self.folder.link_best(self.best.path))
         return checkpoint
 
     def _write(self, checkpoint: Path) -> None:
@@ -90,6 +102,7 @@ class Checkpoints:
         if ranks.rank() == 0:
             self.state.save_to_json(checkpoint / TRAINER_STATE)
             progress = {"processes": ranks.world_size(), "step": step, "ended_early": self.ended_early}
+            progress |= self.best.progress()
             if self.unevaluated:
                 progress["unevaluated"] = json.loads(json_line(self.unevaluated))
             self.folder.write_progress(checkpoint, **progress)
@@ -100,7 +113,7 @@ class Checkpoints:
             staged.mkdir(parents=True, exist_ok=True)
             write(staged)
             ranks.barrier()
-            ranks.on_first(lambda: self.folder.publish(name, self.backend.config.save_total_limit))
+            ranks.on_first(lambda: self.folder.publish(name, self.backend.config.save_total_limit, self.best.path))
         except Exception as error:  # torch, safetensors and DeepSpeed each report a full disk in their own way
             shutil.rmtree(self.folder.staging, ignore_errors=True)
             raise UserError(
@@ -115,9 +128,14 @@ class Checkpoints:
         self.ended_early, self.unevaluated = progress["ended_early"], progress.get("unevaluated")
         try:
             stored = TrainerState.load_from_json(checkpoint / TRAINER_STATE)
-            for name in ("global_step", "log_history", "best_metric", "best_global_step"):
-                setattr(self.state, name, getattr(stored, name))
-            if self.ended_early or (progress["step"] == max_steps and not self.unevaluated):
+            self.state.global_step, self.state.log_history = stored.global_step, stored.log_history
+            self.best.restore(stored, progress)
+            ranks.on_first(lambda: self.folder.link_best(self.best.path))
+            if (
+                self.ended_early
+                or self.best.out_of_patience
+                or (progress["step"] == max_steps and not self.unevaluated)
+            ):
                 load_weights(self.backend.policy, checkpoint)
                 return False
             self.backend.load(checkpoint, progress["processes"])

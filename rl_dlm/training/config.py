@@ -29,6 +29,7 @@ from rl_dlm.training.trl_names import MOVED, from_trl, with_given_names
 
 logger = logging.getLogger(__name__)
 ZERO_STAGES = {"zero1": 1, "zero2": 2, "zero3": 3}
+BEST_KEYS = ("metric_for_best_model", "greater_is_better")
 
 
 class TrainingConfig(Section):
@@ -54,6 +55,12 @@ class TrainingConfig(Section):
     save_total_limit: PositiveInt | None = None
     eval_steps: PositiveInt | None = None
     """Evaluate this often, besides at the start and the end."""
+    metric_for_best_model: str | None = Field(None, min_length=1)
+    """A held-out metric, such as `accuracy`. The step with its best value is saved, and that checkpoint is kept."""
+    greater_is_better: bool | None = None
+    """By default true, unless the metric's name ends in `loss`."""
+    load_best_model_at_end: bool = False
+    """Make the best checkpoint's weights the final ones."""
     report_to: list[str] = []
     on_reward_error: Literal["stop", "skip"] = "stop"
     """`stop` saves a checkpoint and ends the run; `skip` leaves the sample out and counts it."""
@@ -70,6 +77,15 @@ class TrainingConfig(Section):
     extra: dict[str, Any] = {}
     """Further `transformers.TrainingArguments` keys. Those that have no effect bring a warning."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _out_of_extra(cls, given: Any) -> Any:
+        """Takes the keys that an earlier release had only in `extra`."""
+        if not isinstance(given, dict) or not isinstance(extra := given.get("extra"), dict):
+            return given
+        moved = {key: extra[key] for key in BEST_KEYS if key in extra and given.get(key) is None}
+        return given | moved | {"extra": {key: value for key, value in extra.items() if key not in moved}}
+
     @field_validator("report_to", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
@@ -79,6 +95,14 @@ class TrainingConfig(Section):
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
         return str(value) if isinstance(value, Path) else value
+
+    @model_validator(mode="after")
+    def _check_best(self) -> Self:
+        if self.load_best_model_at_end and not self.metric_for_best_model:
+            raise ValueError("load_best_model_at_end needs a metric_for_best_model, such as reward or accuracy")
+        if self.load_best_model_at_end and self.extra.get("save_strategy") == "no":
+            raise ValueError("load_best_model_at_end needs checkpoints: remove save_strategy")
+        return self
 
     @model_validator(mode="after")
     def _check_deepspeed(self) -> Self:

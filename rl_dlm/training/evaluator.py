@@ -15,7 +15,7 @@ from rl_dlm.training.config import TrainerConfig
 from rl_dlm.training.worker import Graded, RolloutWorker
 
 PROMPTS_LOGGED = 8
-NO_VERDICTS = "eval.stop_at_accuracy needs a reward with verdicts: math, countdown, sudoku, code or match."
+NO_VERDICTS = "eval.stop_at_accuracy needs a reward with verdicts: a task's grader, or your own with verdict: true."
 UNNAMED = ""
 """The name of a run's only held-out set."""
 
@@ -53,7 +53,7 @@ class Evaluator:
             graded = worker.grade(examples, worker.sample(sampling, examples, keys, config.eval.samples, grouped=False))
             logged = (group[0] for index, group in zip(indices, graded.groups, strict=True) if index < PROMPTS_LOGGED)
             split = f"eval_{name}" if name else "eval"
-            records += ranks.unshard([episode.sample(split) for episode in logged])
+            records += ranks.unshard([episode.sample(split, self.backend.policy.tokenizer) for episode in logged])
             together += graded
             if name != UNNAMED:
                 named |= {f"{name}_{key}": value for key, value in (graded.metrics | {"rows": len(rows)}).items()}

@@ -9,7 +9,7 @@ from typing import Any
 import peft
 import torch
 from pydantic_core import to_jsonable_python
-from transformers import PreTrainedModel, TrainerCallback
+from transformers import PreTrainedConfig, PreTrainedModel, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
 from rl_dlm.data.chats import text_of
@@ -19,6 +19,7 @@ from rl_dlm.models.checkpoints.adopt import adopt
 from rl_dlm.models.config import ModelConfig
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.objectives.losses import make_loss
+from rl_dlm.rewards.config import OPTIONS
 from rl_dlm.rewards.grader import Grader
 from rl_dlm.rollout.prompts import is_chat
 from rl_dlm.samplers import make_scorer
@@ -38,7 +39,6 @@ INSTEAD = {
     "tokenizer": "Pass it as processing_class.",
     "optimizers": "Assign trainer.optimizer and trainer.lr_scheduler before train().",
     "quantization_config": "Set model_init_kwargs={'load_in_4bit': True}.",
-    "reward_processing_classes": "Call your reward model from a reward function.",
     **dict.fromkeys(("tools", "rollout_func", "environment_factory"), "Rollouts have one turn, from our samplers."),
 }
 
@@ -59,13 +59,40 @@ def _warn_of_mismatches(config: DiffusionGRPOConfig) -> None:
         )
 
 
-def _listed(reward_funcs: Any) -> Sequence[Any]:
-    return reward_funcs if isinstance(reward_funcs, list | tuple) else [reward_funcs]
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _is_reward_model(reward: Any) -> bool:
+    if isinstance(reward, torch.nn.Module):  # it may be wrapped by peft, or compiled
+        return isinstance(getattr(reward, "config", None), PreTrainedConfig)
+    if not isinstance(reward, str):
+        return isinstance(reward, Path)
+    if reward in OPTIONS or ":" in reward:
+        return False
+    return Path(reward).is_dir() or "/" in reward or "-" in reward  # a bare word is a misspelt built-in
+
+
+def _reward_entries(reward_funcs: Any, tokenizers: Any) -> list[Any]:
+    """Turns the models and their names among TRL's `reward_funcs` into `reward_model` entries."""
+    rewards = _listed(reward_funcs)
+    tokenizers = [None] * len(rewards) if tokenizers is None else _listed(tokenizers)
+    if len(tokenizers) != len(rewards):
+        raise UserError(
+            f"reward_processing_classes has {len(tokenizers)} entries for {len(rewards)} rewards. Give one for each, "
+            "with None for a function."
+        )
+    return [
+        {"name": "reward_model", "options": {"model": reward, "tokenizer": tokenizer}}
+        if _is_reward_model(reward)
+        else reward
+        for reward, tokenizer in zip(rewards, tokenizers, strict=True)
+    ]
 
 
 def rl_parts(
     model: ModelSource,
-    reward_funcs: Any,
+    rewards: Sequence[Any],
     config: DiffusionGRPOConfig,
     train_rows: Sequence[Row],
     eval_sets: Mapping[str, Sequence[Row]],
@@ -73,7 +100,7 @@ def rl_parts(
     tokenizer: Any = None,
 ) -> Parts:
     """Checks the inputs of an RL run, loads its model, and makes what plugs into the loop."""
-    if not (rewards := _listed(reward_funcs)):
+    if not rewards:
         raise UserError("RL needs a reward. List at least one under `rewards`.")
     grader = Grader(rewards, config.on_reward_error, weights=config.reward_weights)
     grader.check(train_rows)
@@ -146,9 +173,10 @@ def _with_steps(config: DiffusionGRPOConfig, rows: int) -> DiffusionGRPOConfig:
 class DiffusionGRPOTrainer(DiffusionTrainer):
     """Trains a masked diffusion LM with GRPO or one of its relatives.
 
-    `model` is a hub id, a folder, a `DiffusionLM` or a `PreTrainedModel`. `reward_funcs` are functions in TRL's
-    convention, or a recipe's `rewards` entries. A data set is a sequence of rows with a `prompt` column, and
-    `eval_dataset` may be a dict of them. `train()` writes a run folder, and `policy` is the model being trained.
+    `model` is a hub id, a folder, a `DiffusionLM` or a `PreTrainedModel`. `reward_funcs` are functions and reward
+    models in TRL's convention, or a recipe's `rewards` entries. A data set is a sequence of rows with a `prompt`
+    column, and `eval_dataset` may be a dict of them. `train()` writes a run folder, and `policy` is the model being
+    trained.
     """
 
     @in_python_terms()
@@ -162,6 +190,8 @@ class DiffusionGRPOTrainer(DiffusionTrainer):
         processing_class: Any = None,
         callbacks: list[TrainerCallback] | None = None,
         peft_config: Lora = None,
+        *,
+        reward_processing_classes: Any = None,
         **others: Any,
     ) -> None:
         for name in others:
@@ -172,18 +202,19 @@ class DiffusionGRPOTrainer(DiffusionTrainer):
         config = _with_steps(args or DiffusionGRPOConfig(), len(rows))
         if config.eval_strategy == "no" and any(eval_sets.values()):
             raise UserError("eval_strategy is 'no', but a run with an eval_dataset evaluates. Remove one of the two.")
+        rewards = _reward_entries(reward_funcs, reward_processing_classes)
         source = _model_source(model, config, processing_class)
-        parts = rl_parts(source, reward_funcs, config, rows, eval_sets, peft_config, processing_class)
+        parts = rl_parts(source, rewards, config, rows, eval_sets, peft_config, processing_class)
         super().__init__(*parts, callbacks or ())
-        self._describe_for_commands(reward_funcs, config)
+        self._describe_for_commands(rewards, config)
 
-    def _describe_for_commands(self, reward_funcs: Any, config: DiffusionGRPOConfig) -> None:
+    def _describe_for_commands(self, rewards: Sequence[Any], config: DiffusionGRPOConfig) -> None:
         """Adds to the run folder what `rl-dlm eval` needs besides the config: the model, rewards and held-out rows."""
         folder, dtype = self._folder.path, str(self._backend.dtype).removeprefix("torch.")
         self._eval_rows = [example.row for example in self._evaluator.examples]
         described = {
             "model": model_section(self.policy, dtype, folder),
-            "rewards": reward_entries(_listed(reward_funcs), config.reward_weights),
+            "rewards": reward_entries(rewards, config.reward_weights),
         }
         self.stored_recipe = {**to_jsonable_python(described, fallback=name_of), **self.stored_recipe}
 

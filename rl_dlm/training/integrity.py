@@ -66,6 +66,14 @@ def read_progress(checkpoint: Path) -> dict[str, Any]:
     return progress
 
 
+def require_unchanged(best: Path) -> None:
+    if damage := _damage(best):
+        raise UserError(
+            f"The best checkpoint, {best}, is damaged: {damage}. Restore it from a copy, or continue with --resume and "
+            "training.load_best_model_at_end=false."
+        )
+
+
 def require_whole(checkpoints: list[Path]) -> None:
     """Refuses a run whose newest checkpoint is damaged, and names the newest that is whole."""
     if not checkpoints or (damage := _damage(checkpoints[-1])) is None:

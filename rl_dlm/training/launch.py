@@ -11,8 +11,8 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 LAUNCH_FOLDER = "RL_DLM_LAUNCH_FOLDER"
@@ -38,12 +38,50 @@ def _end_with_launcher() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _work(rank: int, folder: str) -> None:
-    os.setsid()  # in a session of its own, a worker hears Ctrl-C once, from the launcher
+def _run_as_child() -> None:
+    os.setsid()  # in a session of its own, a child hears Ctrl-C once, from its parent
     multiprocessing.set_start_method(None, force=True)  # a user's reward gets the platform's default, and not spawn
     threading.Thread(target=_end_with_launcher, daemon=True).start()
-    os.environ.update({"RANK": str(rank), "LOCAL_RANK": str(rank), LAUNCH_FOLDER: folder})
     runpy.run_module("rl_dlm")
+
+
+def _work(rank: int, folder: str) -> None:
+    os.environ.update({"RANK": str(rank), "LOCAL_RANK": str(rank), LAUNCH_FOLDER: folder})
+    _run_as_child()
+
+
+def _command(arguments: Sequence[str]) -> None:
+    os.dup2(2, 1)  # standard output is for the caller's results
+    sys.argv = ["rl-dlm", *arguments]
+    _run_as_child()
+
+
+@contextmanager
+def _passing_on_signals() -> Iterator[list[int]]:
+    """Sends this process's stop signals to its children, and yields a list of those that it has heard."""
+    heard: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        heard.append(number)
+        for child in multiprocessing.active_children():
+            os.kill(child.pid, number)  # type: ignore[arg-type]
+
+    before = {number: signal.signal(number, pass_on) for number in STOP_SIGNALS}
+    try:
+        yield heard
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def run_command(arguments: Sequence[str]) -> tuple[int, list[int]]:
+    """Runs `rl-dlm` in a process that cannot outlive this one. Returns its exit code, and the stop signals heard."""
+    process = multiprocessing.get_context("spawn").Process(target=_command, args=(arguments,))
+    process.start()
+    with _passing_on_signals() as heard:
+        while process.is_alive():  # a process that a reward has forked would keep a plain `join` waiting
+            process.join(1)
+    return process.exitcode or 0, heard
 
 
 def _kill_groups(pids: Iterable[int]) -> None:
@@ -62,19 +100,12 @@ def launch(processes: int) -> int:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.update(WORLD_SIZE=str(processes), LOCAL_WORLD_SIZE=str(processes), MASTER_ADDR="127.0.0.1")
     with tempfile.TemporaryDirectory(prefix="rl-dlm-") as folder:
-        workers, heard = start_processes(_work, (folder,), processes, join=False), []
-
-        def pass_on(number: int, _: object) -> None:
-            heard.append(number)
-            for worker in multiprocessing.active_children():
-                os.kill(worker.pid, number)  # type: ignore[arg-type]
-
-        for number in STOP_SIGNALS:
-            signal.signal(number, pass_on)
+        workers = start_processes(_work, (folder,), processes, join=False)
         try:
-            while not workers.join(timeout=1, grace_period=0):
-                # A process that a reward has forked keeps a dead worker's pipe open, and `join` waits on that.
-                _kill_groups(worker.pid for worker in workers.processes if worker.exitcode)
+            with _passing_on_signals() as heard:
+                while not workers.join(timeout=1, grace_period=0):
+                    # A process that a reward has forked keeps a dead worker's pipe open, and `join` waits on that.
+                    _kill_groups(worker.pid for worker in workers.processes if worker.exitcode)
         except ProcessExitedException as ended:
             _kill_groups(workers.pids())
             failures = Path(folder, "failures")

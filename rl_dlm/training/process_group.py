@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import patch_environment
 
+from rl_dlm.models.checkpoints.load import choose_device
 from rl_dlm.training.launch import LAUNCH_FOLDER
 
 
@@ -43,6 +44,12 @@ def joining(device: torch.device, with_deepspeed: bool, backend: str | None, sec
     with patch_environment(accelerate_torch_device=str(device)):
         yield
     torch.cuda.set_device(device)  # transformers makes cuda:0 the current device of a lone process
+
+
+def join_to_evaluate(named_device: str | None) -> None:
+    """Joins a launcher's group, if there is one. Only results cross it, so ranks may wait long for each other."""
+    if not _is_alone():
+        _join(own_device(choose_device(named_device)), "gloo", timedelta(days=7))
 
 
 def _join(device: torch.device, backend: str, timeout: timedelta) -> None:

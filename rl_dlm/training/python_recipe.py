@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +37,22 @@ def _reference(function: Any) -> str | None:
     return f"{path}:{name}"
 
 
+def _by_name(options: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Names a reward model and its tokenizer by where they were loaded from, unless one was made in memory."""
+    names = {
+        key: str(getattr(options[key], "name_or_path", options[key]))
+        for key in ("model", "tokenizer")
+        if options.get(key) is not None
+    }
+    paths = {key: str(Path(name).absolute()) for key, name in names.items() if Path(name).is_dir()}
+    return {**options, **names, **paths} if all(names.values()) else None
+
+
 def reward_entries(rewards: Sequence[Any], weights: Sequence[float] | None) -> list[dict[str, Any]] | None:
-    """Returns the `rewards` section, or None if a function has no name that another process could load."""
+    """Returns the `rewards` section, or None if a function or a model has no name that another process could load."""
     entries = [dict(RewardConfig.model_validate(reward)) for reward in rewards]
     for index, entry in enumerate(entries):
         entry["weight"] = weights[index] if weights else entry["weight"]
         entry["name"] = _reference(entry["name"]) if callable(entry["name"]) else entry["name"]
-    return entries if all(entry["name"] for entry in entries) else None
+        entry["options"] = _by_name(entry["options"]) if entry["name"] == "reward_model" else entry["options"]
+    return entries if all(entry["name"] and entry["options"] is not None for entry in entries) else None

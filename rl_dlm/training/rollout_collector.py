@@ -173,7 +173,7 @@ class RolloutCollector(Collector):
 
     def _records(self, sampled: Sampled, advantages: np.ndarray) -> list[dict[str, Any]]:
         return [
-            episode.sample("train") | {"advantage": float(advantage)}
+            episode.sample("train", self.scorer.model.tokenizer) | {"advantage": float(advantage)}
             for group in sampled.groups[:1]
             for episode, advantage in zip(group.episodes, advantages[group.place], strict=True)
         ]

@@ -15,7 +15,6 @@ from transformers.trainer_callback import CallbackHandler
 
 from rl_dlm.errors import UserError
 from rl_dlm.objectives.inputs import Loss
-from rl_dlm.section import suggest
 from rl_dlm.training import ranks
 from rl_dlm.training.backend import Backend
 from rl_dlm.training.batch import Batch
@@ -51,6 +50,7 @@ class Run:
         os.environ["TENSORBOARD_LOGGING_DIR"] = str(self._folder.path / "tensorboard")
         everyone = [DefaultFlowCallback, *get_reporting_integration_callbacks(self.args.report_to), *callbacks]
         self.callback_handler = CallbackHandler(everyone, self.policy.backbone, self.policy.tokenizer, None, None)
+        checkpoints.best.callbacks = self.callback_handler.callbacks
         self.notify("on_init_end")
 
     def notify(self, event: str, *arguments: Any) -> None:
@@ -64,8 +64,9 @@ class Run:
         handler.optimizer, handler.lr_scheduler = self._backend.optimizer, self._backend.scheduler
         self.control, self.is_in_train, self._losses = TrainerControl(), True, []
         self.notify("on_train_begin")
-        if state.global_step == 0 and self._evaluator.examples:
-            self.evaluate()
+        is_first_evaluation = state.global_step == 0 and self._evaluator.examples
+        if is_first_evaluation and (problem := self._checkpoints.best.problem_with(self.evaluate())):
+            ranks.warn(f"{problem} If the next one lacks it too, the run will stop.")
         self.notify("on_epoch_begin")
 
     def begin_step(self) -> bool:
@@ -131,7 +132,8 @@ class Run:
         if self.control.should_log and self._unreported:
             self._report_steps()
         if self.control.should_evaluate:
-            self._track_best(self.evaluate())
+            is_best = self._checkpoints.best.update(self.evaluate())
+            self.control.should_save |= is_best
         self.write_line()  # before the checkpoint, which records how long the logs are
         if self.control.should_save:
             self._checkpoints.save()
@@ -189,15 +191,3 @@ class Run:
             raise UserError(NO_VERDICTS)  # such a reward is there, but gave none
         if self.state.global_step and accuracy >= target:
             self._checkpoints.ended_early = self.control.should_training_stop = self.control.should_save = True
-
-    def _track_best(self, metrics: Mapping[str, float]) -> None:
-        """Keeps `state.best_metric`, which callbacks such as early stopping read."""
-        if self.args.metric_for_best_model is None:
-            return
-        name, state = "eval_" + self.args.metric_for_best_model.removeprefix("eval_"), self.state
-        if name not in metrics:
-            raise ranks.Halt(f"training.extra.metric_for_best_model: there is no {name}.{suggest(name, metrics)}")
-        sign = 1 if self.args.greater_is_better else -1
-        if state.best_metric is None or sign * metrics[name] > sign * state.best_metric:
-            state.best_metric, state.best_global_step = metrics[name], state.global_step
-            self.control.should_save |= self.args.save_strategy == "best"

@@ -26,19 +26,22 @@ MARKER, RECIPE, METRICS, SAMPLES, FINAL = "run.json", "recipe.yaml", "metrics.js
 LOGS = (METRICS, SAMPLES)
 STAGING, DISCARDED = ".saving", ".deleting"
 INPUTS, EVAL_ROWS = "inputs.json", "eval_rows.jsonl"
+BEST = "best-checkpoint"
 
 # These change how a run is paced, split up or watched, and not what a step computes.
 MAY_CHANGE = re.compile(
     r"eval\..*|sampling\.(batch_size|compile|engine|vllm\..*)|model\.(base|device)|training\.(output_dir|max_steps|save_steps|save_total_limit"
     r"|eval_steps|report_to|on_reward_error|gradient_accumulation_steps|activation_checkpointing|positions_per_pass"
-    r"|gather_for_rollouts|merge_for_rollouts|logging_steps|eval_strategy|num_train_epochs|allow_changed_data)"
-    r"|rewards\.\d+\.(timeout|options\.(workers|memory_mb|processes|output_mb|sandbox))"
+    r"|gather_for_rollouts|merge_for_rollouts|logging_steps|eval_strategy|num_train_epochs|allow_changed_data"
+    r"|(extra\.)?(metric_for_best_model|greater_is_better)|load_best_model_at_end)"
+    r"|rewards\.\d+\.(timeout|options\.(workers|memory_mb|processes|output_mb|sandbox|batch_size|device|truncate))"
 )
 # The keys that an older run's recipe lacks, with what it did without them.
 ADDED_KEYS = {
     "sampling.compile": False,
     "estimator.cache": "exact",
     "training.allow_changed_data": False,
+    "training.load_best_model_at_end": False,
     "objective.dynamic_sampling": False,
     "objective.max_sampling_rounds": 10,
     "objective.sapo_temperature_pos": 1.0,
@@ -101,6 +104,9 @@ class RunFolder:
         self.staging = self.path / STAGING
         self._lock: IO[str] | None = None
 
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step}"
+
     def checkpoints(self) -> list[Path]:
         """Lists the checkpoints, oldest first. Each is whole, since it got its name only then."""
         found = [path for path in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
@@ -108,7 +114,14 @@ class RunFolder:
 
     def _own_files(self) -> list[Path]:
         names = (RECIPE, INPUTS, EVAL_ROWS, *LOGS, FINAL, "tensorboard", STAGING, DISCARDED)
-        return [*self.checkpoints(), *(self.path / name for name in names if (self.path / name).exists())]
+        link = [self.path / BEST] if (self.path / BEST).is_symlink() else []
+        return [*link, *self.checkpoints(), *(self.path / name for name in names if (self.path / name).exists())]
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run has reached its end since it last started."""
+        final, recipe = self.path / FINAL, self.path / RECIPE
+        return final.exists() and recipe.exists() and final.stat().st_mtime >= recipe.stat().st_mtime
 
     def stored_recipe(self) -> Path | None:
         """Returns the recipe of the folder's run, if it has one. Refuses a run that this release cannot resume."""
@@ -248,20 +261,38 @@ class RunFolder:
         sizes = {name: (self.path / name).stat().st_size for name in LOGS}
         write_progress(checkpoint, {"log_bytes": sizes, **progress})
 
-    def publish(self, name: str, keep: int | None = None) -> None:
-        """Moves a staged folder into place once it is all on disk, and only then drops older checkpoints."""
+    def publish(self, name: str, keep: int | None = None, best: Path | None = None) -> None:
+        """Moves a staged folder into place once it is all on disk, and only then drops older checkpoints.
+
+        The newest and the `best` always stay, and count towards `keep`.
+        """
         staged = self.staging / name
         for path in (*staged.rglob("*"), staged):
             _sync(path)
         self._discard(self.path / name)
         staged.rename(self.path / name)
         _sync(self.path)
-        for path in (self.staging, *(self.checkpoints()[:-keep] if keep else ())):
+        self._discard(self.staging)
+        self.link_best(best)
+        found = self.checkpoints()
+        others = [path for path in found[:-1] if path != best]
+        for path in others[: max(0, len(found) - keep)] if keep else ():
             self._discard(path)
+
+    def link_best(self, best: Path | None) -> None:
+        """Points the link `best-checkpoint` at this checkpoint, or removes it."""
+        link = self.path / BEST
+        if link.is_symlink():
+            link.unlink()
+        if best is not None:
+            try:
+                link.symlink_to(best.name)
+            except OSError as error:  # mounted object stores have no links
+                logger.warning("Cannot make the link %s: %s. The best is %s.", link, error.strerror, best.name)
 
     def _discard(self, path: Path) -> None:
         """Deletes a path. It renames first, so that a kill never leaves half a folder under a checkpoint's name."""
-        if path.is_dir():
+        if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path.rename(self.path / DISCARDED))
         else:
             path.unlink(missing_ok=True)

@@ -139,6 +139,10 @@ def set_up(
         raise UserError("There are no training rows. Set data.train or data.task.")
     if not eval_rows and (config.eval_steps or config.eval.stop_at_accuracy):
         raise UserError("training.eval_steps and eval.stop_at_accuracy need held-out rows. Set data.eval.")
+    if not eval_rows and config.load_best_model_at_end:
+        raise UserError("training.load_best_model_at_end needs held-out rows. Set data.eval.")
+    if config.metric_for_best_model and not (eval_rows and config.eval_steps):
+        ranks.warn("metric_for_best_model has no steps to choose from. Give held-out rows, and set eval_steps.")
     require_verdicts(grader, config.eval)
     if eval_rows and grader:
         grader.check(eval_rows)
@@ -146,6 +150,8 @@ def set_up(
     source = _settings(model)
     device, dtype = placement(source)
     dtype = compute_dtype or dtype
+    if grader:
+        grader.load(device, dtype)  # once there are arguments for ZeRO-3, transformers shards whatever it loads
     if isinstance(source, Weightless):
         args = check_arguments(config, bool(eval_rows), dtype, source.processes)
     else:

@@ -77,7 +77,8 @@ class DiffusionTrainer(Run):
                 ranks.warn(f"Resuming with {change}")
             self._backend.prepare()
             checkpoint = ranks.on_first(lambda: self._folder.open(record, *flags))
-            self.state.global_step, self.state.log_history, self.state.best_metric = 0, [], None
+            self.state.global_step, self.state.log_history = 0, []
+            self._checkpoints.best.reset()
             self._checkpoints.ended_early, self._checkpoints.unevaluated = False, None
             # Ranks that share a vLLM server talk to each other while they sample.
             countdown.may_interrupt = ranks.world_size() == 1 or not self._uses_vllm()
@@ -154,7 +155,9 @@ class DiffusionTrainer(Run):
         if ranks.rank() == 0:
             if not all(tensors[name].isfinite().all() for name, p in self.model.named_parameters() if p.requires_grad):
                 raise UserError("The weights have overflowed, and are not saved. Lower training.learning_rate.")
-            save_model(self.policy, output_dir or self._folder.path / FINAL, tensors)
+            folder = Path(output_dir or self._folder.path / FINAL)
+            is_staged = folder.parent == self._folder.staging
+            save_model(self.policy, folder, tensors, self._folder.path / folder.name if is_staged else None)
 
     def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
         self.callback_handler.add_callback(callback)

@@ -13,7 +13,7 @@ from rl_dlm.errors import UserError
 HONOURED = re.compile(
     r"adam_.*|optim.*|lr_scheduler_kwargs|ddp_.*|tf32|full_determinism|(activation|gradient)_checkpointing_kwargs"
     r"|run_name|project|trackio_.*|hub_private_repo|log_level.*|log_on_each_node|logging_strategy|logging_first_step"
-    r"|save_strategy|eval_delay|metric_for_best_model|greater_is_better"
+    r"|save_strategy|eval_delay"
 )
 _SAME_IN_OBJECTIVE = (
     "loss_type",
@@ -108,8 +108,8 @@ REFUSED = {
     "label_.*|neftune_noise_alpha|router_aux_loss_coef|average_tokens_across_devices": (
         "Remove it: the loss is the objective's alone, over the global batch."
     ),
-    "load_best_model_at_end|save_only_model|save_on_each_node|enable_jit_checkpoint|restore_callback_states_.*": (
-        "Remove it: checkpoints are whole, also on SIGTERM, and `final` holds the last step."
+    "save_only_model|save_on_each_node|enable_jit_checkpoint|restore_callback_states_.*": (
+        "Remove it: checkpoints are whole, also on SIGTERM, and they hold the patience of early stopping."
     ),
     "accelerator_config|debug|disable_tqdm|local_rank|logging_nan_inf_filter|skip_memory_metrics|use_cache"
     "|torch_empty_cache_steps|log_multimodal": "Remove it: it is for transformers' Trainer, and the loop here is ours.",

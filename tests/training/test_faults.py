@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from oracles import MASK, PROMPTS
 from rl_dlm import load_model
-from rl_dlm.analysis.plots import _arms
+from rl_dlm.analysis.runs import arms_of
 from rl_dlm.cli.main import app
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.export import export_model
@@ -203,5 +203,5 @@ def test_a_stock_export_of_a_bidirectional_model_is_bidirectional_in_transformer
 def test_plot_joins_seeds_and_labels_lines_by_what_differs(workshop, tmp_path):
     runs = {"a": [], "b": ["training.seed=1", "training.report_to=tensorboard"], "c": ["training.learning_rate=0.5"]}
     folders = [train(workshop, tmp_path / name, "training.max_steps=1", *each) for name, each in runs.items()]
-    assert list(_arms(folders)) == ["training.learning_rate=0.01 (2 seeds)", "training.learning_rate=0.5"]
-    assert list(_arms(folders[:2])) == ["a (2 seeds)"]
+    assert arms_of(folders) == {"training.learning_rate=0.01": folders[:2], "training.learning_rate=0.5": folders[2:]}
+    assert list(arms_of(folders[:2])) == ["a"]

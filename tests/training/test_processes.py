@@ -60,12 +60,14 @@ def assert_gone(processes):
 
 
 ZERO3, ACCUMULATED = "training.deepspeed={zero3}", "training.gradient_accumulation_steps=2"
+BEST = ["training.eval_steps=1", "training.metric_for_best_model=rows", "training.load_best_model_at_end=true"]
 CHECKPOINTED, SHARDED = "training.activation_checkpointing=true", "training.gather_for_rollouts=false"
 # The verb, the settings of both runs, and those of the run on two processes.
 UNDER_ZERO = {
     "zero1-offload": ("train", ["lora=null"], ["training.deepspeed=zero1", "training.offload_optimizer=true"]),
     "zero2": ("train", [], ["training.deepspeed=zero2", ACCUMULATED]),
     "zero3": ("train", [], [ZERO3, CHECKPOINTED]),
+    "zero3-best": ("train", BEST, [ZERO3]),
     "zero3-idle-rank": ("train", [IDLE_RANK], [ZERO3, CHECKPOINTED]),
     "zero3-sharded": ("train", ["lora=null", "sampling.batch_size=3"], [ZERO3, SHARDED]),
     "zero3-bidirectional": ("train", [*BIDIRECTIONAL, "objective.kl_weight=0"], ["training.deepspeed=zero3"]),
@@ -105,6 +107,21 @@ def test_two_processes_under_zero_give_the_weights_of_one(workshop, tmp_path, ze
     continue_runs(2, list(runs))
     for name, (verb, common, _) in UNDER_ZERO.items():
         assert_as_on_one_process(tmp_path / name, train(workshop, tmp_path / f"{name}-one", *filled(common), verb=verb))
+    first_of_equals = weights(tmp_path / "zero3-best/checkpoint-1")
+    torch.testing.assert_close(weights(tmp_path / "zero3-best/final"), first_of_equals, atol=0, rtol=0)
+
+
+def test_an_evaluation_on_two_processes_equals_that_on_one(cli, workshop, tmp_path):
+    arguments = ["eval", workshop / "recipe.yaml", "eval={samples: 3, measures: [length]}", "--json"]
+    arguments += ["--trained", workshop / "bidirectional", "--trained", workshop / "block_causal"]
+    process = start(*arguments, "--output-dir", tmp_path / "two", "--processes", 2)
+    one = cli(*arguments, "--output-dir", tmp_path / "one")
+    two = list(map(json.loads, finish(process)[0].splitlines()))
+    assert [row["role"] for row in two] == ["base", "trained-1", "trained-2"]
+    for alone, together in zip(one, two, strict=True):
+        assert lines(Path(alone.pop("generations"))) == lines(Path(together.pop("generations")))
+        assert alone | {"seconds": 0} == together | {"seconds": 0}
+    assert len(list((tmp_path / "two").iterdir())) == 3
 
 
 def test_own_functions_and_dynamic_sampling_on_two_processes(workshop, tmp_path):

@@ -8,6 +8,7 @@ from rl_dlm.data.tasks.gsm8k import GSM8K
 from rl_dlm.data.tasks.math import Math
 from rl_dlm.data.tasks.motif import Motif
 from rl_dlm.data.tasks.preference import Preference
+from rl_dlm.data.tasks.reasoning_gym import ReasoningGym
 from rl_dlm.data.tasks.running_sum import RunningSum
 from rl_dlm.data.tasks.sorting import Sorting
 from rl_dlm.data.tasks.sudoku import Sudoku
@@ -25,6 +26,7 @@ TASKS: dict[str, type[Task]] = {
     "sorting": Sorting,
     "grammar": Grammar,
     "motif": Motif,
+    "reasoning_gym": ReasoningGym,
 }
 GENERATED_TASKS = [name for name, task in TASKS.items() if issubclass(task, GeneratedTask)]
 WITHOUT_ROWS = (None, "text", "preference")

@@ -160,6 +160,7 @@ def source_of(found: ModelFiles, backbone: PreTrainedModel) -> Source:
             {name: (adapter / name).read_bytes() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
             for adapter in found.adapters
         ),
+        in_authors_layout=found.family.published,
         authors_files=(full if found.family.published else Checkpoint(full.folder / AUTHORS_FOLDER)).small_files(),
         loaded_fingerprint=fingerprint(backbone.parameters()),
     )

@@ -15,6 +15,7 @@ from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.adapters import load_adapter_weights, read_lora_config
 from rl_dlm.models.checkpoints.extra_weights import read_extra_weights, without_extra_weights, write_extra_weights
 from rl_dlm.models.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX, Checkpoint
+from rl_dlm.models.checkpoints.model_card import write_card
 from rl_dlm.models.checkpoints.source import (
     AUTHORS_FOLDER,
     BASE_FOLDER,
@@ -93,15 +94,16 @@ def _save_full(model: DiffusionLM, folder: Path, tensors: Mapping[str, Tensor]) 
     _write_tokenizer_and_record(model, folder, record)
 
 
-def _save_adapter(model: DiffusionLM, folder: Path, tensors: Mapping[str, Tensor]) -> None:
+def _save_adapter(model: DiffusionLM, folder: Path, tensors: Mapping[str, Tensor], destination: Path) -> None:
     source = model.source or Source()
     base = source.base
     if base is None:  # No folder holds these base weights, so the adapter's does.
         inside = folder.resolve() / BASE_FOLDER
         inside.mkdir(exist_ok=True)
         _save_full(model, inside, without_extra_weights(model.backbone.state_dict()) | dict(tensors))
-        base = Base(name=str(inside), fingerprint=files_fingerprint(Checkpoint(inside).weight_files()))
-    elif Path(base.name) == folder.resolve():
+        name = str(destination.resolve() / BASE_FOLDER)
+        base = Base(name=name, fingerprint=files_fingerprint(Checkpoint(inside).weight_files()))
+    elif Path(base.name) == destination.resolve():
         raise UserError(f"{folder} holds this adapter's base model. Save the adapter in another folder.")
 
     _refuse_shards({name: tensor for name, tensor in tensors.items() if ".lora_" in name}, model)
@@ -110,16 +112,21 @@ def _save_adapter(model: DiffusionLM, folder: Path, tensors: Mapping[str, Tensor
     save_file({name: t.contiguous() for name, t in adapter.items()}, folder / ADAPTER_WEIGHTS, {"format": "pt"})
     config = model.backbone.peft_config[ADAPTER].to_dict()
     config |= {"base_model_name_or_path": base.name, "revision": base.commit, "inference_mode": True}
+    # peft's Auto classes need this, and so they refuse an adapter that they would put on the wrong weights.
+    stock_class = type(model.backbone.get_base_model()).__name__
+    mapping = {"base_model_class": stock_class, "parent_library": "transformers"}
+    config["auto_mapping"] = mapping if source.is_stock and not source.merged_adapters else None
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True, default=sorted), encoding="utf-8")
 
     for index, files in enumerate(source.merged_adapters):
         write_files(files, folder / MERGED_FOLDER / str(index))
     lineage = {
-        "base": base.seen_from(folder),
+        "base": base.seen_from(destination),
         "merged_adapters": len(source.merged_adapters),
         "load_in_4bit": _in_4bit(model),
     }
     _write_tokenizer_and_record(model, folder, record_of(model).model_copy(update=lineage))
+    write_card(folder, model, base, stock_class)
 
 
 def _write_tokenizer_and_record(model: DiffusionLM, folder: Path, record: Record) -> None:
@@ -128,16 +135,24 @@ def _write_tokenizer_and_record(model: DiffusionLM, folder: Path, record: Record
     record.write(folder)
 
 
-def save_model(model: DiffusionLM, folder: str | Path, state_dict: Mapping[str, Tensor] | None = None) -> None:
+def save_model(
+    model: DiffusionLM,
+    folder: str | Path,
+    state_dict: Mapping[str, Tensor] | None = None,
+    destination: Path | None = None,
+) -> None:
     """Writes a PEFT adapter folder if the model has LoRA, else a full model in stock names. Call it on one rank.
 
     `state_dict` is the backbone's, gathered if ZeRO-3 shards it. With LoRA it need hold only the adapter.
+    `destination` is where the folder will be moved to, from which an adapter records the way to its base.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    save = _save_adapter if isinstance(model.backbone, peft.PeftModel) else _save_full
     tensors = model.backbone.state_dict() if state_dict is None else state_dict
-    save(model, folder, without_extra_weights(tensors))
+    if isinstance(model.backbone, peft.PeftModel):
+        _save_adapter(model, folder, without_extra_weights(tensors), destination or folder)
+    else:
+        _save_full(model, folder, without_extra_weights(tensors))
     if model.extra_weights is not None:
         write_extra_weights(model.extra_weights, folder, tensors)
 

@@ -67,10 +67,17 @@ class Source:
     base: Base | None = None
     """The base for a new adapter, or None if no folder holds those weights."""
     merged_adapters: tuple[Files, ...] = field(default=(), repr=False)
+    in_authors_layout: bool = False
+    """Whether the base's files are those of a published family, which no stock class reads."""
     authors_files: Files = field(default_factory=dict, repr=False)
     """A published family's config, tokenizer and code, for export."""
     loaded_fingerprint: str | None = None
     """The parameters' fingerprint as loaded. It shows whether they were trained before an adapter was added."""
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether transformers can load an adapter's base. One that is saved inside the adapter's folder it can."""
+        return self.base is None or not self.in_authors_layout
 
 
 def write_files(files: Files, folder: Path) -> None:

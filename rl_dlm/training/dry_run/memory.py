@@ -99,6 +99,8 @@ class MemoryEstimate:
             held["gradients"] *= 2  # DDP's buckets
         if self.workload.reference_passes and self.workload.objective.reference.frozen:
             held["reference"] = held["weights"]
+        if (worker := self.parts.setup.worker) and worker.grader.weight_bytes:
+            held["rewards"] = worker.grader.weight_bytes
         return held
 
     def _added_by(self, work: Callable[[], object]) -> int:

@@ -113,6 +113,8 @@ def _rough(recipe: Recipe, parts: Parts) -> list[str]:
         notes.append("A method's sampler: its FLOPs, and the scoring of its rollouts, count as the block sampler's.")
     if any(sampling.engine == "vllm" for sampling in samplings):
         notes.append("The vLLM server: it was not contacted, and its memory and FLOPs are left out.")
+    if any(reward.name == "reward_model" for reward in recipe.rewards):
+        notes.append("The reward model: its weights are counted, and its activations and FLOPs are left out.")
     if getattr(recipe.objective, "dynamic_sampling", False):
         notes.append("Dynamic sampling: its further rounds are left out of the time.")
     return notes

@@ -1,0 +1,1 @@
+"""reasoning-gym's problems and graders. All of its code runs in worker processes."""

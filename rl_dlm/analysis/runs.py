@@ -1,0 +1,147 @@
+"""Finds run folders, reads their metrics, and groups the runs that differ only in their seeds into arms."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from rl_dlm.errors import UserError
+from rl_dlm.section import suggest
+from rl_dlm.training.run_folder import METRICS, RunFolder, dotted_keys
+
+Lines = list[dict[str, Any]]
+Arms = dict[str, list[Path]]
+PHASES = ("seconds/rollout", "seconds/reward", "seconds/update")
+SWEEP = "sweep.json"
+"""In a sweep's folder: the names of each arm's runs, in the order of the grid."""
+MAX_LABEL_KEYS, MAX_DEPTH = 3, 3
+_NO_BEARING = re.compile(
+    r"training\.(seed|output_dir|report_to|save_.*|eval_steps|logging_steps|allow_changed_data|load_best_model_at_end"
+    r"|(extra\.)?(metric_for_best_model|greater_is_better)|extra\.(run_name|project|trackio_.*|log.*|save_strategy))"
+    r"|model\.(base|device)|rewards\.\d+\.timeout"
+)
+
+
+def read_metrics(run: Path) -> Lines:
+    try:
+        text = (run / METRICS).read_text(encoding="utf-8")
+        # What follows the last newline is a line that a live run is still writing.
+        lines = [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
+    except (OSError, ValueError) as error:
+        raise UserError(f"{run} is no run folder with a readable {METRICS}: {error}") from None
+    if not any("loss" in line for line in lines):
+        raise UserError(f"{run} has not finished a step yet.")
+    return lines
+
+
+def series(lines: Lines, key: str) -> dict[int, float]:
+    """Returns a metric by step. A number that was not finite is logged as null, and left out."""
+    return {line["step"]: line[key] for line in lines if isinstance(line.get(key), int | float)}
+
+
+def elapsed(lines: Lines) -> dict[int, float]:
+    """Returns the training seconds up to each step, without evaluation."""
+    seconds = accumulate(sum(line.get(phase, 0) for phase in PHASES) for line in lines)
+    return {line["step"]: total for line, total in zip(lines, seconds, strict=True)}
+
+
+def metric_names(logs: Sequence[Lines]) -> list[str]:
+    names = (key for lines in logs for line in lines for key, value in line.items() if isinstance(value, int | float))
+    return [name for name in dict.fromkeys(names) if name != "step"]
+
+
+def known_metric(name: str, logs: Sequence[Lines]) -> str:
+    """Returns a metric's name in metrics.jsonl. A held-out one may also be given as callbacks see it, as eval_NAME."""
+    if (key := re.sub("^eval_", "eval/", name)) not in (names := metric_names(logs)):
+        raise UserError(f"No run has logged the metric {name!r}.{suggest(key, names)}")
+    return key
+
+
+def default_metrics(logs: Sequence[Lines]) -> tuple[str, str]:
+    """Chooses the held-out metric that says most, and the one that training optimises."""
+    names = metric_names(logs)
+    training = "reward" if "reward" in names else "loss"
+    return next((key for key in ("eval/accuracy", "eval/reward", "eval/loss") if key in names), training), training
+
+
+def _in_natural_order(path: Path) -> list[Any]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", path.name))]
+
+
+def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
+    if (folder / METRICS).exists():
+        yield folder
+    elif depth and folder.is_dir():
+        for child in sorted(folder.iterdir(), key=_in_natural_order):
+            yield from _runs_in(child, depth - 1)
+
+
+def find_runs(folders: Sequence[Path]) -> list[Path]:
+    """Lists the runs that these folders are, or hold."""
+    runs: dict[Path, Path] = {}
+    for folder in folders:
+        if not (found := list(_runs_in(folder, MAX_DEPTH))):
+            raise UserError(f"{folder} is no run folder, and holds none: there is no {METRICS} in it.")
+        runs |= {run.resolve(): run for run in found}
+    return list(runs.values())
+
+
+def curve_settings(keys: dict[str, Any]) -> dict[str, str]:
+    """Returns those of a recipe's dotted keys that bear on its curve."""
+    return {key: str(value) for key, value in keys.items() if not _NO_BEARING.fullmatch(key)}
+
+
+def stored_keys(run: Path) -> dict[str, Any]:
+    return dotted_keys(recipe) if (recipe := RunFolder(run).read_recipe()) else {"run": run.absolute()}
+
+
+def _short(values: Sequence[str]) -> list[str]:
+    """Cuts paths down to as many of their last parts as tell them apart."""
+    for parts in range(1, 20):
+        if len(set(short := ["/".join(value.split("/")[-parts:]) for value in values])) == len(set(values)):
+            return short
+    return list(values)
+
+
+def _labels(arms: Sequence[dict[str, str]]) -> list[str]:
+    """Labels arms by the keys that differ between them. Of many such keys, it takes a few that tell them apart."""
+
+    def count(keys: Sequence[str]) -> int:
+        return len({tuple(arm.get(key, "null") for key in keys) for arm in arms})
+
+    differing = [key for key in dict.fromkeys(key for arm in arms for key in arm) if count([key]) > 1]
+    keys = differing if len(differing) <= MAX_LABEL_KEYS else []
+    while count(keys) < count(differing):
+        keys.append(max(differing, key=lambda key: count([*keys, key])))
+    columns = {key: _short([arm.get(key, "null") for arm in arms]) for key in keys}
+    return [", ".join(f"{key}={column[index]}" for key, column in columns.items()) for index in range(len(arms))]
+
+
+def _arms_of_sweep(runs: Sequence[Path]) -> Arms | None:
+    """Returns the arms as a sweep has named and ordered them, if all the runs are of one."""
+    parent, by_path = runs[0].resolve().parent, {run.resolve(): run for run in runs}
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        arms = {
+            label: [by_path[parent / name] for name in names if parent / name in by_path]
+            for label, names in json.loads((parent / SWEEP).read_bytes())["arms"].items()
+        }
+        if sum(map(len, arms.values())) == len(runs):
+            return {label: paths for label, paths in arms.items() if paths}
+    return None
+
+
+def arms_of(runs: Sequence[Path]) -> Arms:
+    """Runs that differ only in their seeds, and in how they were saved and watched, are one arm."""
+    if named := _arms_of_sweep(runs):
+        return named
+    groups: dict[frozenset[tuple[str, str]], tuple[dict[str, str], list[Path]]] = {}
+    for run in runs:
+        settings = curve_settings(stored_keys(run))
+        groups.setdefault(frozenset(settings.items()), (settings, []))[1].append(run)
+    labels, arms = _labels([settings for settings, _ in groups.values()]), Arms()
+    for label, (_, paths) in zip(labels, groups.values(), strict=True):
+        arms.setdefault(label or paths[0].absolute().name, []).extend(paths)
+    return arms

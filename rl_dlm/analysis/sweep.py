@@ -1,0 +1,125 @@
+"""Runs a recipe over a grid of overrides and seeds, a folder and a process for each run."""
+
+import json
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+import yaml
+
+from rl_dlm.analysis.runs import SWEEP, Arms, curve_settings
+from rl_dlm.errors import Interrupted, UserError
+from rl_dlm.recipe import Recipe, load_recipe, load_recipe_to_resume
+from rl_dlm.terminal import printable
+from rl_dlm.training import launch
+from rl_dlm.training.from_recipe import Verb, check_folder, resolve
+from rl_dlm.training.run_folder import RunFolder, changed_keys, dotted_keys
+
+MAX_RUNS = 1000
+_MAX_NAME = 100  # characters of a folder's name, before its seed
+_DECIDED = {"training.seed": "--seeds", "training.output_dir": "--output-dir"}
+
+
+class PlannedRun(NamedTuple):
+    arm: str
+    folder: Path
+    overrides: list[str]
+    is_done: bool
+
+
+def _as_yaml(value: Any) -> str:
+    text = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, sort_keys=False, width=sys.maxsize)
+    return text.strip()[1:-1]
+
+
+def _folder_name(settings: Sequence[str]) -> str:
+    """Names an arm's folders by its settings alone, so that a grid can grow. No shell or YAML needs it quoted."""
+    plain = "_".join(setting.removeprefix("training.").replace("=", "-", 1) for setting in settings)
+    if len(plain) <= _MAX_NAME and re.fullmatch(r"[a-z0-9_.+-]*", plain):
+        return plain
+    readable = re.sub(r"[^A-Za-z0-9_.+-]+", "-", plain)[-_MAX_NAME:].strip("-.")
+    return f"{readable}_{xxhash.xxh32_hexdigest(plain.encode())}"
+
+
+def _arm_settings(grid: Sequence[tuple[str, Sequence[Any]]], overrides: Sequence[str], seeds: int) -> list[list[str]]:
+    keys, fixed = [key for key, _ in grid], [text.partition("=")[0] for text in overrides]
+    for key in (key for key in keys if (keys + fixed).count(key) > 1):
+        raise UserError(f"{key} is given twice. Give all its values in one --grid, and no override of it.")
+    for key in _DECIDED.keys() & {*keys, *fixed}:
+        raise UserError(f"A sweep sets {key} for each run. Use {_DECIDED[key]}.")
+    if (count := seeds * prod(len(values) for _, values in grid)) > MAX_RUNS:
+        raise UserError(f"This sweep has {count:,} runs, and the limit is {MAX_RUNS:,}. Split it.")
+    return list(map(list, product(*([f"{key}={_as_yaml(value)}" for value in values] for key, values in grid))))
+
+
+def plan(
+    name: str,
+    verb: Verb,
+    overrides: Sequence[str],
+    grid: Sequence[tuple[str, Sequence[Any]]],
+    seeds: Sequence[int],
+    folder: Path,
+) -> list[PlannedRun]:
+    """Checks every recipe and folder before anything runs. A seed's runs come together, to pair up early."""
+    arms: dict[str, list[str]] = {}
+    seen: dict[frozenset[tuple[str, str]], str] = {}
+    for settings in _arm_settings(grid, overrides, len(seeds)):
+        label = ", ".join(settings) or Path(name).stem
+        try:
+            recipe = resolve(load_recipe(name, [*overrides, *settings]), verb)
+        except UserError as error:
+            raise UserError(f"With {label}: {error}" if settings else str(error)) from None
+        if (curve := frozenset(curve_settings(dotted_keys(recipe.resolved())).items())) in seen:
+            raise UserError(f"{seen[curve]} and {label} would train alike. Remove one from the grid.")
+        seen[curve], arms[label] = label, settings
+    runs = []
+    for seed, (label, settings) in product(seeds, arms.items()):
+        run = folder / "_".join(filter(None, [_folder_name(settings), f"seed-{seed}"]))
+        own = [*overrides, *settings, f"training.seed={seed}", f"training.output_dir={_as_yaml(str(run))}"]
+        is_done = RunFolder(run).stored_recipe() and _is_done(resolve(load_recipe_to_resume(name, own)[0], verb))
+        runs.append(PlannedRun(label, run, own, bool(is_done)))
+    return runs
+
+
+def _is_done(recipe: Recipe) -> bool:
+    """Refuses a run that cannot continue with this recipe, and says whether it has nothing left to do."""
+    check_folder(recipe, resume=True, overwrite=False)
+    folder = RunFolder(recipe.training.output_dir)
+    changed = changed_keys(folder.read_recipe() or {}, recipe.resolved()).keys() - {"training.output_dir"}
+    return folder.is_finished and not changed
+
+
+def arms_in(runs: Sequence[PlannedRun]) -> Arms:
+    return {arm: [run.folder for run in runs if run.arm == arm] for arm in dict.fromkeys(run.arm for run in runs)}
+
+
+def _record(folder: Path, arms: Mapping[str, Sequence[Path]]) -> None:
+    names = {arm: [run.name for run in runs] for arm, runs in arms.items()}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / SWEEP).write_text(json.dumps({"arms": names}, indent=2) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output-dir.") from None
+
+
+def run_all(name: str, verb: Verb, runs: Sequence[PlannedRun], folder: Path, processes: int) -> list[Path]:
+    """Starts or resumes each run that is not done. One that fails does not stop the others. Returns those."""
+    if RunFolder(folder).stored_recipe():
+        raise UserError(f"{folder} holds a run of its own. Choose another --output-dir for the sweep.")
+    _record(folder, arms_in(runs))
+    failed = []
+    for number, run in enumerate(runs, 1):
+        print(printable(f"Run {number} of {len(runs)}: {run.folder}{', done' * run.is_done}"), file=sys.stderr)
+        if run.is_done:
+            continue
+        code, signals = launch.run_command([verb, "--resume", f"--processes={processes}", "--", name, *run.overrides])
+        if signals:
+            raise Interrupted("The sweep is stopped. The same command continues it.", signals[0])
+        if code:
+            failed.append(run.folder)
+    return failed
