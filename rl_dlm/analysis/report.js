@@ -1,6 +1,7 @@
 "use strict";
 // Everything from a run is set through textContent, so that it can never become markup.
 const PAGE = 50;
+const SHORT_CELL = 60; // characters
 const byId = (id) => document.getElementById(id);
 const { prompts, samples } = JSON.parse(byId("data").textContent);
 const filters = byId("filters").elements;
@@ -64,10 +65,15 @@ function addSample(sample) {
   add(article, "pre", prompts[sample.prompt], "prompt");
   const completion = add(article, "pre", sample.steps ? "" : sample.text, "completion");
   if (sample.steps?.length) addTokens(completion, facts, sample);
-  if (sample.cells.length) {
-    const row = add(article, "details");
-    add(row, "summary", sample.cells.map(([name]) => name).join(", "));
-    sample.cells.forEach(([name, cell]) => add(row, "pre", `${name}: ${cell}`));
+  const short = add(article, "div", "", "facts");
+  for (const [name, cell] of sample.cells) {
+    if (cell.length <= SHORT_CELL) {
+      add(short, "span", `${name}: ${cell}`);
+    } else {
+      const folded = add(article, "details");
+      add(folded, "summary", name);
+      add(folded, "pre", cell);
+    }
   }
 }
 
