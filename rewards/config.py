@@ -105,6 +105,8 @@ class RewardModelOptions(_Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.revision and not isinstance(self.model, str):
+            raise ValueError("the model is already loaded, so `revision` can do nothing: remove it")
         if self.chat and not self.include_prompt:
             raise ValueError("`chat` wraps the prompt, which include_prompt=false leaves out: remove one")
         return self

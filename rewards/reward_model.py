@@ -4,10 +4,11 @@ torch and transformers are imported when it is first used.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from math import inf, isfinite
+from pathlib import Path
 from typing import Any
 
 from .base import Failure, Outcome, Reward, RewardInputs, Score
@@ -43,6 +44,11 @@ class RewardModel(Reward):
             return self._options.model.config
         from transformers import AutoConfig
 
+        if Path(self._source, "adapter_config.json").exists():
+            raise RewardError(
+                f"The reward model {self._source} is an adapter. Load it with peft, and save what merge_and_unload() "
+                "returns, or pass the loaded model in reward_funcs."
+            )
         with self._reading("config"):
             config = AutoConfig.from_pretrained(self._source, revision=self._options.revision, trust_remote_code=False)
         if config.architectures and not any("SequenceClassification" in name for name in config.architectures):
@@ -156,6 +162,10 @@ class RewardModel(Reward):
             if not self._options.chat:
                 return f"{prompt}{completion}"
             prompt = [{"role": "user", "content": str(prompt)}]
+        if not isinstance(prompt[0], Mapping):
+            raise RewardError(
+                "A reward model reads text, but the prompts are ids. Set the option include_prompt=false."
+            )
         if self._tokenizer.chat_template is None:
             raise RewardError(
                 f"The prompts are chats, but the reward model {self._source} has no chat template. Use plain prompts, "

@@ -82,7 +82,7 @@ class Recipe(Section):
     def _check(self) -> Self:
         self.eval.sampling_over(self.sampling)
         sizes = (self.model.block_size, self.sampling.block_size)
-        if self.model.attention == "block_causal" and None not in sizes and sizes[0] != sizes[1]:
+        if self.model.attention not in (None, "bidirectional") and None not in sizes and sizes[0] != sizes[1]:
             raise ValueError(f"sampling.block_size ({sizes[1]}) must be the block-causal model's ({sizes[0]})")
         return self
 
@@ -232,14 +232,18 @@ def load_recipe_to_evaluate(name: str, overrides: Sequence[str]) -> Recipe:
     if not recipe["rewards"] and "rewards" not in given:
         raise UserError(
             f"{path} is of a run from Python whose reward functions another process cannot load. "
-            "Put them in a file of their own, and add rewards='[file.py:function]'."
+            "Put them in a file of their own, or a reward model in a folder, and add rewards='[file.py:function]'."
         )
     return _build(recipe, overrides, name)
 
 
+def is_recipe(source: str) -> bool:
+    return source in bundled_names() or Path(source).is_file() or Path(source).suffix in (".yaml", ".yml")
+
+
 def load_recipe_or_model(source: str, overrides: Sequence[str]) -> Recipe:
     """Loads a recipe for a command that reads no data. A model's name stands for a recipe with that model alone."""
-    if source in bundled_names() or Path(source).is_file() or Path(source).suffix in (".yaml", ".yml"):
+    if is_recipe(source):
         return load_recipe(source, overrides)
     return _build({"model": source, "data": {"train": "unused.jsonl"}}, overrides, source)
 

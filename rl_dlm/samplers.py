@@ -6,7 +6,7 @@ from rl_dlm.errors import UserError
 from rl_dlm.estimators.scorer import DEFAULT_POSITIONS_PER_PASS, Scorer
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.rollout.block_sampler import BlockSampler
-from rl_dlm.rollout.config import SamplingConfig
+from rl_dlm.rollout.config import SamplingConfig, sampling_for
 from rl_dlm.rollout.prompts import Prompt, encode_prompts
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.rollout.sampler import Sampler
@@ -21,6 +21,11 @@ def make_sampler(
     max_over_ranks: Callable[[int], int] | None = None,
     grouped: bool = False,
 ) -> Sampler:
+    config = sampling_for(model.spec, config)
+    if max_over_ranks and config.method and not config.method.runs_sharded:
+        raise UserError(
+            "This model's sampler needs the whole model on each device. Remove training.gather_for_rollouts."
+        )
     sampler_class = config.method.sampler_class() if config.method else ENGINES[config.engine]
     return sampler_class(model, config, max_over_ranks, grouped)
 
@@ -32,6 +37,7 @@ def make_scorer(
     max_over_ranks: Callable[[int], int] | None = None,
 ) -> Scorer:
     """Builds the scorer for rollouts that were sampled with `config`."""
+    config = sampling_for(model.spec, config)
     scorer = Scorer(model, config.temperature, positions_per_pass, max_over_ranks)
     return config.method.scorer(scorer) if config.method else scorer
 

@@ -5,7 +5,7 @@ in its tables shows. The tokenizer has one token for each byte, and then the fam
 """
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -266,6 +266,34 @@ def _a2d_qwen3():
     return Layout(config, shapes, tokens, tokenizer_config)
 
 
+def _renamed(layout, model_type, shapes=None, **config):
+    """A family that differs from another in its name, and little else."""
+    config = {key: value for key, value in layout.config.items() if key not in ("architectures", "auto_map")} | config
+    return replace(layout, config=config | {"model_type": model_type}, shapes=shapes or layout.shapes)
+
+
+def _newer():
+    moe = {"hidden_size": WIDTH, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": EXPERT_WIDTH}
+    experts = _qwen_shapes(WIDTH, 2, _experts(4))
+    llama = {name: shape for name, shape in _dream().shapes.items() if not name.endswith("bias")}
+    nemotron = {name.replace("model.", "encoder.").replace("lm_head", "diffusion_head"): s for name, s in llama.items()}
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 1e6,
+        "llama_4_scaling_beta": 0.1,
+        "original_max_position_embeddings": 16,
+    }
+    return {
+        "sdar_moe": _renamed(_sdar(), "sdar_moe", experts, **moe),
+        "rnd1": _renamed(_sdar(), "rnd1", experts, **moe, mask_token_id=VOCAB - 1, sliding_window=False),
+        "fast_dllm_v2": _renamed(_dream(), "Fast_dLLM_Qwen", bd_size=32),
+        "stable_diffcoder": _renamed(_dream(), "llama", llama, architectures=["StableDiffcoderForCausalLM"]),
+        "nemotron_diffusion": _renamed(
+            _dream(), "nemotron_labs_diffusion", nemotron, head_dim=HEAD_WIDTH, rope_parameters=rope
+        ),
+    }
+
+
 LAYOUTS = {
     "llada": _llada(),
     "llada_moe": _llada_moe(),
@@ -275,6 +303,9 @@ LAYOUTS = {
     "a2d_qwen3": _a2d_qwen3(),
 }
 FAMILIES = tuple(LAYOUTS)
+"""Those that `tests/models/test_layouts.py` also has a plain forward pass for."""
+NEWER = tuple(_newer())
+LAYOUTS |= _newer()
 
 
 def _random_tensor(name, shape, generator):
@@ -301,11 +332,55 @@ def _write_tokenizer(layout, folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(config | layout.tokenizer_config))
 
 
+def write_diffusion_gemma(folder, vocab=VOCAB, canvas=4, window=6, dtype=torch.float32):
+    """Saves a tiny model of transformers' own class, and returns that. Ids past the bytes are special tokens."""
+    from transformers import DiffusionGemmaConfig, DiffusionGemmaForBlockDiffusion
+
+    text = {
+        "vocab_size": vocab,
+        "hidden_size": 32,
+        "intermediate_size": 24,
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": window,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "num_global_key_value_heads": 1,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 8,
+        "use_bidirectional_attention": "vision",
+    }
+    vision = {"model_type": "gemma4_vision", "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 4, "position_embedding_size": 4}
+    stop = min(END_OF_TEXT_ID, vocab - 1)
+    config = DiffusionGemmaConfig(text_config=text, vision_config=vision, canvas_length=canvas, eos_token_id=[stop])
+    model, generator = DiffusionGemmaForBlockDiffusion(config).eval(), torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        parameter.data = _random_tensor(name, parameter.shape, generator)
+    for stack in (model.model.encoder.language_model, model.model.decoder):
+        for index, layer in enumerate(stack.layers):
+            layer.layer_scalar.fill_(0.75 + index / 2)
+    model.to(dtype).save_pretrained(folder)
+    if vocab == VOCAB:
+        _write_tokenizer(Layout({}, {}, QWEN_TOKENS, {"chat_template": QWEN_TEMPLATE}), folder)
+    else:
+        words = Tokenizer(models.WordLevel({str(token): token for token in range(vocab)}, "0"))
+        words.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    return model
+
+
 def write_checkpoint(family: str, folder: Path) -> Path:
     """Writes the same bfloat16 checkpoint of one of `FAMILIES` at every call, and returns `folder`.
 
     As in published models, there are a few more embeddings than tokens. To load `a2d_qwen3`, set `attention`.
     """
+    if family == "diffusion_gemma":
+        write_diffusion_gemma(folder, canvas=16)
+        return folder
     layout, generator = LAYOUTS[family], torch.Generator().manual_seed(0)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(layout.config))

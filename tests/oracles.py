@@ -17,6 +17,8 @@ KINDS = {
     "block_causal": ("block_causal", "sequence_start", False),
     "block_causal_shifted": ("block_causal", "sequence_start", True),
     "block_causal_from_prompt_end": ("block_causal", "prompt_end", False),
+    "first_token_apart": ("block_causal", "sequence_start", True),
+    "causal_prefix": ("causal_prefix", "prompt_end", False),
     "bidirectional": ("bidirectional", "prompt_end", False),
     "bidirectional_shifted": ("bidirectional", "prompt_end", True),
     "encoder": ("bidirectional", "prompt_end", False),
@@ -48,6 +50,7 @@ def make_model(kind="block_causal", block_size=4, seed=0):
         logit_shift=shift,
         mask_id=MASK,
         stop_ids=(STOP,),
+        first_token_from_prefix=kind in ("first_token_apart", "causal_prefix"),
     )
     return DiffusionLM(backbone, tiny_tokenizer(), spec).eval()
 
@@ -77,12 +80,18 @@ class Plain:
         return (position - (len(prompt) if self.spec.block_origin == "prompt_end" else 0)) // self.size
 
     def log_probs(self, prompt, ids, temperature=1.0):
-        blocks = torch.tensor([self.block_of(prompt, i) for i in range(len(ids))])
+        """Row i predicts token i. Under a causal prefix, only in the first block that has a mask."""
+        blocks, at = torch.tensor([self.block_of(prompt, i) for i in range(len(ids))]), torch.arange(len(ids))
         hidden = (blocks[None, :] > blocks[:, None]) & self.spec.block_causal
+        if self.spec.causal_prefix:
+            start = blocks.tolist().index(blocks[ids.index(MASK)])
+            hidden |= (at[None, :] > at[:, None]) & (at[:, None] < start)
         mask = None if "Bert" in type(self.backbone).__name__ else (hidden * -1e30)[None, None]
         logits = self.backbone(input_ids=torch.tensor([ids]), attention_mask=mask).logits[0]
         if self.spec.logit_shift:
             logits = logits.roll(1, 0)
+        elif self.spec.causal_prefix:
+            logits = logits[at - (at == start).long()]
         return (logits.index_fill(1, torch.tensor([MASK]), -torch.inf) / temperature).log_softmax(-1)
 
     def blocks(self, prompt, length):
@@ -101,6 +110,9 @@ class Plain:
         ids, revealed, step = prompt + [MASK] * length, {}, 0
         for block in self.blocks(prompt, length):
             total = self.size if self.spec.block_causal else len(block)
+            if self.spec.first_token_from_prefix and len(block) == self.size:
+                ids[block[0]], revealed[block[0]] = int(self.log_probs(prompt, ids)[block[0]].argmax()), step
+                step += 1
             for count in (total // steps + (i < total % steps) for i in range(steps)):
                 if not (masked := [i for i in block if i not in revealed]):
                     break
@@ -128,7 +140,19 @@ class Plain:
         ids = [MASK if i in masked else token for i, token in enumerate(text[: block[-1] + 1])]
         ids += [MASK] * (len(prompt) + (canvas or len(response)) - len(ids))
         log_probs = self.log_probs(prompt, ids, temperature)
+        if (
+            self.spec.first_token_from_prefix
+            and len(masked) > 1
+            and block[0] in masked
+            and self.opens(prompt, block[0])
+        ):
+            return log_probs[block[0], text[block[0]]] + self.view_score(
+                prompt, response, block, [i for i in masked if i != block[0]], canvas, temperature
+            )
         return sum(log_probs[i, text[i]] for i in masked)
+
+    def opens(self, prompt, position):
+        return self.block_of(prompt, position) != self.block_of(prompt, position - 1)
 
     def block_terms(self, prompt, response, **settings):
         """For each block, every mask with its probability and its l_b."""

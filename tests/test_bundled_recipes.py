@@ -12,7 +12,9 @@ from rl_dlm.training.dry_run.report import dry_run_report
 from rl_dlm.training.from_recipe import run
 from runs import metrics
 
-FAMILIES = {"LLaDA2": "llada2", "LLaDA": "llada", "Dream": "dream", "SDAR": "sdar", "Smol": "a2d_qwen3"}
+FAMILIES = {"SDAR-30B": "sdar_moe", "Fast_dLLM": "fast_dllm_v2", "Nemotron": "nemotron_diffusion", "RND1": "rnd1"}
+FAMILIES |= {"Stable-DiffCoder": "stable_diffcoder", "diffusiongemma": "diffusion_gemma"}
+FAMILIES |= {"LLaDA2": "llada2", "LLaDA": "llada", "Dream": "dream", "SDAR": "sdar", "Smol": "a2d_qwen3"}
 FILES = {
     "gsm8k": ("gsm8k/test.jsonl", "gsm8k/test.jsonl"),
     "math": ("math500/test.jsonl", "math500/test.jsonl"),

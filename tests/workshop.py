@@ -12,6 +12,9 @@ import multiprocessing, os, signal, time
 def digits(completions, **_):
     return [sum(map(int, text)) / 10 for text in completions]
 
+def ids(completion_ids, **_):
+    return [sum(each) / 100 for each in completion_ids]
+
 def faulty(completions, trainer_state, step, fault, **_):
     """Misbehaves once `step` updates are done, on the last rank, unless HEALTHY is set."""
     last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1

@@ -11,8 +11,13 @@ from rl_dlm.models.diffusion_lm import DiffusionLM
 D1_PROMPT_NOISE, D1_CLIP = 0.15, 0.5
 
 
+def _mask_id(model: DiffusionLM) -> int:
+    assert model.spec.mask_id is not None
+    return model.spec.mask_id
+
+
 def _block_logits(model: DiffusionLM, logits: Tensor, block: slice) -> Tensor:
-    mask_id = torch.tensor([model.spec.mask_id], device=logits.device)
+    mask_id = torch.tensor([_mask_id(model)], device=logits.device)
     return logits[:, block].float().index_fill(2, mask_id, -torch.inf)
 
 
@@ -21,7 +26,7 @@ def uncached_sampling(
     model: DiffusionLM, prompts: Tensor, new_tokens: int, block_size: int, steps: int, rng: torch.Generator | None
 ) -> tuple[Tensor, float]:
     """Samples in confidence order with full passes; greedily without `rng`. Also returns the bare passes' seconds."""
-    mask_id = model.spec.mask_id
+    mask_id = _mask_id(model)
     canvas = torch.cat([prompts, prompts.new_full((len(prompts), new_tokens), mask_id)], dim=1)
     bare = 0.0
     for start in range(prompts.shape[1], canvas.shape[1], block_size):
@@ -46,8 +51,8 @@ def uncached_sampling(
 def block_pass(model: DiffusionLM, texts: Tensor, block: slice, masked: Tensor) -> Tensor:
     """Computes l_b for [batch, length] texts, from one full pass with the [batch, block] positions `masked`."""
     ids = texts.clone()
-    ids[:, block.stop :] = model.spec.mask_id
-    ids[:, block].masked_fill_(masked, model.spec.mask_id)
+    ids[:, block.stop :] = _mask_id(model)
+    ids[:, block].masked_fill_(masked, _mask_id(model))
     log_probs = _block_logits(model, model.logits(ids), block).log_softmax(-1).gather(2, texts[:, block, None])[..., 0]
     return (log_probs * masked).sum(1) * masked.shape[1] / masked.sum(1)
 
@@ -55,8 +60,8 @@ def block_pass(model: DiffusionLM, texts: Tensor, block: slice, masked: Tensor) 
 def mean_field_pass(model: DiffusionLM, texts: Tensor, masked_prompt: Tensor) -> Tensor:
     """Computes d1's [batch, completion] log-probabilities, with these [batch, prompt] and all later tokens masked."""
     completion = slice(masked_prompt.shape[1], None)
-    ids = torch.full_like(texts, model.spec.mask_id)
-    ids[:, : completion.start] = texts[:, : completion.start].masked_fill(masked_prompt, model.spec.mask_id)
+    ids = torch.full_like(texts, _mask_id(model))
+    ids[:, : completion.start] = texts[:, : completion.start].masked_fill(masked_prompt, _mask_id(model))
     log_probs = _block_logits(model, model.logits(ids), completion).log_softmax(-1)
     return log_probs.gather(2, texts[:, completion, None])[..., 0]
 

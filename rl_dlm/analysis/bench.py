@@ -122,7 +122,10 @@ def _models(config: BenchConfig) -> Iterator[DiffusionLM]:
     if config.layers:
         raise UserError(f"--layers cuts one of the shapes {', '.join(SHAPES)}, and no real model. Leave it out.")
     folder = locate(config.model).folder
-    described = read_record(folder) or find_family(read_json(folder / "config.json")).attention
+    record = read_record(folder)
+    described = record.spec.attention if record else find_family(read_json(folder / "config.json")).attention
+    if described == "causal_prefix" and not config.attention:
+        raise UserError("The baselines have no causal_prefix attention. --attention block_causal costs about the same.")
     patterns: Any = [config.attention] if config.attention or described else ["block_causal", "bidirectional"]
     settings: dict[str, Any] = {"dtype": config.dtype, "device": config.device, "block_size": config.block_size}
     # Which token is the mask changes no cost, and neither does the shift, which the baselines' order does not know.

@@ -1,5 +1,6 @@
 """Tabulates arms of runs: each metric's last value over seeds, and its paired difference from a baseline arm."""
 
+import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,19 +10,30 @@ from typing import Any
 from rl_dlm.analysis.intervals import mean_interval
 from rl_dlm.analysis.runs import Arms, Lines, default_metrics, known_metric, read_metrics, series, stored_keys
 from rl_dlm.errors import UserError
-from rl_dlm.training.run_folder import FINAL
+from rl_dlm.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 
 def finished(arms: Arms) -> Arms:
     """Leaves out the runs that have not ended, with a warning. An arm that has no other stays, empty."""
-    for run in (run for runs in arms.values() for run in runs if not (run / FINAL).exists()):
+    for run in (run for runs in arms.values() for run in runs if not RunFolder(run).is_finished):
         logger.warning("%s has not finished, and is left out.", run)
-    return {label: [run for run in runs if (run / FINAL).exists()] for label, runs in arms.items()}
+    return {label: [run for run in runs if RunFolder(run).is_finished] for label, runs in arms.items()}
+
+
+def _warn_of_other_inputs(runs: Sequence[Path]) -> None:
+    inputs = {run: found for run in runs if (found := RunFolder(run).read_inputs())}
+    for kind, name in (("data", "rows"), ("files", "functions' files")):
+        first_with = {json.dumps(found.get(kind)): run for run, found in reversed(inputs.items())}
+        if len(first_with) > 1:
+            logger.warning(
+                "%s and %s count as seeds of one arm, but their %s differ.", *sorted(first_with.values())[:2], name
+            )
 
 
 def _by_seed(runs: Sequence[Path]) -> dict[int | None, Lines]:
+    _warn_of_other_inputs(runs)
     logs: dict[int | None, Lines] = {}
     for run in runs:
         if (seed := stored_keys(run).get("training.seed")) in logs:

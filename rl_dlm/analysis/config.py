@@ -5,7 +5,6 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
 from rl_dlm.models.config import Dtype
-from rl_dlm.models.spec import Attention
 from rl_dlm.rollout.config import SamplingConfig
 from rl_dlm.section import Section, explain
 from rl_dlm.user_functions import is_own
@@ -57,7 +56,7 @@ class EvalConfig(Section):
 
 class BenchConfig(Section):
     model: str
-    attention: Attention | None = None
+    attention: Literal["bidirectional", "block_causal"] | None = None
     only: tuple[Measurement, ...] = ("rollout", "scoring", "one_pass", "step")
     dtype: Dtype
     device: str | None = None

@@ -38,6 +38,10 @@ class ContinuationScorer:
 
     def _response(self, each: Continuation) -> Response:
         spec, tokens = self.scorer.model.spec, np.array(each.context + each.ids)
+        if spec.mask_id is None:
+            raise UserError(
+                "This model denoises uniform noise, and has no likelihood to give. Choose generation tasks."
+            )
         if spec.mask_id in each.ids:
             raise UserError("A continuation holds the mask token, which the model never writes. Choose another task.")
         return Response(spec, tokens, len(each.context), block_size_for(spec, self.sampling.block_size), len(tokens))

@@ -1,6 +1,7 @@
 """Reads lm-eval's `--model_args` and a task's generation settings as keys of a recipe."""
 
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,10 +11,23 @@ from rl_dlm.analysis.config import EvalConfig, merged
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.models.config import ModelConfig
-from rl_dlm.recipe import load_recipe_or_model
+from rl_dlm.recipe import is_recipe, load_recipe_or_model
 from rl_dlm.recipe_tree import override
 from rl_dlm.rollout.config import SamplingConfig
 from rl_dlm.section import Section, explain, suggest
+
+logger = logging.getLogger(__name__)
+# For the arguments of LLaDA's and Dream's own scripts.
+INSTEAD = {
+    "model_path": "Use pretrained.",
+    "gen_length": "Use max_new_tokens.",
+    "block_length": "Use block_size.",
+    "is_check_greedy": "Use check_greedy.",
+    **dict.fromkeys(("steps", "diffusion_steps"), "Use steps_per_block."),
+    **dict.fromkeys(("remasking", "alg"), "Use order."),
+    **dict.fromkeys(("cfg", "classifier_free_guidance"), "Remove it: there is no guidance."),
+    "add_bos_token": "Remove it: a context gets the special tokens that the model's tokenizer adds.",
+}
 
 
 class ModelArguments(Section):
@@ -22,7 +36,7 @@ class ModelArguments(Section):
     pretrained: str = Field(min_length=1)
     """A model, an adapter or a recipe."""
     peft: str | None = None
-    """An adapter whose base is `pretrained`, as for lm-eval's own `hf` model."""
+    """An adapter whose base is `pretrained`, as for lm-eval's own `hf` model; or what a recipe has trained."""
     estimator: EstimatorConfig = EstimatorConfig()
     mc_num: PositiveInt = 128
     """Draws of the estimator for each likelihood. The name and default are those of LLaDA's and Dream's scripts."""
@@ -61,7 +75,8 @@ def read_arguments(arguments: Mapping[str, Any]) -> Settings:
         if section not in ("model", "sampling") or not rest:
             rest, found = key, [name for name in fields if section in fields[name]]
             if not found:
-                raise UserError(f"--model_args: unknown key {key!r}.{suggest(key, set().union(*fields.values()))}")
+                advice = INSTEAD.get(key) or suggest(key, set().union(*fields.values())).strip()
+                raise UserError(f"--model_args: unknown key {key!r}. {advice}")
             section = found[0]
         override(trees[section], f"{rest}={json.dumps(value, default=str)}")
     if "pretrained" not in trees["own"]:
@@ -72,7 +87,11 @@ def read_arguments(arguments: Mapping[str, Any]) -> Settings:
         raise UserError(f"--model_args: {explain(error, ModelArguments)}") from None
     if own.estimator.needs_rollouts or own.estimator.shared:
         raise UserError(f"--model_args: {own.estimator.label} needs sampled rollouts. Use full_block or sequence.")
-    model = trees["model"] | ({"name": own.peft, "base": own.pretrained} if own.peft else {})
+    model = trees["model"]
+    if own.peft:
+        model |= {"name": own.peft, "revision": None, "base": None if is_recipe(own.pretrained) else own.pretrained}
+    elif is_recipe(own.pretrained) and "name" not in model:
+        logger.warning("This is the recipe's starting model. For what it has trained, add peft=RUN/final.")
     recipe = load_recipe_or_model(own.pretrained, [f"model.{key}={json.dumps(value)}" for key, value in model.items()])
     size = {"block_size": model["block_size"]} if "block_size" in model else {}
     return Settings(own, recipe.model, recipe.eval.sampling_over(recipe.sampling), size | trees["sampling"])

@@ -107,7 +107,10 @@ class DiffusionHarnessLM(TemplateLM):
         block = self.model.spec.block_size if self.model.spec.block_causal else None
         limit = self.max_length - (block - 1 if block else 0)  # a sampler finishes its last block
         if max(following, default=0) >= limit:
-            raise UserError(f"{max(following):,} new tokens leave no room for a context in {limit:,} positions.")
+            raise UserError(
+                f"{max(following):,} new tokens, in whole blocks, leave no room for a context in {self.max_length:,} "
+                "positions. Raise max_length, or lower max_new_tokens."
+            )
         kept = [context[length - limit :] for context, length in zip(contexts, following, strict=True)]
         if cut := sum(len(short) < len(context) for short, context in zip(kept, contexts, strict=True)):
             logger.warning("%d contexts are too long for %d positions, and lose their start.", cut, self.max_length)

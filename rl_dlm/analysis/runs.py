@@ -31,7 +31,9 @@ def read_metrics(run: Path) -> Lines:
         # What follows the last newline is a line that a live run is still writing.
         lines = [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
     except (OSError, ValueError) as error:
-        raise UserError(f"{run} is no run folder with a readable {METRICS}: {error}") from None
+        inside = next(run.glob(f"*/{METRICS}"), None) if run.is_dir() else None
+        hint = f" Name a run inside it, such as {inside.parent}." if inside else ""
+        raise UserError(f"{run} is no run folder with a readable {METRICS}: {error}.{hint}") from None
     if not any("loss" in line for line in lines):
         raise UserError(f"{run} has not finished a step yet.")
     return lines
@@ -128,7 +130,8 @@ def _arms_of_sweep(runs: Sequence[Path]) -> Arms | None:
             label: [by_path[parent / name] for name in names if parent / name in by_path]
             for label, names in json.loads((parent / SWEEP).read_bytes())["arms"].items()
         }
-        if sum(map(len, arms.values())) == len(runs):
+        alike = ({frozenset(curve_settings(stored_keys(run)).items()) for run in paths} for paths in arms.values())
+        if sum(map(len, arms.values())) == len(runs) and all(len(settings) <= 1 for settings in alike):
             return {label: paths for label, paths in arms.items() if paths}
     return None
 

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import xxhash
 import yaml
 
-from rl_dlm.analysis.runs import SWEEP, Arms, curve_settings
+from rl_dlm.analysis.runs import SWEEP, Arms, curve_settings, known_metric, read_metrics
 from rl_dlm.errors import Interrupted, UserError
-from rl_dlm.recipe import Recipe, load_recipe, load_recipe_to_resume
+from rl_dlm.recipe import Recipe, load_recipe
 from rl_dlm.terminal import printable
 from rl_dlm.training import launch
-from rl_dlm.training.from_recipe import Verb, check_folder, resolve
-from rl_dlm.training.run_folder import RunFolder, changed_keys, dotted_keys
+from rl_dlm.training.from_recipe import Verb, resolve
+from rl_dlm.training.run_folder import RunFolder, dotted_keys
 
 MAX_RUNS = 1000
 _MAX_NAME = 100  # characters of a folder's name, before its seed
@@ -67,6 +67,7 @@ def plan(
 ) -> list[PlannedRun]:
     """Checks every recipe and folder before anything runs. A seed's runs come together, to pair up early."""
     arms: dict[str, list[str]] = {}
+    recipes: dict[str, Recipe] = {}
     seen: dict[frozenset[tuple[str, str]], str] = {}
     for settings in _arm_settings(grid, overrides, len(seeds)):
         label = ", ".join(settings) or Path(name).stem
@@ -76,22 +77,30 @@ def plan(
             raise UserError(f"With {label}: {error}" if settings else str(error)) from None
         if (curve := frozenset(curve_settings(dotted_keys(recipe.resolved())).items())) in seen:
             raise UserError(f"{seen[curve]} and {label} would train alike. Remove one from the grid.")
-        seen[curve], arms[label] = label, settings
+        seen[curve], arms[label], recipes[label] = label, settings, recipe
     runs = []
     for seed, (label, settings) in product(seeds, arms.items()):
         run = folder / "_".join(filter(None, [_folder_name(settings), f"seed-{seed}"]))
         own = [*overrides, *settings, f"training.seed={seed}", f"training.output_dir={_as_yaml(str(run))}"]
-        is_done = RunFolder(run).stored_recipe() and _is_done(resolve(load_recipe_to_resume(name, own)[0], verb))
-        runs.append(PlannedRun(label, run, own, bool(is_done)))
+        runs.append(PlannedRun(label, run, own, _is_done(RunFolder(run), recipes[label])))
     return runs
 
 
-def _is_done(recipe: Recipe) -> bool:
-    """Refuses a run that cannot continue with this recipe, and says whether it has nothing left to do."""
-    check_folder(recipe, resume=True, overwrite=False)
-    folder = RunFolder(recipe.training.output_dir)
-    changed = changed_keys(folder.read_recipe() or {}, recipe.resolved()).keys() - {"training.output_dir"}
-    return folder.is_finished and not changed
+def _is_done(folder: RunFolder, recipe: Recipe) -> bool:
+    """Says whether a run has nothing left to do. Refuses one that would differ from its arm's new runs."""
+    if (stored := folder.read_recipe()) is None:
+        return False
+    old, new = (curve_settings(dotted_keys(each)) for each in (stored, recipe.resolved()))
+    changes = {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)}
+    # Under a schedule that decays, a run that is extended is not the run that was longer from its start.
+    training = recipe.training
+    extends = training.lr_scheduler_type == "constant" and training.max_steps > stored["training"]["max_steps"]
+    if refused := [line for key, line in changes.items() if not (extends and key == "training.max_steps")]:
+        raise UserError(
+            f"{folder.path} was started with other settings:\n  " + "\n  ".join(refused) + "\n"
+            "Restore them, or choose another --output-dir."
+        )
+    return folder.is_finished and not changes
 
 
 def arms_in(runs: Sequence[PlannedRun]) -> Arms:
@@ -107,13 +116,21 @@ def _record(folder: Path, arms: Mapping[str, Sequence[Path]]) -> None:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output-dir.") from None
 
 
-def run_all(name: str, verb: Verb, runs: Sequence[PlannedRun], folder: Path, processes: int) -> list[Path]:
-    """Starts or resumes each run that is not done. One that fails does not stop the others. Returns those."""
+def run_all(
+    name: str, verb: Verb, runs: Sequence[PlannedRun], folder: Path, processes: int, metrics: Sequence[str]
+) -> list[Path]:
+    """Starts or resumes each run that is not done. One that fails does not stop the others. Returns those.
+
+    It stops if none of the first seed's runs has logged one of `metrics`.
+    """
     if RunFolder(folder).stored_recipe():
         raise UserError(f"{folder} holds a run of its own. Choose another --output-dir for the sweep.")
     _record(folder, arms_in(runs))
-    failed = []
+    failed, arms = list[Path](), len(arms_in(runs))
     for number, run in enumerate(runs, 1):
+        if number == arms + 1 and not failed:
+            for metric in metrics:
+                known_metric(metric, [read_metrics(each.folder) for each in runs[:arms]])
         print(printable(f"Run {number} of {len(runs)}: {run.folder}{', done' * run.is_done}"), file=sys.stderr)
         if run.is_done:
             continue

@@ -20,6 +20,7 @@ def export(
     base: Annotated[str | None, typer.Option(help="Where an adapter's base model is now, if it has moved.")] = None,
     attention: Annotated[Attention | None, typer.Option(help="For files that do not say.")] = None,
     block_size: Annotated[int | None, typer.Option(help="For files that do not say.")] = None,
+    logit_shift: Annotated[bool | None, typer.Option(help="For files that do not say.")] = None,
     mask_token: Annotated[str | None, typer.Option(help="For files that do not say.")] = None,
 ) -> None:
     """Merge an adapter into its base, and write one full model.
@@ -29,5 +30,5 @@ def export(
     from rl_dlm.models.checkpoints.export import export_model
 
     settings = {"base": base, "attention": attention, "block_size": block_size, "mask_token": mask_token}
-    layout = export_model(model, output_dir, stock=stock, vllm=vllm, dtype=dtype, **settings)
+    layout = export_model(model, output_dir, stock=stock, vllm=vllm, dtype=dtype, logit_shift=logit_shift, **settings)
     typer.echo(f"Wrote {output_dir} in the layout of {layout}.")

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import traceback
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,6 +13,12 @@ from rl_dlm.errors import UserError
 
 # lm-eval's own defaults are its model `hf`, on cuda:0, one request at a time.
 DEFAULTS = {"model": "rl-dlm", "device": "auto", "batch_size": "auto"}
+HELP = """rl-dlm lm-eval --model_args pretrained=FOLDER[,KEY=VALUE...] --tasks NAME [--processes N]
+
+This is lm-eval's own command line, but --model is rl-dlm, and --device and --batch_size are auto. Besides pretrained,
+--model_args takes peft, estimator, mc_num, check_greedy, max_length, and the keys of a recipe's `model` and `sampling`,
+such as dtype, steps_per_block and threshold. docs/lm-eval.md describes them. lm-eval's own help follows.
+"""
 
 
 def _with_defaults(arguments: list[str]) -> list[str]:
@@ -41,5 +48,13 @@ def lm_eval(context: typer.Context, processes: Processes = 1) -> None:
     from rl_dlm.training import ranks
 
     sys.argv = ["rl-dlm lm-eval", *_with_defaults(context.args)]
-    cli_evaluate()
+    if not context.args or {"-h", "--help"} & set(context.args):
+        print(HELP)
+    try:
+        cli_evaluate()
+    except ValueError as error:
+        if "lm_eval" not in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parts:
+            raise
+        few = " Each process needs a document of every task." * (processes > 1 and "any docs" in str(error))
+        raise UserError(f"lm-eval: {error}{few}") from None
     ranks.leave()

@@ -20,6 +20,8 @@ class View:
     ids: np.ndarray  # [window]
     scored: np.ndarray  # [scored]
     weights: np.ndarray  # [scored]
+    method_state: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """What a method's scorer needs to know of this view: NumPy arrays or plain values."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,11 @@ class Response:
 
     def __len__(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def scores_single_blocks(self) -> bool:
+        """Whether a view must be of one block, with clean text before it."""
+        return self.cache != "exact" or self.spec.causal_prefix
 
     @property
     def positions(self) -> np.ndarray:

@@ -1,13 +1,17 @@
 """Runs an estimator on responses, to make their plans."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import ESTIMATORS, EstimatorConfig
 from rl_dlm.estimators.plan import Plan, Response, View
+from rl_dlm.methods.sections import ESTIMATORS_WITHOUT_MASK
+from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.randomness import Key, generator
 
 
@@ -32,20 +36,46 @@ def _check(name: str, response: Response, views: object) -> None:
             raise UserError(f"The estimator {name} scores a position that is not a masked response token.")
         if not np.isfinite(view.weights).all():
             raise UserError(f"The estimator {name} gives a weight that is not finite.")
-        if response.cache != "exact" and (view.start < response.prompt_length or len(view.ids) > response.block_size):
+        if response.scores_single_blocks and (
+            view.start < response.prompt_length or len(view.ids) > response.block_size
+        ):
             raise UserError(
-                f"The estimator {name} masks beyond one block in a view, which the {response.cache} cache cannot "
-                "score. Make a view for each of response.blocks, or set estimator.cache to exact."
+                f"The estimator {name} masks beyond one block in a view, which neither an approximate cache nor "
+                "causal_prefix attention can score. Make a view for each of response.blocks."
             )
+
+
+def _function_for(config: EstimatorConfig, spec: DiffusionSpec) -> Callable[..., list[View]]:
+    """Returns the estimator with its options, as it is defined for this model."""
+    if spec.mask_id is not None:
+        if spec.causal_prefix and not config.estimator.blockwise:
+            raise UserError(
+                f"{config.name} masks beyond one block, but under causal_prefix attention only the open block is "
+                "noisy. Use full_block, random_block or trajectory."
+            )
+        return partial(config.estimator.function, **config.resolved_options)
+    if (function := ESTIMATORS_WITHOUT_MASK.get(config.name)) is None:
+        known = " and ".join(ESTIMATORS_WITHOUT_MASK)
+        raise UserError(f"This model has no mask token, so its estimators are {known}, and not {config.name}.")
+    for key in config.options.keys() - inspect.signature(function).parameters.keys():
+        raise UserError(f"estimator.options.{key} is about masks, and this model has no mask token. Remove it.")
+    return partial(function, **{key: config.resolved_options[key] for key in config.options})
+
+
+def check_estimator(config: EstimatorConfig, spec: DiffusionSpec) -> None:
+    """Refuses an estimator that is not defined for this model."""
+    _function_for(config, spec)
 
 
 def plan_group(config: EstimatorConfig, group: Sequence[Response], key: Key) -> list[Plan]:
     """Makes a plan for each response to one prompt, with masks from the random streams of `key`."""
-    function, options = config.estimator.function, config.resolved_options
+    if not group:
+        return []
+    function = _function_for(config, group[0].spec)
     group, plans = [replace(response, cache=config.cache) for response in group], []
     for sample, response in enumerate(_pool_uncertainty(group) if config.shared else group):
         rng = generator("shared masks", key) if config.shared else generator("masks", key, sample)
-        views = function(response, rng, **options) if len(response) else []
+        views = function(response, rng) if len(response) else []
         if config.name not in ESTIMATORS:
             _check(config.name, response, views)
         if config.cache != "exact":  # neighbouring views of a block share its refresh pass

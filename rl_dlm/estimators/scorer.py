@@ -102,10 +102,14 @@ class Scorer:
             entropies=outputs[1] if self.with_entropies else None,
         )
 
+    def logits(self, plans: Sequence[Plan]) -> Iterator[Tensor]:
+        """Yields the untempered logits of the scored positions, in [scored, vocab] slices."""
+        return (self.model.token_logits(states) for states, *_ in self._head_inputs(plans))
+
     @torch.no_grad()
     def likeliest(self, plans: Sequence[Plan]) -> tuple[Tensor, Tensor]:
         """Returns the likeliest token at each scored position, and its probability: two [scored] tensors."""
-        tops = [self.model.token_logits(states).softmax(-1).max(-1) for states, *_ in self._head_inputs(plans)]
+        tops = [logits.softmax(-1).max(-1) for logits in self.logits(plans)]
         return torch.cat([top.indices for top in tops]), torch.cat([top.values for top in tops])
 
     def _agreed(self, passes: int) -> int:
@@ -166,11 +170,12 @@ class Scorer:
         if not self.with_entropies:
             return self.log_probs(self.model.token_logits(states), *targets)[None]
         logits = self.model.token_logits(states)
-        every = (logits / self.temperature).log_softmax(-1).clamp(min=LEAST_LOG_PROB)
+        every = self.tempered(logits, *targets).log_softmax(-1).clamp(min=LEAST_LOG_PROB)
         return torch.stack([self.log_probs(logits, *targets), -(every.exp() * every).sum(-1)])
 
     def log_probs(self, logits: Tensor, *targets: Tensor) -> Tensor:
         """Turns [scored, vocab] logits into the [scored] log-probabilities of their targets."""
-        if self.temperature != 1:
-            logits = logits / self.temperature
-        return logits.log_softmax(-1).gather(1, targets[0][:, None])[:, 0]
+        return self.tempered(logits, *targets).log_softmax(-1).gather(1, targets[0][:, None])[:, 0]
+
+    def tempered(self, logits: Tensor, *targets: Tensor) -> Tensor:
+        return logits if self.temperature == 1 else logits / self.temperature

@@ -15,9 +15,9 @@ from rl_dlm.estimators.plan import Response, View
 def _merged_steps(response: Response, reveal_steps: np.ndarray, merge: int) -> np.ndarray:
     """Gives each response token the first of the `merge` steps that count as one with its own: [response]."""
     steps = reveal_steps[response.positions]
-    if response.cache == "exact":
+    if not response.scores_single_blocks:
         return steps - steps % merge
-    # A cached view is of one block, so the count starts again in each.
+    # A view is of one block, so the count starts again in each.
     first = np.concatenate([np.full(len(block), reveal_steps[block].min()) for block in response.blocks])
     return steps - (steps - first) % merge
 

@@ -3,9 +3,9 @@
 A recipe is checked before torch is imported, so a section imports what it builds only when it is asked for it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from rl_dlm.section import Section
 
@@ -25,6 +25,8 @@ class SamplerSection(Section):
     """Whether a prompt's samples differ even at temperature 0."""
     runs_sharded: ClassVar[bool] = False
     """Whether the sampler can run while ZeRO-3 keeps the weights sharded."""
+    needs_mask: ClassVar[bool] = True
+    """False for the sampler of models that have no mask token. It is their default, and suits no other model."""
 
     def sampler_class(self) -> "type[Sampler]":
         raise NotImplementedError
@@ -44,6 +46,8 @@ class ObjectiveSection(Section):
     uses_estimator: ClassVar[bool] = False
     """Whether the recipe's `estimator` draws its masks."""
     trains_backbone: ClassVar[bool] = True
+    needs_mask: ClassVar[bool] = True
+    """As for a sampler."""
 
     @property
     def runs_sharded(self) -> bool:
@@ -61,3 +65,5 @@ class Method:
     objectives: tuple[type[ObjectiveSection], ...] = ()
     model_keys: tuple[str, ...] = ()
     """The dotted recipe keys that name a model. A folder given there counts from the recipe's own."""
+    estimators_without_mask: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """What built-in estimators, by name, are for a model that has no mask token."""

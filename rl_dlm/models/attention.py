@@ -70,6 +70,17 @@ class Dense:
         return attention(query, key, value, self.mask, scale).transpose(1, 2)
 
 
+class ByWindow:
+    """Gives each layer the attention that `make` builds for its sliding window, which is None in a full layer."""
+
+    def __init__(self, windows: Sequence[int | None], make: Callable[[int | None], Attend]) -> None:
+        made = {window: make(window) for window in set(windows)}
+        self.layers = [made[window] for window in windows]
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        return self.layers[layer](layer, query, key, value, scale)
+
+
 def _padded(rows: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Pads the rows with zeros to one [rows, longest] array, and returns it with a mask of its real entries."""
     lengths = np.array([len(row) for row in rows])

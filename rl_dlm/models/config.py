@@ -42,8 +42,8 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> "ModelConfig":
-        if self.attention == "bidirectional" and self.block_origin == "sequence_start":
-            raise ValueError("a bidirectional model's blocks start at the prompt's end; remove block_origin")
+        if self.attention not in (None, "block_causal") and self.block_origin == "sequence_start":
+            raise ValueError(f"a {self.attention} model's blocks start at the prompt's end; remove block_origin")
         others = self.model_dump(exclude={"name", "dtype", "device", "attention", "block_size"}, exclude_none=True)
         if self.name == TINY and others:
             raise ValueError(f"the tiny model takes no {', '.join(others)}")

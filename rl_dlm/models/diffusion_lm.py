@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rl_dlm.errors import UserError
-from rl_dlm.models.attention import IMPLEMENTATION, Attend, Dense
+from rl_dlm.models.attention import IMPLEMENTATION, Attend, ByWindow, Dense
 from rl_dlm.models.extra_weights import ExtraWeights, StoredExtraWeights
 from rl_dlm.models.last_mlp import accept_needed
 from rl_dlm.models.spec import DiffusionSpec
@@ -76,9 +76,28 @@ class DiffusionLM(nn.Module):
     def embed(self, ids: Tensor) -> Tensor:
         return self._stock.get_input_embeddings()(ids)
 
+    @property
+    def windows(self) -> list[int | None]:
+        """Each decoder layer's sliding window, or None. Only causal_prefix attention has such layers."""
+        config = self._stock.config
+        kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
+        return [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
+
+    @property
+    def is_self_conditioned(self) -> bool:
+        return hasattr(self._stock.base_model, "self_conditioning")
+
+    def open_block_inputs(self, embeddings: Tensor, signal: Tensor | None = None) -> Tensor:
+        """Turns an open block's [..., width] embeddings into inputs. A self-conditioned model also takes a signal."""
+        if not self.is_self_conditioned:
+            return embeddings
+        signal = torch.zeros_like(embeddings) if signal is None else signal.to(embeddings.dtype)
+        return self._stock.base_model.self_conditioning(embeddings, signal)
+
     def logits(self, input_ids: Tensor) -> Tensor:
         """Computes [batch, length, vocab] logits for [batch, length] ids. Position i predicts token i."""
-        hidden = self.padded_states(torch.as_tensor(input_ids, device=self.device))
+        ids = torch.as_tensor(input_ids, device=self.device)
+        hidden = self._open_block_states(ids) if self.spec.causal_prefix else self.padded_states(ids)
         if self.spec.logit_shift:
             hidden = torch.cat([hidden[:, :1], hidden[:, :-1]], dim=1)
         return self._head(hidden)
@@ -86,11 +105,27 @@ class DiffusionLM(nn.Module):
     def forward(self, input_ids: Tensor) -> Tensor:
         return self.logits(input_ids)
 
+    def _open_block_states(self, ids: Tensor) -> Tensor:
+        """Runs every block, counted from position 0, as the open one after a token-causal copy of what precedes it."""
+        clean, positions = self.embed(ids), torch.arange(ids.shape[1], device=ids.device)
+        starts = positions - positions % (self.spec.block_size or 1)
+
+        def attend(window: int | None) -> Dense:
+            distance = torch.cat([positions, starts])[:, None] - positions  # to each clean key
+            is_open = torch.arange(len(distance), device=ids.device)[:, None] >= len(positions)
+            before = (distance >= is_open.long()) & (distance < (window or len(positions) + 1))
+            return Dense(torch.cat([before, is_open & (starts.repeat(2)[:, None] == starts)], dim=1)[None])
+
+        inputs = torch.cat([clean, self.open_block_inputs(clean)], dim=1)
+        return self._decode(inputs, positions.repeat(2)[None], ByWindow(self.windows, attend), None)[
+            :, len(positions) :
+        ]
+
     def idle_states(self) -> Tensor:
         """Runs the body on one dummy token, for a rank that has no work but owes its peers a pass: [1, width]."""
         zero = torch.zeros(1, dtype=torch.long, device=self.device)
         # `needed` makes a checkpointed layer start again where a real pass's does, so ZeRO-3 gathers in one order.
-        return self.padded_states(zero[None], needed=zero)[0]
+        return self.embedded_states(self.open_block_inputs(self.embed(zero[None])), None, needed=zero)[0]
 
     def padded_states(self, ids: Tensor, lengths: np.ndarray | None = None, needed: Tensor | None = None) -> Tensor:
         """Runs the body on right-padded [batch, length] ids, and returns unshifted [batch, length, width] states.
@@ -119,10 +154,10 @@ class DiffusionLM(nn.Module):
             visible = earlier if visible is None else earlier & visible
         return self._decode(inputs, positions[None], Dense(visible), needed)
 
-    def packed_states(self, inputs: Tensor, positions: Tensor, attend: Attend, needed: Tensor) -> Tensor:
+    def packed_states(self, inputs: Tensor, positions: Tensor, attend: Attend, needed: Tensor | None = None) -> Tensor:
         """Runs the body on [tokens, width] embeddings of many sequences, which `attend` keeps apart.
 
-        Of the [tokens, width] states, only those at the `needed` places are finished.
+        Of the [tokens, width] states, only those at the `needed` places, if it is given, are finished.
         """
         return self._decode(inputs[None], positions[None], attend, needed)[0]
 
@@ -136,7 +171,9 @@ class DiffusionLM(nn.Module):
     def _head(self, hidden: Tensor) -> Tensor:
         """Computes [..., vocab] logits from [..., width] states."""
         if not self.is_encoder:
-            return self._stock.get_output_embeddings()(hidden)
+            logits = self._stock.get_output_embeddings()(hidden)
+            cap = getattr(self._stock.config, "final_logit_softcapping", None)
+            return (logits.float() / cap).tanh() * cap if cap else logits
         # A masked LM's head is several layers, registered in the order in which they run.
         for layer in self._stock.children():
             if layer is not self._stock.base_model and not isinstance(layer, nn.CrossEntropyLoss | ExtraWeights):
@@ -146,7 +183,8 @@ class DiffusionLM(nn.Module):
     def token_logits(self, hidden: Tensor, widened: bool = True) -> Tensor:
         """Computes [tokens, vocab] logits with the mask token left out, in float32 if `widened`."""
         logits = self._head(hidden).float() if widened else self._head(hidden)
-        logits[:, self.spec.mask_id].fill_(-torch.inf)
+        if self.spec.mask_id is not None:
+            logits[:, self.spec.mask_id].fill_(-torch.inf)
         return logits
 
     def _in_training_mode(self, checkpointable: bool) -> list[nn.Module]:

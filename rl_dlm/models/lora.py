@@ -34,7 +34,7 @@ def _projections(backbone: PreTrainedModel) -> list[str]:
     for name, module in backbone.named_modules():
         if isinstance(module, nn.Linear | Conv1D):
             names.append(name)
-        elif name.endswith(".experts"):
+        elif name.endswith(".mlp.experts"):
             names += [f"{name}.{projection}" for projection in ("gate_proj", "up_proj", "down_proj")]
     return names
 
@@ -46,7 +46,7 @@ def default_targets(backbone: PreTrainedModel) -> list[str]:
     targets = set()
     for name in set(projections) - set(outside):
         leaf = name.rpartition(".")[2]
-        if leaf not in _ROUTERS:
+        if leaf not in _ROUTERS and ".router." not in name:
             targets.add(_LAYER.sub("", name) if _matches(leaf, outside) else leaf)
     return sorted(targets)
 

@@ -6,7 +6,8 @@ from pydantic import PositiveInt
 
 from rl_dlm.section import Section
 
-Attention = Literal["bidirectional", "block_causal"]
+Attention = Literal["bidirectional", "block_causal", "causal_prefix"]
+"""Under `causal_prefix`, a block sees itself and the text before it, and that text is encoded token by token."""
 BlockOrigin = Literal["sequence_start", "prompt_end"]
 # By stock model type, the classes that our vLLM plugin registers.
 VLLM_ARCHITECTURES = {kind.lower(): f"RlDlm{kind}ForBlockDiffusion" for kind in ("Llama", "Qwen2", "Qwen3")}
@@ -22,13 +23,23 @@ class DiffusionSpec(Section):
     """Where blocks are counted from. Always `prompt_end` for a bidirectional model."""
     logit_shift: bool
     """Whether the output at position i - 1 predicts token i."""
-    mask_id: int
+    mask_id: int | None
+    """None for a model that denoises uniform noise."""
     stop_ids: tuple[int, ...]
     """The tokens that stop a reply. The first one ends a supervised target."""
+    first_token_from_prefix: bool = False
+    """Whether a block's first token is drawn from the finished text before it, in a step of its own."""
+    noise_tokens: PositiveInt | None = None
+    """Without a mask token, how many ids the noise is drawn from."""
 
     @property
     def block_causal(self) -> bool:
-        return self.attention == "block_causal"
+        """Whether a block sees no later one, so that finished blocks can be cached exactly."""
+        return self.attention != "bidirectional"
+
+    @property
+    def causal_prefix(self) -> bool:
+        return self.attention == "causal_prefix"
 
     def origin(self, prompt_length: int) -> int:
         """Returns the position from which blocks are counted."""

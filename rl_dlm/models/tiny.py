@@ -53,6 +53,7 @@ def tiny_model(
         block_size=block_size,
         block_origin="sequence_start" if attention == "block_causal" else "prompt_end",
         logit_shift=False,
+        first_token_from_prefix=attention == "causal_prefix",
         mask_id=vocabulary[MASK],
         stop_ids=(vocabulary[STOP],),
     )

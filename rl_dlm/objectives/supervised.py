@@ -65,7 +65,7 @@ class SupervisedObjective:
         self.model.backbone.add_module(SUBMODULE_NAME, extra)
 
     def require_attention(self, block_causal: bool) -> None:
-        if self.model.spec.block_causal != block_causal:
+        if self.model.spec.attention != ("block_causal" if block_causal else "bidirectional"):
             wanted = "block-causal" if block_causal else "bidirectional"
             raise UserError(
                 f"objective: {self.section.name} needs a {wanted} model. Set model.attention, or another model."

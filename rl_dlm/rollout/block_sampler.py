@@ -87,7 +87,8 @@ class BlockSampler(Sampler):
         generated = (progress["prompt_length"][:, None] <= positions[rows]) & (
             positions[rows] < progress["end"][:, None]
         )
-        sources[rows] = generated * (origins[rows, None] + positions[rows] - self.spec.logit_shift).clip(min=0)
+        shift = self.spec.logit_shift | (self.spec.first_token_from_prefix & (np.arange(width) == 0))
+        sources[rows] = generated * (origins[rows, None] + positions[rows] - shift).clip(min=0)
         for row, index in zip(rows, progress["request"], strict=True):
             noise[:, row] = batch.requests[index].rng.random((2, width), np.float32)
         at = batch.to_device(positions)
@@ -108,7 +109,9 @@ class BlockSampler(Sampler):
         active = progress["masks"] > 0
         body, window = self._prepare(batch, self.block_size, active)
         counts = step_count(progress["end"] - progress["start"], self.steps_per_block, progress["block_step"])
-        counts = np.minimum(counts, progress["masks"])
+        is_whole = progress["masks"] == progress["end"] - progress["start"]
+        opening = is_whole & self.spec.first_token_from_prefix  # that step is not one of the block's own
+        counts = np.minimum(np.where(opening, 1, counts), progress["masks"])
         # Each size is a CUDA graph of its own, and the number of masks changes in every step.
         masks = window.masked.numel() if config.compile else int(progress["masks"].sum())
         candidates = int(counts.sum()) if chooses_before_drawing(config) else masks
@@ -120,7 +123,7 @@ class BlockSampler(Sampler):
             share_first_refresh(batch)
         progress["masks"] -= counts if config.threshold is None else chosen.sum(1).cpu().numpy()[: batch.live]
         progress["step"] += active
-        progress["block_step"] += active
+        progress["block_step"] += active & ~opening
 
     def _close_blocks(self, batch: DecodeBatch) -> np.ndarray:
         """Moves rows whose block is whole on to the next, and returns those that are finished.

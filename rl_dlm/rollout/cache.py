@@ -10,7 +10,8 @@ from rl_dlm.models.diffusion_lm import DiffusionLM
 
 
 def entry_shape(config: Any) -> tuple[int, int]:
-    """Returns the [kv_heads, head_width] shape of a position's key, or value, in one layer."""
+    """Returns the [kv_heads, head_width] shape of a position's key, or value, in the first layer."""
+    config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
     heads = config.num_attention_heads
     return getattr(config, "num_key_value_heads", heads), getattr(config, "head_dim", 0) or config.hidden_size // heads
 

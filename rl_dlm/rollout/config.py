@@ -8,16 +8,17 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     field_validator,
     model_validator,
 )
 
 from rl_dlm.errors import UserError
 from rl_dlm.methods.method import SamplerSection
-from rl_dlm.methods.sections import SAMPLER_SECTIONS, SamplerKeys
+from rl_dlm.methods.sections import SAMPLER_SECTIONS, SAMPLER_WITHOUT_MASK, SamplerKeys
 from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.rollout.rollout import Cache
-from rl_dlm.section import Section
+from rl_dlm.section import Section, explain
 from rl_dlm.user_functions import Choice, check_choice, is_own
 
 Order = Literal["confidence", "top_probability", "entropy", "margin", "random", "left_to_right"]
@@ -45,6 +46,8 @@ class SamplingConfig(SamplerKeys):
     """By default the model's, or 32 where it has none."""
     steps_per_block: PositiveInt | None = None
     """Denoising steps; with a threshold, the most that a block may take. By default one for each token."""
+    sub_block_size: PositiveInt | None = None
+    """Finish each run of this many positions of a block before the next, as Fast-dLLM v2 does."""
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: PositiveInt | None = None
@@ -84,6 +87,11 @@ class SamplingConfig(SamplerKeys):
                 f"steps_per_block ({self.steps_per_block}) is above block_size ({self.block_size}), "
                 "but every step reveals at least one token"
             )
+        if self.sub_block_size and (self.steps_per_block or self.method or self.engine == "vllm"):
+            raise ValueError(
+                "sub_block_size needs the built-in block sampler, at one token a step or under a threshold: remove it, "
+                "or steps_per_block"
+            )
         chosen = [name for name in SAMPLER_SECTIONS if getattr(self, name) is not None]
         if len(chosen) > 1:
             raise ValueError(f"{' and '.join(chosen)} are different samplers: keep one")
@@ -122,6 +130,22 @@ def check_cache(key: str, cache: Cache, spec: DiffusionSpec, is_encoder: bool) -
     if cache != "exact" and (spec.block_causal or is_encoder):
         reason = "a block-causal model's exact cache is faster" if spec.block_causal else "a masked LM has no cache"
         raise UserError(f"{key} is {cache}, but {reason}. Leave it out, or set it to exact.")
+
+
+def sampling_for(spec: DiffusionSpec, config: SamplingConfig) -> SamplingConfig:
+    """Returns the settings with which this model samples. One that has no mask token has a sampler of its own."""
+    if spec.mask_id is not None:
+        if config.method and not config.method.needs_mask:
+            raise UserError(f"sampling.{SAMPLER_WITHOUT_MASK} is for a model that has no mask token. Remove it.")
+        return config
+    own = {SAMPLER_WITHOUT_MASK: getattr(config, SAMPLER_WITHOUT_MASK) or {}}
+    try:
+        return SamplingConfig.model_validate(dict(config) | own)
+    except ValidationError as error:
+        cause = explain(error, SamplingConfig)
+        raise UserError(
+            f"This model has no mask token, so its sampler is sampling.{SAMPLER_WITHOUT_MASK}: {cause}."
+        ) from None
 
 
 def check_sampling(config: SamplingConfig, spec: DiffusionSpec, is_encoder: bool) -> None:

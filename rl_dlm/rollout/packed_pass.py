@@ -78,6 +78,8 @@ def pack(
     columns, tokens = positions - first[row], buckets.tokens(len(row))
     if model.spec.block_causal:
         limit = positions + 1 + (progress["start"][row] - positions - 1) % batch.block_size
+        if model.spec.causal_prefix:
+            limit = np.where(positions < progress["start"][row], positions + 1, limit)
     else:
         limit = progress["canvas_end"][row]
     keys = buckets.length(int(limit.max()))

@@ -43,7 +43,9 @@ def prefill(model: DiffusionLM, batch: DecodeBatch, rows: np.ndarray) -> Tensor 
     """
     progress = batch.progress
     cached = progress["start"][rows]
-    if model.spec.logit_shift:
+    if model.spec.causal_prefix:
+        cached = cached - 1  # the first token is read from the prompt's last, which joins the first step
+    elif model.spec.logit_shift:
         # A first token that opens a block is read from the block before it, which joins the first step.
         cached = cached - batch.block_size * (cached == progress["prompt_length"][rows])
     cached = cached.clip(min=0)

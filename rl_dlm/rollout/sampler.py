@@ -55,6 +55,10 @@ class Sampler:
         """Returns a rollout for each request. It is called on every rank, also on one that has no requests."""
         raise NotImplementedError
 
+    def with_largest_record(self, rollout: Rollout) -> Rollout:
+        """Adds to a dry run's made-up rollout whatever else this sampler's estimators need."""
+        return rollout
+
     def canvas_end(self, prompt_length: int) -> int:
         """Returns the first position that a response to a prompt of this length cannot fill."""
         end = prompt_length + self.config.max_new_tokens

@@ -28,9 +28,21 @@ class Window(NamedTuple):
 
 
 def must_go_first(model: DiffusionLM, window: Window) -> Tensor:
-    """Marks what must be revealed first: with the shift, a block's first token comes from the block before."""
-    is_first = torch.arange(window.masked.shape[1], device=window.masked.device) == 0
-    return window.masked & is_first & (model.spec.block_causal and model.spec.logit_shift)
+    """Marks what must be revealed first: a block's first token, if it is read from the text before the block."""
+    spec, is_first = model.spec, torch.arange(window.masked.shape[1], device=window.masked.device) == 0
+    return window.masked & is_first & (spec.first_token_from_prefix or (spec.block_causal and spec.logit_shift))
+
+
+def first_alone(model: DiffusionLM, first: Tensor, chosen: Tensor) -> Tensor:
+    """Leaves only the `first` token in [rows, window] `chosen`, for a model that reveals it in a step of its own."""
+    return torch.where(first.any(1, keepdim=True), first, chosen) if model.spec.first_token_from_prefix else chosen
+
+
+def _in_first_sub_block(window: Window, size: int) -> Window:
+    """Leaves masked only the positions of each row's first sub-block that has a mask."""
+    sub_block = torch.arange(window.masked.shape[1], device=window.masked.device) // size
+    first = torch.where(window.masked, sub_block, len(sub_block)).amin(1, keepdim=True)
+    return window._replace(masked=window.masked & (sub_block == first))
 
 
 def blind_priority(config: SamplingConfig, window: Window) -> Tensor:
@@ -67,6 +79,8 @@ def denoise(
     model: DiffusionLM, config: SamplingConfig, body: Body, window: Window, counts: Tensor, head_rows: Tensor
 ) -> tuple[Draw, Tensor]:
     """Runs a pass, draws tokens, and marks the [rows] `counts` positions that are revealed, or more by a threshold."""
+    if config.sub_block_size:
+        window = _in_first_sub_block(window, config.sub_block_size)
     masked, first = window.masked, must_go_first(model, window)
 
     def choose(priority: Tensor) -> Tensor:
@@ -78,5 +92,7 @@ def denoise(
     drawn = draw_at(model, config, body, window, masked, head_rows)
     chosen = choose(blind_priority(config, window) if config.order in BLIND_ORDERS else drawn.priority)
     if config.threshold is not None:
-        chosen = with_threshold(chosen, masked & (drawn.confidence > config.threshold) | first)
+        chosen = first_alone(
+            model, first, with_threshold(chosen, masked & (drawn.confidence > config.threshold) | first)
+        )
     return drawn, chosen

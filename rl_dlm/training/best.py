@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerState, TrainingArguments
 
+from rl_dlm.errors import UserError
 from rl_dlm.section import suggest
 from rl_dlm.training import ranks
 from rl_dlm.training.run_folder import RunFolder
@@ -38,6 +39,12 @@ class BestCheckpoint:
     @property
     def _stoppers(self) -> list[EarlyStoppingCallback]:
         return [callback for callback in self.callbacks if isinstance(callback, EarlyStoppingCallback)]
+
+    def check_callbacks(self) -> None:
+        if self._stoppers and (self.metric is None or self.args.eval_strategy == "no"):
+            raise UserError(
+                "EarlyStoppingCallback needs an eval_dataset, and a metric_for_best_model such as 'reward'."
+            )
 
     def problem_with(self, metrics: Mapping[str, float]) -> str | None:
         if self.metric is None or self.metric in metrics:

@@ -75,11 +75,12 @@ class FlopCounter:
         stacked = (layer for layer in backbone.modules() if isinstance(layer, ParamWrapper))
         skipped = {matrix for layer in stacked for matrix in (*layer.lora_A.values(), *layer.lora_B.values())}
         last_mlp = set() if self.policy.is_encoder else set(last_layer(backbone).mlp.modules())
+        experts_a_token = getattr(shape, "num_experts_per_tok", None) or getattr(shape, "top_k_experts", 1)
         self.body, self.last_mlp, self.head = Layers(), Layers(), Layers()
         for name, module in backbone.named_modules():
             if module in skipped or SUBMODULE_NAME in name:
                 continue
-            flops = 2 * _weights_a_position(module, getattr(shape, "num_experts_per_tok", 1))
+            flops = 2 * _weights_a_position(module, experts_a_token)
             layers = self.head if module in head else self.last_mlp if module in last_mlp else self.body
             layers.flops += flops
             layers.trained += flops * any(parameter.requires_grad for parameter in module.parameters(recurse=False))

@@ -82,6 +82,9 @@ def _reward_entries(reward_funcs: Any, tokenizers: Any) -> list[Any]:
             f"reward_processing_classes has {len(tokenizers)} entries for {len(rewards)} rewards. Give one for each, "
             "with None for a function."
         )
+    for reward, tokenizer in zip(rewards, tokenizers, strict=True):
+        if tokenizer is not None and isinstance(reward, Mapping):
+            raise UserError("An entry of reward_funcs that is a dict takes its tokenizer as the option `tokenizer`.")
     return [
         {"name": "reward_model", "options": {"model": reward, "tokenizer": tokenizer}}
         if _is_reward_model(reward)
@@ -106,7 +109,10 @@ def rl_parts(
     grader.check(train_rows)
     dtype = torch.bfloat16 if config.bf16 else None
     setup = set_up(model, grader, config, train_rows, eval_sets, lora, tokenizer, dropout=False, compute_dtype=dtype)
-    _warn_of_mismatches(config)
+    if setup.backend.policy.spec.mask_id is not None:
+        _warn_of_mismatches(config)
+    elif config.objective.sampler_correction:
+        raise UserError("objective.sampler_correction is for the block sampler and vLLM, and this model has its own.")
 
     backend, worker, section = setup.backend, setup.worker, config.objective
     assert worker is not None

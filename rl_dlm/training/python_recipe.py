@@ -19,7 +19,7 @@ def model_section(policy: DiffusionLM, dtype: str, folder: Path) -> dict[str, An
     if source is None or source.base is None or source.merged_adapters:
         return {"name": str(folder / FINAL), "dtype": dtype}
     section = {"name": source.base.name, "revision": source.base.commit, "dtype": dtype}
-    section |= spec.model_dump(mode="json", exclude={"mask_id", "stop_ids"})
+    section |= spec.model_dump(mode="json", include={"attention", "block_size", "block_origin", "logit_shift"})
     tokens = {"mask_token": spec.mask_id, "stop_tokens": list(spec.stop_ids)} if policy.tokenizer else {}
     return section | tokens | {"load_in_4bit": getattr(policy.backbone, "is_loaded_in_4bit", None)}
 
@@ -38,14 +38,11 @@ def _reference(function: Any) -> str | None:
 
 
 def _by_name(options: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Names a reward model and its tokenizer by where they were loaded from, unless one was made in memory."""
-    names = {
-        key: str(getattr(options[key], "name_or_path", options[key]))
-        for key in ("model", "tokenizer")
-        if options.get(key) is not None
-    }
-    paths = {key: str(Path(name).absolute()) for key, name in names.items() if Path(name).is_dir()}
-    return {**options, **names, **paths} if all(names.values()) else None
+    """Returns a reward model's options, unless it or its tokenizer was given loaded. No folder need hold that one."""
+    names = {key: options[key] for key in ("model", "tokenizer") if options.get(key) is not None}
+    if not all(isinstance(name, str | Path) for name in names.values()):
+        return None
+    return {**options, **{key: str(Path(name).absolute()) for key, name in names.items() if Path(name).is_dir()}}
 
 
 def reward_entries(rewards: Sequence[Any], weights: Sequence[float] | None) -> list[dict[str, Any]] | None:

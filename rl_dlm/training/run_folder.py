@@ -27,6 +27,7 @@ LOGS = (METRICS, SAMPLES)
 STAGING, DISCARDED = ".saving", ".deleting"
 INPUTS, EVAL_ROWS = "inputs.json", "eval_rows.jsonl"
 BEST = "best-checkpoint"
+EXTENDING = ".extending"  # marks `final` as that of an earlier end
 
 # These change how a run is paced, split up or watched, and not what a step computes.
 MAY_CHANGE = re.compile(
@@ -113,15 +114,16 @@ class RunFolder:
         return sorted(found, key=_step_of)
 
     def _own_files(self) -> list[Path]:
-        names = (RECIPE, INPUTS, EVAL_ROWS, *LOGS, FINAL, "tensorboard", STAGING, DISCARDED)
-        link = [self.path / BEST] if (self.path / BEST).is_symlink() else []
-        return [*link, *self.checkpoints(), *(self.path / name for name in names if (self.path / name).exists())]
+        names = (RECIPE, INPUTS, EVAL_ROWS, *LOGS, FINAL, "tensorboard", STAGING, DISCARDED, EXTENDING, BEST)
+        return [*self.checkpoints(), *(self.path / name for name in names if os.path.lexists(self.path / name))]
 
     @property
     def is_finished(self) -> bool:
         """Whether the run has reached its end since it last started."""
-        final, recipe = self.path / FINAL, self.path / RECIPE
-        return final.exists() and recipe.exists() and final.stat().st_mtime >= recipe.stat().st_mtime
+        return (self.path / FINAL).exists() and not (self.path / EXTENDING).exists()
+
+    def read_inputs(self) -> dict[str, Any]:
+        return self._read_json(INPUTS) or {}
 
     def stored_recipe(self) -> Path | None:
         """Returns the recipe of the folder's run, if it has one. Refuses a run that this release cannot resume."""
@@ -170,10 +172,17 @@ class RunFolder:
         stored = self.read_recipe()
         changes = changed_keys(stored, recipe) if stored else {}
         lines = {key: f"{key}: {old!r} -> {new!r}" for key, (old, new) in changes.items()}
-        if refused := [line for key, line in lines.items() if not MAY_CHANGE.fullmatch(key)]:
+        # A checkpoint with unknown code must state the shift that an earlier release took for granted.
+        stated = {"model.logit_shift"} if changes.get("model.logit_shift") == (None, True) else ()
+        if refused := [line for key, line in lines.items() if not MAY_CHANGE.fullmatch(key) and key not in stated]:
             raise UserError(
                 f"The recipe differs from the one that {self.path} was started with:\n  " + "\n  ".join(refused) + "\n"
                 "Restore these keys, or start a new run with model.name set to a checkpoint."
+            )
+        if (self.path / BEST).exists() and not recipe["training"]["metric_for_best_model"]:
+            raise UserError(
+                f"{self.path} keeps a best checkpoint, which could be deleted without training.metric_for_best_model. "
+                f"Set that again, or remove the link {BEST}."
             )
         max_steps = recipe["training"]["max_steps"]
         for newest in self.checkpoints()[-1:]:
@@ -193,6 +202,8 @@ class RunFolder:
             self._take()
             for path in (self.path / DISCARDED, self.staging, *(self._own_files() if overwrite else ())):
                 self._discard(path)
+            if (self.path / FINAL).exists():
+                (self.path / EXTENDING).touch()
             self._replace(RECIPE, yaml.safe_dump(dict(record.recipe), sort_keys=False, allow_unicode=True))
             self._replace(INPUTS, json.dumps(record.inputs, indent=2) + "\n")
             if record.eval_rows:
@@ -215,7 +226,7 @@ class RunFolder:
             if (self.path / name).exists() and self._read_json(name) is None:
                 logger.warning("%s is damaged, so it cannot be checked. It is written again.", self.path / name)
         allowed = record.recipe["training"]["allow_changed_data"]
-        for change in changed_inputs(self._read_json(INPUTS) or {}, record.inputs, allowed):
+        for change in changed_inputs(self.read_inputs(), record.inputs, allowed):
             logger.warning("Resuming with %s", change)
 
     def _replace(self, name: str, text: str) -> None:
@@ -272,6 +283,8 @@ class RunFolder:
         self._discard(self.path / name)
         staged.rename(self.path / name)
         _sync(self.path)
+        if name == FINAL:
+            (self.path / EXTENDING).unlink(missing_ok=True)
         self._discard(self.staging)
         self.link_best(best)
         found = self.checkpoints()
@@ -281,9 +294,7 @@ class RunFolder:
 
     def link_best(self, best: Path | None) -> None:
         """Points the link `best-checkpoint` at this checkpoint, or removes it."""
-        link = self.path / BEST
-        if link.is_symlink():
-            link.unlink()
+        self._discard(link := self.path / BEST)  # a copy of the run may have made it a folder
         if best is not None:
             try:
                 link.symlink_to(best.name)

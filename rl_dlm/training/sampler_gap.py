@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rl_dlm.estimators.plan import Plan, Response
+from rl_dlm.estimators.config import EstimatorConfig
+from rl_dlm.estimators.plan import Plan, Response, View
+from rl_dlm.estimators.planning import plan_group
 from rl_dlm.estimators.scorer import Scorer
-from rl_dlm.estimators.trajectory import trajectory
 from rl_dlm.randomness import Key, generator
 from rl_dlm.rollout.rollout import Cache, Rollout
 from rl_dlm.training import ranks
@@ -22,6 +23,7 @@ LARGE_GAP = 0.1
 TOKENS_BEFORE_WARNING = 64
 # The positions that are scored, as a share of those that the sampler ran.
 BUDGET = 0.015
+REPLAY = EstimatorConfig(name="trajectory")
 
 
 class Pick(NamedTuple):
@@ -29,6 +31,13 @@ class Pick(NamedTuple):
 
     plan: Plan
     drawn: np.ndarray  # [scored]
+
+
+def _recorded(rollout: Rollout, view: View) -> np.ndarray:
+    """Returns the sampler's log-probabilities of a step's tokens. A step whose tokens may change again has its own."""
+    if "log_probs" in view.method_state:
+        return view.method_state["log_probs"]
+    return np.array(rollout.log_probs)[view.scored - len(rollout.prompt_ids)]
 
 
 @dataclass
@@ -73,11 +82,10 @@ class SamplerGap:
             cost = length + count * rollout.block_size if spec.block_causal else length * count * rollout.passes / steps
             expected = BUDGET * sampled / (cost if self.scoring_cache == "exact" else 2 * cost)
             if rng.random() < expected or key[2] == number == 0:  # the batch's first always counts
-                response = Response.from_rollout(spec, rollout)
-                views, first = trajectory(response, rng), rng.integers(steps)
-                views = [views[(first + offset) % steps] for offset in range(count)]
-                scored = np.concatenate([view.scored for view in views]) - response.prompt_length
-                yield Pick(Plan(response, views), np.array(rollout.log_probs)[scored])
+                (plan,) = plan_group(REPLAY, [Response.from_rollout(spec, rollout)], key)
+                first = int(rng.integers(len(plan.views)))
+                views = [plan.views[(first + offset) % len(plan.views)] for offset in range(count)]
+                yield Pick(replace(plan, views=views), np.concatenate([_recorded(rollout, view) for view in views]))
 
     def _warn_if_large(self, sums: Mapping[str, float]) -> None:
         self._unjudged.update(sums)

@@ -1,6 +1,7 @@
 """What both trainers do first: check the rows, load the model, make it trainable, and choose the backend."""
 
 import copy
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from transformers import TrainerState, TrainingArguments, enable_full_determinis
 from rl_dlm.analysis.config import EvalConfig
 from rl_dlm.episodes import Example, Row, encode_rows
 from rl_dlm.errors import UserError
+from rl_dlm.estimators.planning import check_estimator
 from rl_dlm.models.checkpoints.load import choose_device, choose_dtype, load_model
 from rl_dlm.models.checkpoints.weightless import Weightless
 from rl_dlm.models.config import LoraSettings, ModelConfig
@@ -143,6 +145,12 @@ def set_up(
         raise UserError("training.load_best_model_at_end needs held-out rows. Set data.eval.")
     if config.metric_for_best_model and not (eval_rows and config.eval_steps):
         ranks.warn("metric_for_best_model has no steps to choose from. Give held-out rows, and set eval_steps.")
+    if config.greater_is_better is not None and not config.metric_for_best_model:
+        ranks.warn("greater_is_better has no effect without a metric_for_best_model.")
+    if re.fullmatch("(eval[/_])?accuracy", config.metric_for_best_model or "") and not (
+        grader and grader.gives_verdicts
+    ):
+        raise UserError(NO_VERDICTS.replace("eval.stop_at_accuracy", "training.metric_for_best_model=accuracy"))
     require_verdicts(grader, config.eval)
     if eval_rows and grader:
         grader.check(eval_rows)
@@ -160,6 +168,7 @@ def set_up(
     if policy.device != device and device.type == "cuda":
         policy.to(device)  # a program loaded it on another rank's GPU
     policy.tokenizer = tokenizer or policy.tokenizer
+    check_estimator(config.estimator, policy.spec)
     train = encode_rows(train_rows, policy.tokenizer, config)
     encoded = {name: encode_rows(rows, policy.tokenizer, config) for name, rows in eval_sets.items()}
     held_out = [example for examples in encoded.values() for example in examples]

@@ -8,12 +8,15 @@ from typing import Any, cast
 
 from rl_dlm.episodes import Example, Row, reference_text
 from rl_dlm.errors import UserError
+from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.plan import Response
 from rl_dlm.estimators.references import reference_response
 from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.methods.method import ObjectiveSection
+from rl_dlm.methods.sections import OBJECTIVE_WITHOUT_MASK
 from rl_dlm.models.config import TINY, ModelConfig
 from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.models.tiny import PIECE, tiny_model, tiny_tokenizer
 from rl_dlm.objectives.supervised import SupervisedObjective
 from rl_dlm.rewards.grader import Grader
@@ -69,6 +72,19 @@ def check_dropped(kept: int, given: int, config: SupervisedConfig, unit: str) ->
         ranks.warn(f"{count} and are dropped.")
 
 
+def _objective_for(
+    spec: DiffusionSpec, section: ObjectiveSection | None, estimator: EstimatorConfig
+) -> ObjectiveSection | None:
+    """A model that has no mask token has an objective of its own, which suits no other."""
+    own = OBJECTIVE_WITHOUT_MASK()
+    if section and section.needs_mask == (spec.mask_id is None):
+        has, instead = ("no", f"objective={own.name}") if section.needs_mask else ("a", "objective=null")
+        raise UserError(f"objective: {section.name} does not suit a model that has {has} mask token. Set {instead}.")
+    if spec.mask_id is None and estimator != EstimatorConfig():
+        raise UserError(f"This model's objective, {own.name}, draws its own noise. Remove the `estimator` section.")
+    return section or (own if spec.mask_id is None else None)
+
+
 def supervised_parts(
     model: ModelSource,
     rewards: Sequence[Any],
@@ -88,6 +104,7 @@ def supervised_parts(
     grader = Grader(rewards, config.on_reward_error) if rewards else None
     setup = set_up(model, grader, config, train_rows, {UNNAMED: eval_rows}, lora, trains_backbone=trains_backbone)
     backend, policy = setup.backend, setup.backend.policy
+    section = _objective_for(policy.spec, section, config.estimator)
     if backend.max_over_ranks and section and not section.runs_sharded:
         raise UserError(f"ZeRO-3 cannot shard this {section.name} objective. Set training.deepspeed=zero2.")
 

@@ -68,6 +68,7 @@ class DiffusionTrainer(Run):
             raise UserError(
                 "resume_from_checkpoint is True or False. To start from a checkpoint, pass it as the model."
             )
+        self._checkpoints.best.check_callbacks()
         record, flags = (
             RunRecord(self.stored_recipe, self._inputs, self._eval_rows),
             (bool(resume_from_checkpoint), overwrite),

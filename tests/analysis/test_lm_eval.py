@@ -132,7 +132,7 @@ def test_an_adapter_a_recipe_and_a_long_context(workshop, tmp_path, caplog):
     for arguments in (
         {"pretrained": str(final), "steps_per_block": 2},
         {"pretrained": str(workshop / "block_causal"), "peft": str(final), "sampling.steps_per_block": 2},
-        {"pretrained": str(workshop / "recipe.yaml"), "model.name": str(final)},
+        {"pretrained": str(workshop / "recipe.yaml"), "peft": str(final)},
     ):
         assert DiffusionHarnessLM(**arguments, max_length=13).generate_until(asked) == [expected.text]
     assert "lose their start" in caplog.text
@@ -153,6 +153,11 @@ def test_what_cannot_be_honoured_is_named(workshop, arguments, message):
     with pytest.raises(UserError, match=message):
         harness = DiffusionHarnessLM(pretrained=str(workshop / "block_causal"), **arguments)
         harness.generate_until([request("generate_until", "3", {"repetition_penalty": 1.2})])
+
+
+def test_lm_evals_own_complaints_have_no_traceback(cli, tasks):
+    assert "lm-eval: " in cli("lm-eval", "--model_args", "pretrained=any", "--tasks", "nope", code=1)
+    assert "mc_num" in cli("lm-eval", "--help")
 
 
 def test_a_missing_extra_is_named_with_its_install_command(cli, monkeypatch):

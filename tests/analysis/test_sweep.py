@@ -11,7 +11,7 @@ from scipy import stats
 
 from rl_dlm.recipe import load_recipe
 from rl_dlm.training import launch
-from runs import faulty, finish, metrics, start
+from runs import faulty, finish, metrics, start, train
 
 SHORT = ["training.max_steps=2"]
 RATES = ["--grid", "training.learning_rate=1e-2,0.3"]
@@ -74,7 +74,23 @@ def test_a_sweep_ends_in_paired_intervals_and_its_folder_gives_the_same_table(cl
     del started[:]
     cli(*sweep, "--grid", "training.learning_rate=0.1,0.01", "--seeds", "0,1")
     assert len(started) == 3  # the new value, and the run that lost its end
-    assert "sampling.temperature" in cli(*sweep, *RATES, "sampling.temperature=2", code=1)
+    for change in ("sampling.temperature=2", "eval.samples=2", "training.max_steps=1"):
+        assert f"other settings:\n  {change.partition('=')[0]}" in cli(*sweep, *RATES, change, code=1)
+    assert "Did you mean 'entropy'" in cli(*sweep, *RATES, "--seeds", "0,7", "--metric", "entrpy", code=1)
+    assert len(started) == 3
+
+
+def test_a_run_that_was_cut_short_while_it_was_extended_is_not_finished(cli, workshop, tmp_path, caplog):
+    (tmp_path / "few.csv").write_text("prompt\n31\n41\n")
+    settings = [faulty(workshop, 4, "raise"), f"data.eval={tmp_path}/few.csv"]
+    train(workshop, tmp_path / "a", *SHORT, *settings)
+    (tmp_path / "few.csv").write_text("prompt\n31\n")
+    train(workshop, tmp_path / "b", *SHORT, *settings, "training.seed=1")
+    assert cli("compare", "a", "b", "--json")[0]["seeds"] == 2
+    assert "a and b count as seeds of one arm, but their rows differ" in caplog.text
+    with pytest.raises(ValueError, match="boom"):
+        train(workshop, tmp_path / "b", *settings, "training.seed=1", resume=True)
+    assert [row["seeds"] for row in cli("compare", "a", "b", "--json")] == [1, 0]
 
 
 def test_a_run_that_fails_leaves_the_others_and_is_tried_again(cli, workshop, started, monkeypatch, capsys):

@@ -25,6 +25,11 @@ def one_view_at_a_time(plain, plans, temperature):
             ids = text[: view.start] + view.ids.tolist()
             ids += [MASK] * (response.canvas_end - len(ids))
             log_probs = plain.log_probs(text[: response.prompt_length], ids, temperature)
+            first = view.start
+            if plain.spec.first_token_from_prefix and first >= response.prompt_length:
+                ids[first] = text[first]  # the others are predicted once it is there
+                if MASK in ids[first : first + len(view.ids)]:
+                    log_probs = plain.log_probs(text[: response.prompt_length], ids, temperature)
             values += [log_probs[i, text[i]] for i in view.scored]
     return torch.stack(values)
 
@@ -35,7 +40,9 @@ def test_packed_and_chunked_scores_and_gradients_equal_one_pass_a_view(kind, lim
     monkeypatch.setattr(block_causal, "TILE_QUERIES", tile)
     model = make_model(kind)
     rollouts = generate(model, PROMPTS, SamplingConfig(max_new_tokens=10, threshold=0.9), samples=2)
-    names = [name for name in ESTIMATORS if name != "exact"]
+    names = [
+        name for name, each in ESTIMATORS.items() if name != "exact" and (each.blockwise or kind != "causal_prefix")
+    ]
     plans = plans_for(model, rollouts) + [plans_for(model, [r], n)[0] for r, n in zip(rollouts, names, strict=False)]
     plain = Plain(model)
     ours, expected = Scorer(model, 0.7, limit)(plans).log_probs, one_view_at_a_time(plain, plans, 0.7)

@@ -4,18 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from layouts import FAMILIES, write_checkpoint
+from layouts import FAMILIES, write_checkpoint, write_diffusion_gemma
 from rl_dlm import SamplingConfig, generate, load_model
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.plan import Response
 from rl_dlm.estimators.planning import plan_group
 from rl_dlm.estimators.scorer import Scorer
+from rl_dlm.samplers import make_sampler, make_scorer
 
 PROMPTS = ["What is 3 + 4?", "Name a colour, and then another."]
 SAMPLING = {"max_new_tokens": 8, "steps_per_block": 2, "stop_at_eos": False}
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=[*FAMILIES, "nemotron_diffusion"])
 def load(request, tmp_path_factory):
     folder = write_checkpoint(request.param, tmp_path_factory.mktemp(request.param))
     settings = {"block_size": 4, "attention": "block_causal" if request.param == "a2d_qwen3" else None}
@@ -58,3 +59,18 @@ def test_scores_and_gradients(load, models, device):
     rough_scores, rough_gradient = scores_and_gradient(load(device, "bfloat16"), rollouts)
     assert (rough_scores - scores).abs().mean() < 0.1
     assert torch.cosine_similarity(rough_gradient, gradient, dim=0) > 0.95
+
+
+def test_diffusion_gemma_samples_and_replays_its_steps(device, tmp_path):
+    write_diffusion_gemma(tmp_path)
+    config, found = SamplingConfig(max_new_tokens=8, uniform={"max_denoising_steps": 3}), []
+    for place, dtype, gap in (("cpu", "float32", 1e-4), (device, "float32", 1e-3), (device, "bfloat16", 0.2)):
+        model = load_model(tmp_path, device=place, dtype=dtype)
+        rollouts = make_sampler(model, config, grouped=True).sample([[5], list(range(9))], [(0, 0, 0), (0, 0, 1)], 2)
+        responses = [Response.from_rollout(model.spec, each) for each in rollouts]
+        scores = make_scorer(model, config)(plan_group(EstimatorConfig(name="trajectory"), responses, (0, 0, 0)))
+        scores.total().sum().backward()
+        recorded = np.concatenate([each.drawn_log_probs[each.accepted] for each in rollouts])
+        assert np.abs(scores.log_probs.detach().cpu().numpy() - recorded).mean() < gap
+        found.append([each.response_ids for each in rollouts])
+    assert found[0] == found[1]

@@ -78,7 +78,7 @@ def test_batched_cached_decoding_equals_the_plain_loop(kind, case):
         assert rollout.prompt_ids == prompt
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "first_token_apart"])
 def test_one_slot_is_single_block_decoding_and_a_second_saves_its_store_passes(kind):
     model = make_model(kind)
     one, two = (generate(model, PROMPTS, config(stop=False, slots=slots, add_threshold=1)) for slots in (1, 2))
@@ -105,7 +105,7 @@ def test_stored_keys_and_values_are_those_of_the_final_text(monkeypatch):
     torch.testing.assert_close(stored[:, :, :cached], torch.cat([layer.keys, layer.values])[:, :, :cached])
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "first_token_apart"])
 @pytest.mark.parametrize("order", ["top_probability", "random"])
 def test_a_replay_reproduces_the_rollouts_log_probabilities(kind, order):
     model = make_model(kind)

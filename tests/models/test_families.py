@@ -101,7 +101,9 @@ def test_a_key_that_the_authors_ignore_is_ignored(published, name):
     ("name", "changes", "message"),
     [
         ("llada2", {"expert_capacity": 48}, r"LLaDA2\.2"),
-        ("dream", {"model_type": "diffusion_gemma"}, "DiffusionGemma"),
+        ("dream", {"model_type": "diffusion_gemma"}, "DiffusionGemma checkpoint must have the key 'text_config'"),
+        ("nemotron_diffusion", {"dlm_paradigm": "autoregressive"}, "dlm_paradigm"),
+        ("nemotron_diffusion", {"sliding_window": 8}, "sliding_window"),
         ("dream", {"model_type": "mamba"}, "'mamba'.*llada"),
         ("llada", {"alibi": True}, "alibi"),
         ("llada", {"scale_logits": True}, "scale_logits"),

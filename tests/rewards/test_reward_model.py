@@ -157,6 +157,8 @@ def test_names_and_loaded_models_are_reward_funcs_as_in_trl(classifiers, cli, wo
     with pytest.raises(UserError, match="1 entries for 3 rewards"):
         DiffusionGRPOTrainer(*start, reward_processing_classes=tiny_tokenizer())
 
+    assert "another process cannot load" in cli("eval", "run/recipe.yaml", code=1)  # its weights may be in no folder
+    funcs[1] = other
     DiffusionGRPOTrainer(*start).train(overwrite=True)
     (report,) = cli("eval", "run/recipe.yaml", "--json")
     assert report["reward"] == pytest.approx(metrics(tmp_path / "run")[0]["eval/reward"])

@@ -52,7 +52,7 @@ def test_padding_changes_no_rollout(kind, seed, monkeypatch):
     }
     if kind.startswith("bidirectional"):
         settings["cache"] = ["exact", "prefix", "dual"][seed % 3]
-    elif kind != "encoder" and seed % 3 == 0:
+    elif kind not in ("encoder", "causal_prefix") and seed % 3 == 0:
         settings |= {"steps_per_block": None, "multi_block": {"slots": 3, "edit_threshold": 0.4 if seed else None}}
     expected = generate(model, prompts, SamplingConfig(**settings), samples=3)
     monkeypatch.setattr(block_sampler, "NoBuckets", Buckets)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
+from layouts import NEWER
 from oracles import KINDS, MASK, PROMPTS, STOP, Plain, counting, make_model
 from rl_dlm import SamplingConfig, generate, load_model
 from rl_dlm.errors import UserError
@@ -32,18 +33,20 @@ def test_batched_cached_greedy_equals_one_uncached_row_at_a_time(kind, case):
         assert rollout.truncated == (STOP not in kept)
 
 
-@pytest.mark.parametrize("family", ["llada", "llada_moe", "llada2", "dream", "sdar", "a2d_qwen3"])
+@pytest.mark.parametrize("family", ["llada", "llada_moe", "llada2", "dream", "sdar", "a2d_qwen3", *NEWER])
 def test_generations_equal_the_authors(shared, family):
     folder = shared / "checkpoints" / family
     expected = json.loads((folder / "expected.json").read_text())
     cases = [case for case in expected["generations"] if case.get("even_split_gives_same_output", True)]
+    cases += [case for case in expected.get("other_generations", ()) if "sub_block_size" in case]
     assert cases
     for case in cases:
         size = case["block_size"] or case["gen_length"]
         model = load_model(folder, block_size=size, attention="bidirectional" if family == "a2d_qwen3" else None)
         config = SamplingConfig(
             max_new_tokens=case["gen_length"],
-            steps_per_block=case["steps_per_block"] or case["total_steps"],
+            steps_per_block=None if "sub_block_size" in case else case["steps_per_block"] or case["total_steps"],
+            sub_block_size=case.get("sub_block_size"),
             temperature=0,
             order=case["score"],
             threshold=case["threshold"],

@@ -54,9 +54,8 @@ def served(request, tmp_path_factory):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         backbone = AutoModelForCausalLM.from_config(config)
-    save_model(
-        DiffusionLM(backbone, plain.tokenizer, plain.spec.model_copy(update={"logit_shift": shift})), folder / "model"
-    )
+    spec = plain.spec.model_copy(update={"logit_shift": shift, "first_token_from_prefix": kind == "qwen2"})
+    save_model(DiffusionLM(backbone, plain.tokenizer, spec), folder / "model")
     export_model(str(folder / "model"), folder / "served", vllm=True)
     command = [
         *COMMAND,

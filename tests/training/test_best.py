@@ -1,5 +1,7 @@
 """The best checkpoint, early stopping, and a user's reward as the verdict."""
 
+import shutil
+
 import pytest
 import torch
 from transformers import EarlyStoppingCallback, TrainerCallback
@@ -44,7 +46,9 @@ def test_the_best_checkpoint_outlives_the_limit_a_resume_and_a_move(tmp_path):
     with pytest.raises(MemoryError):
         trainer(tmp_path / "before", Crash(4), **settings).train()
     assert saved(tmp_path / "before") == [2, 4]
-    run = (tmp_path / "before").rename(tmp_path / "run")
+    run = shutil.copytree(tmp_path / "before", tmp_path / "run")  # which makes the link a folder
+    with pytest.raises(UserError, match="keeps a best checkpoint"):
+        trainer(run, metric_for_best_model=None).train(resume_from_checkpoint=True)
     resumed = trainer(run, **settings)
     resumed.train(resume_from_checkpoint=True)
     state = resumed.state

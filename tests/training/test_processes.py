@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from documented import write_examples
+from layouts import write_diffusion_gemma
 from rl_dlm import load_model
 from rl_dlm.errors import UserError
 from rl_dlm.training.launch import LAUNCH_FOLDER
@@ -61,6 +62,8 @@ def assert_gone(processes):
 
 ZERO3, ACCUMULATED = "training.deepspeed={zero3}", "training.gradient_accumulation_steps=2"
 BEST = ["training.eval_steps=1", "training.metric_for_best_model=rows", "training.load_best_model_at_end=true"]
+UNIFORM = ["model={gemma}", "sampling={{max_new_tokens: 8, uniform: {{max_denoising_steps: 2}}}}", "data.chat=false"]
+UNIFORM += ["rewards=[{workshop}/rewards.py:ids]", "training.max_steps=2"]
 CHECKPOINTED, SHARDED = "training.activation_checkpointing=true", "training.gather_for_rollouts=false"
 # The verb, the settings of both runs, and those of the run on two processes.
 UNDER_ZERO = {
@@ -74,6 +77,8 @@ UNDER_ZERO = {
     "zero3-cached": ("train", [*BIDIRECTIONAL, *CACHED], [ZERO3, SHARDED]),
     "zero3-sft": ("sft", ["objective=multi_tf"], [ZERO3, ACCUMULATED]),
     "zero3-dsl": ("sft", [BIDIRECTIONAL[0], "objective=dsl", IDLE_RANK], [ZERO3]),
+    "zero3-uniform": ("train", [*UNIFORM, "estimator=trajectory", IDLE_RANK], [ZERO3]),
+    "zero2-denoising": ("sft", [*UNIFORM, "lora=null", IDLE_RANK], ["training.deepspeed=zero2"]),
     "zero3-vrpo": ("sft", ["objective=vrpo", "lora=null", *PAIRS], [ZERO3]),
 }
 
@@ -98,8 +103,9 @@ def test_two_processes_under_zero_give_the_weights_of_one(workshop, tmp_path, ze
     """The runs share a pair of processes, since starting those takes longer than any of them."""
 
     def filled(texts):
-        return [STEADY, *(text.format(workshop=workshop, zero3=zero3) for text in texts)]
+        return [STEADY, *(text.format(workshop=workshop, zero3=zero3, gemma=tmp_path / "gemma") for text in texts)]
 
+    write_diffusion_gemma(tmp_path / "gemma")
     recipe = workshop / "recipe.yaml"
     runs = (
         [recipe, f"training.output_dir={tmp_path / name}", *filled(a + b)] for name, (_, a, b) in UNDER_ZERO.items()

@@ -4,12 +4,15 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rl_dlm.estimators.packing.base import Cost, states_at
 from rl_dlm.estimators.packing.row import CONTEXT, TILE_QUERIES, Row
-from rl_dlm.estimators.plan import Plan, View
+from rl_dlm.estimators.plan import Plan, Response, View
+from rl_dlm.models.attention import ByWindow, Tiled
 from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.transfers import upload
 
 
 def shared_length(plan: Plan) -> int:
@@ -22,12 +25,21 @@ def prompt_key(plan: Plan) -> tuple[bytes, int]:
     return response.tokens[: shared_length(plan)].tobytes(), response.first_block_start % response.block_size
 
 
+def _as_sampled(response: Response, view: View) -> np.ndarray:
+    """Returns a view's ids. A first token that is drawn in a step of its own is there before any other is predicted."""
+    if not response.spec.first_token_from_prefix or view.start < response.prompt_length:
+        return view.ids
+    return np.concatenate([response.tokens[view.start : view.start + 1], view.ids[1:]])
+
+
 class PackedRow(Row):
     """A row that holds each prompt once, then each completion's clean blocks and views, with repeated position ids."""
 
     def __init__(self) -> None:
         super().__init__()
         self.prompts: dict[tuple[bytes, int], np.ndarray] = {}
+        self.views: list[tuple[Response, View, np.ndarray]] = []
+        """Each with its places in the row."""
 
     def add(self, plan: Plan) -> list[np.ndarray]:
         """Appends a plan. Returns, for each view, where in the row its scored tokens are predicted."""
@@ -44,28 +56,45 @@ class PackedRow(Row):
             if view.start > len(clean):
                 added = self.append(response.tokens[len(clean) : view.start], len(clean), False, border)
                 clean = np.concatenate([clean, added])
-            noisy.append(self.append(view.ids, view.start, True, border))
-            offsets = view.scored - view.start
-            if response.spec.logit_shift:
-                # The window's first token is read from the clean position before it.
-                sources[index] = np.concatenate([[clean[view.start - 1] if view.start else 0], noisy[-1]])[offsets]
-            else:
-                sources[index] = noisy[-1][offsets]
+            noisy.append(self.append(_as_sampled(response, view), view.start, True, border))
+            self.views.append((response, view, noisy[-1]))
+            sources[index] = self.sources(response, view, clean, noisy[-1])
             if self.length - tile_start >= TILE_QUERIES or count == len(plan.views):
                 self.tiles.append((np.arange(tile_start, self.length), np.concatenate([clean, *noisy])))
                 tile_start, noisy = self.length, []
         return [sources[index] for index in range(len(plan.views))]
 
+    def sources(self, response: Response, view: View, clean: np.ndarray, noisy: np.ndarray) -> np.ndarray:
+        """Finds where a view's scored tokens are predicted, among the places of the clean text and of the view."""
+        spec, offsets = response.spec, view.scored - view.start
+        # A shifted first token is read from the clean position before the window.
+        shifted = spec.logit_shift | (spec.first_token_from_prefix & (offsets == 0))
+        return np.concatenate([[clean[view.start - 1] if view.start else 0], noisy])[offsets + 1 - shifted]
+
+    def signal(self, like: Tensor) -> Tensor | None:
+        """Returns what a self-conditioned model's views are conditioned on, as [length, width]."""
+        return None
+
     def run(self, model: DiffusionLM, block_size: int, needed: Tensor) -> Tensor:
         position, start, view, border = self.by_place()
-        block_end = position + 1 + (border - position - 1) % block_size
-        clean_end = np.where(view == CONTEXT, block_end, start)
+        is_clean, block_end = view == CONTEXT, position + 1 + (border - position - 1) % block_size
+        if model.spec.causal_prefix:
+            block_end = np.where(is_clean, position + 1, block_end)
+        clean_end = np.where(is_clean, block_end, start)
+        # A sliding window ends with a clean token itself, and with an open block's first for all of that block.
+        window_end = np.where(is_clean, position, start)
 
-        def sees(query: np.ndarray, key: np.ndarray) -> np.ndarray:
+        def sees(window: int | None, query: np.ndarray, key: np.ndarray) -> np.ndarray:
             own = (view[key] == view[query]) & (position[key] < block_end[query])
-            return own | ((view[key] == CONTEXT) & (position[key] < clean_end[query]))
+            visible = own | (is_clean[key] & (position[key] < clean_end[query]))
+            return visible & (position[key] > window_end[query] - window) if window else visible
 
-        return self.states(model, position, sees, needed)
+        inputs = self.embedded(model)
+        if model.is_self_conditioned:
+            opened = model.open_block_inputs(inputs, self.signal(inputs))
+            inputs = torch.where(upload(is_clean, model.device)[:, None], inputs, opened)
+        attend = ByWindow(model.windows, lambda window: Tiled(self.tiles, partial(sees, window), model.device))
+        return model.packed_states(inputs, upload(position, model.device).long(), attend, needed)
 
 
 class BlockCausalPacking:

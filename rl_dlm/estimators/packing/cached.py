@@ -15,7 +15,9 @@ from torch import Tensor
 from rl_dlm.estimators.packing.base import Cost, states_at
 from rl_dlm.estimators.packing.row import CONTEXT, TILE_QUERIES, Row
 from rl_dlm.estimators.plan import Plan, Response, View
+from rl_dlm.models.attention import Tiled
 from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.transfers import upload
 from rl_dlm.rollout.config import check_cache
 
 
@@ -53,7 +55,8 @@ class CachedRow(Row):
     def add_block(self, response: Response, views: Sequence[View]) -> list[np.ndarray]:
         """Appends the views of one block. Returns, for each, where in the row its scored tokens are predicted."""
         start, window = views[0].start, _window(response, views[0].start)
-        canvas = np.where(np.arange(response.canvas_end) < start, response.canvas, response.spec.mask_id)
+        canvas = response.canvas.copy()
+        canvas[start:] = response.spec.mask_id
         refresh = self._refresh_pass(canvas, _first_block_key(response) if start == response.prompt_length else None)
         sources, tile_start = [], self.length
         for count, view in enumerate(views, 1):
@@ -76,7 +79,8 @@ class CachedRow(Row):
         def sees(query: np.ndarray, key: np.ndarray) -> np.ndarray:
             return (view[key] == view[query]) | (view[key] == CONTEXT)
 
-        return self.states(model, position, sees, needed)
+        attend = Tiled(self.tiles, sees, model.device)
+        return model.packed_states(self.embedded(model), upload(position, model.device).long(), attend, needed)
 
 
 def _by_block(plan: Plan) -> Iterator[list[View]]:

@@ -1,11 +1,8 @@
 """One row that holds many segments of text, with repeated position ids. Attention keeps them apart."""
 
-from collections.abc import Callable
-
 import numpy as np
 from torch import Tensor
 
-from rl_dlm.models.attention import Tiled
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.transfers import upload
 
@@ -35,13 +32,5 @@ class Row:
         position = start + np.arange(self.length) - np.repeat(lengths.cumsum() - lengths, lengths)
         return position.astype(np.int32), start, view, border
 
-    def states(
-        self,
-        model: DiffusionLM,
-        position: np.ndarray,
-        sees: Callable[[np.ndarray, np.ndarray], np.ndarray],
-        needed: Tensor,
-    ) -> Tensor:
-        """Runs the body, and returns [length, width] states. `sees` is as for `Tiled`."""
-        ids, positions = (upload(each, model.device).long() for each in (np.concatenate(self.ids), position))
-        return model.packed_states(model.embed(ids), positions, Tiled(self.tiles, sees, model.device), needed)
+    def embedded(self, model: DiffusionLM) -> Tensor:
+        return model.embed(upload(np.concatenate(self.ids), model.device).long())

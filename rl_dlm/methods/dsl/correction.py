@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ def ordinary_ids(model: DiffusionLM) -> np.ndarray:
     """Returns the ids that a text can hold: all but the special tokens."""
     tokenizer = model.tokenizer
     added = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
-    special = [*added, *tokenizer.all_special_ids, model.spec.mask_id, *model.spec.stop_ids]
+    special: list[Any] = [*added, *tokenizer.all_special_ids, model.spec.mask_id, *model.spec.stop_ids]
     return np.setdiff1d(np.arange(min(len(tokenizer), model.backbone.config.vocab_size)), special)
 
 

@@ -17,7 +17,7 @@ from rl_dlm.rollout.batch import GIVEN, MASKED, DecodeBatch
 from rl_dlm.rollout.block_sampler import BlockSampler
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.rollout.sampler import Request
-from rl_dlm.rollout.step import Window, blind_priority, draw_at, must_go_first
+from rl_dlm.rollout.step import Window, blind_priority, draw_at, first_alone, must_go_first
 from rl_dlm.rollout.unmasking import BLIND_ORDERS, Draw, highest, with_threshold
 
 # In editing mode, a block that keeps changing is final this many passes after its last mask went.
@@ -27,8 +27,8 @@ EDITING_PASSES = 16
 class MultiBlockSampler(BlockSampler):
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.spec.block_causal:
-            raise UserError("sampling.multi_block needs a block-causal model, and this one is bidirectional.")
+        if self.spec.attention != "block_causal":
+            raise UserError(f"sampling.multi_block needs a block-causal model, and this one is {self.spec.attention}.")
         self.buffer = cast(MultiBlockConfig, self.config.method)
 
     @property
@@ -102,7 +102,7 @@ class MultiBlockSampler(BlockSampler):
         )
         if config.threshold is not None:
             chosen = with_threshold(chosen, (masked & (drawn.confidence > config.threshold) | forced).view(blocks))
-        return chosen.view_as(masked)
+        return first_alone(self.model, forced, chosen.view_as(masked))
 
     def _mark(self, batch: DecodeBatch, figures: np.ndarray) -> None:
         """Settles the leading blocks that are ready, from six [rows, slots] figures of the pass."""

@@ -10,6 +10,7 @@ from peft.utils import ModulesToSaveWrapper
 from transformers import PreTrainedModel
 
 from rl_dlm.errors import UserError
+from rl_dlm.models.checkpoints.backbone import GEMMA_TEXT
 from rl_dlm.models.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from rl_dlm.models.checkpoints.stored import open_tensors
 from rl_dlm.models.checkpoints.weights import check_tensors, gathered
@@ -54,7 +55,12 @@ def merge_adapter(backbone: PreTrainedModel, folder: Path) -> PreTrainedModel:
 
     Warns if bfloat16 is too coarse for the update.
     """
-    config = read_lora_config(folder)
+    config, stored = read_lora_config(folder), open_tensors([folder / ADAPTER_WEIGHTS])
+    if backbone.config.model_type == GEMMA_TEXT and any(".encoder." in name or ".decoder." in name for name in stored):
+        raise UserError(
+            f"{folder} adapts DiffusionGemma's encoder and decoder apart. They share their tensors, so it cannot be "
+            "merged. Run it unmerged with peft, or train an adapter here, which serves both."
+        )
     config.inference_mode = False
     with torch.random.fork_rng(devices=[]):  # Initial values that are overwritten must not move the caller's seed.
         model = wrap(backbone, config)

@@ -2,18 +2,20 @@
 
 from pathlib import Path
 
+import transformers
 from transformers import PreTrainedTokenizerBase
 
 from rl_dlm.errors import UserError
-from rl_dlm.models.checkpoints.families import MASKED_TYPES, Config, Family
+from rl_dlm.models.checkpoints.families import MASKED_TYPES, Config, Family, named_classes
 from rl_dlm.models.checkpoints.files import read_json
 from rl_dlm.models.checkpoints.tokenizer import declared_ids
 from rl_dlm.models.config import ModelConfig
-from rl_dlm.models.spec import DiffusionSpec
+from rl_dlm.models.spec import Attention, BlockOrigin, DiffusionSpec
 
 # Chat models end a reply with one of these, which most configs leave out.
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|role_end|>")
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|role_end|>", "<turn|>")
 _TEXT_END = "<|endoftext|>"
+_BLOCK_KEYS = ("block_size", "bd_size", "canvas_length")
 
 
 def _ids(config: Config, key: str) -> list[int]:
@@ -73,8 +75,12 @@ class _Tokens:
         return ids
 
 
-def _special_ids(settings: ModelConfig, saved: DiffusionSpec | None, tokens: _Tokens) -> tuple[int, tuple[int, ...]]:
-    if settings.mask_token is not None:
+def _special_ids(
+    settings: ModelConfig, saved: DiffusionSpec | None, tokens: _Tokens
+) -> tuple[int | None, tuple[int, ...]]:
+    if tokens.family.uniform_noise:
+        mask_id = None
+    elif settings.mask_token is not None:
         mask_id = tokens.named(settings.mask_token, "mask_token")
     else:
         mask_id = saved.mask_id if saved else tokens.mask_id()
@@ -83,6 +89,32 @@ def _special_ids(settings: ModelConfig, saved: DiffusionSpec | None, tokens: _To
     else:
         stop_ids = list(saved.stop_ids) if saved else tokens.stop_ids()
     return mask_id, tuple(dict.fromkeys(stop_ids))
+
+
+def _refuse_unknown_code(settings: ModelConfig, config: Config) -> None:
+    """Refuses to guess what a stock model type does, if the config says that other code runs it."""
+    if settings.attention is not None and settings.logit_shift is not None:
+        return
+    classes = named_classes(config)
+    unknown = classes if config.get("auto_map") else {name for name in classes if not hasattr(transformers, name)}
+    if unknown:
+        raise UserError(
+            f"{settings.name} names modelling code that rl-dlm does not know ({', '.join(sorted(unknown))}), and would "
+            f"run as a stock {config['model_type']}. If that is its network, read from its code how it attends and "
+            "whether position i - 1 predicts token i. Then set `attention` and `logit_shift` (model.attention in a "
+            "recipe, and so on)."
+        )
+
+
+def _refuse_misfits(settings: ModelConfig, family: Family, attention: Attention, logit_shift: bool) -> None:
+    if family.uniform_noise and (attention != family.attention or settings.mask_token is not None):
+        raise UserError(
+            f"{family.name} denoises uniform noise, with its own attention. Remove `attention` and `mask_token`."
+        )
+    if attention == "causal_prefix" and logit_shift:
+        raise UserError(
+            "Under causal_prefix attention a block's own tokens are not shifted. Set `logit_shift` to false."
+        )
 
 
 def describe(
@@ -95,6 +127,8 @@ def describe(
     vocab_size: int,
 ) -> DiffusionSpec:
     """Builds and checks the spec. The user's `settings` win over the `saved` spec, which wins over the other files."""
+    if not (saved or family.published or family.architecture):
+        _refuse_unknown_code(settings, config)
     attention = settings.attention or (saved.attention if saved else family.attention)
     if attention is None:
         raise UserError(
@@ -102,17 +136,18 @@ def describe(
             "`attention` (model.attention in a recipe) to block_causal or bidirectional."
         )
     block_size = settings.block_size or (saved.block_size if saved else None)
-    if attention == "block_causal":
+    origin: BlockOrigin = "prompt_end"
+    if attention != "bidirectional":
         if config["model_type"] in MASKED_TYPES:
             raise UserError("A masked LM can only be bidirectional. Remove `attention`, or start from a causal LM.")
-        block_size = block_size or config.get("block_size") or config.get("bd_size") or family.block_size
+        block_size = block_size or next(filter(None, map(config.get, _BLOCK_KEYS)), family.block_size)
         if block_size is None:
             raise UserError("Block-causal attention needs `block_size` (model.block_size in a recipe), such as 4.")
-        origin = settings.block_origin or (saved.block_origin if saved and saved.block_causal else "sequence_start")
+    if attention == "block_causal":
+        inherited = saved.block_origin if saved and saved.attention == attention else "sequence_start"
+        origin = settings.block_origin or inherited
     elif settings.block_origin == "sequence_start":
-        raise UserError("A bidirectional model's blocks start at the prompt's end. Remove `block_origin`.")
-    else:
-        origin = "prompt_end"
+        raise UserError(f"A {attention} model's blocks start at the prompt's end. Remove `block_origin`.")
 
     if tokenizer is not None:
         mask_id, stop_ids = _special_ids(settings, saved, _Tokens(folder, config, family, tokenizer))
@@ -120,18 +155,27 @@ def describe(
         mask_id, stop_ids = saved.mask_id, saved.stop_ids
     else:
         raise UserError(f"{settings.name} has no tokenizer, so `mask_token` and `stop_tokens` cannot be set.")
-    for key, ids in (("mask_token", (mask_id,)), ("stop_tokens", stop_ids)):
+    for key, ids in (("mask_token", (mask_id or 0,)), ("stop_tokens", stop_ids)):
         if max(ids) >= vocab_size:
             raise UserError(f"Token id {max(ids)} is past the model's {vocab_size} embeddings. Set another `{key}`.")
     if mask_id in stop_ids:
         raise UserError(f"The mask token (id {mask_id}) also ends a reply. Set another `mask_token`.")
 
     default_shift = saved.logit_shift if saved else family.logit_shift
+    logit_shift = default_shift if settings.logit_shift is None else settings.logit_shift
+    _refuse_misfits(settings, family, attention, logit_shift)
+    if attention == "causal_prefix":
+        from_prefix = not family.uniform_noise
+    else:
+        habit = family.first_token_from_prefix or bool(saved and saved.first_token_from_prefix)
+        from_prefix = habit and logit_shift and attention == "block_causal"
     return DiffusionSpec(
         attention=attention,
         block_size=block_size,
         block_origin=origin,
-        logit_shift=default_shift if settings.logit_shift is None else settings.logit_shift,
+        logit_shift=logit_shift,
         mask_id=mask_id,
         stop_ids=stop_ids,
+        first_token_from_prefix=from_prefix,
+        noise_tokens=vocab_size if family.uniform_noise else None,
     )

@@ -6,10 +6,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from safetensors.torch import load
+
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.extra_weights import write_extra_weights
 from rl_dlm.models.checkpoints.families import find_family
-from rl_dlm.models.checkpoints.files import locate, read_json
+from rl_dlm.models.checkpoints.files import UNUSED_WEIGHTS, locate, read_json
 from rl_dlm.models.checkpoints.for_vllm import mark_for_vllm, require_servable
 from rl_dlm.models.checkpoints.layout import to_authors
 from rl_dlm.models.checkpoints.load import load_model
@@ -33,19 +35,23 @@ def _default_dtype(name: str) -> str:
 
 
 def _write_as_authors(model: DiffusionLM, folder: Path) -> None:
-    backbone, files = model.backbone, model.source.authors_files
-    config = json.loads(files["config.json"])
+    backbone, files = model.backbone, dict(model.source.authors_files)
+    family = find_family(config := json.loads(files["config.json"]))
     dtype = backbone.get_input_embeddings().weight.dtype
-    parameters = dict(backbone.named_parameters())  # Buffers, which are routers' biases, stay in float32.
-    tensors = {
-        name: tensor.to(dtype) if name in parameters else tensor
-        for name, tensor in untied(backbone.state_dict(), backbone).items()
-    }
+    parameters = dict(backbone.named_parameters())  # Buffers, such as routers' biases, keep their dtype.
+    stock = untied(backbone.state_dict(), backbone)
+    tensors = to_authors({name: t.to(dtype) if name in parameters else t for name, t in stock.items()}, family, config)
+    if family.second_copy:
+        second, first = family.second_copy
+        buffers = to_authors({name: t for name, t in stock.items() if name not in parameters}, family, config)
+        tensors |= {second + name.removeprefix(first): buffer.clone() for name, buffer in buffers.items()}
+    if UNUSED_WEIGHTS in files:
+        tensors |= load(files.pop(UNUSED_WEIGHTS))
     # Their tokenizer files too: the transformers releases that run their code cannot read the ones saved here.
     write_files(files, folder)
     if isinstance(template := getattr(model.tokenizer, "chat_template", None), str):
         (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
-    write_shards(to_authors(tensors, find_family(config), config), folder)
+    write_shards(tensors, folder)
     record_of(model).write(folder)
     if model.extra_weights is not None:
         write_extra_weights(model.extra_weights, folder, {})
@@ -56,7 +62,7 @@ def _mark_for_transformers(model: DiffusionLM, folder: Path) -> None:
     spec, config = model.spec, read_json(folder / "config.json")
     config["mask_token_id"] = spec.mask_id
     if spec.block_causal:
-        logger.warning("transformers has no block-causal attention: give its class a 4D mask, or use load_model.")
+        logger.warning("transformers has no %s attention: give its class a 4D mask, or use load_model.", spec.attention)
     elif not model.is_encoder:
         config["is_causal"] = False
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
@@ -78,6 +84,7 @@ def export_model(
     model = load_model(name, dtype=dtype, device="cpu", load_in_4bit=False, **settings)
     if vllm:
         require_servable(model)
+    stock = stock and model.spec.mask_id is not None  # transformers' own class reads DiffusionGemma's published layout
     authors_config = None if stock or vllm else model.source.authors_files.get("config.json")
     try:
         output_dir.mkdir(parents=True, exist_ok=True)

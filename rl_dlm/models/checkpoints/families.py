@@ -10,7 +10,19 @@ from rl_dlm.models.spec import Attention
 Config = Mapping[str, Any]
 
 # Types whose `base_model` and output head are the whole model, and whose attention is plain.
-CAUSAL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "glm4_moe", "smollm3", "olmo2", "gpt2")
+CAUSAL_TYPES = (
+    "llama",
+    "mistral",
+    "ministral3",
+    "qwen2",
+    "qwen3",
+    "qwen2_moe",
+    "qwen3_moe",
+    "glm4_moe",
+    "smollm3",
+    "olmo2",
+    "gpt2",
+)
 MASKED_TYPES = ("modernbert", "bert", "roberta", "xlm-roberta")
 
 
@@ -26,15 +38,26 @@ class Family:
     """The attention pattern, or None if the files do not state it."""
     marker: str = "model_type"
     """A config key that tells this family from a later entry of the same model type."""
+    architecture: str | None = None
+    """The same for a class, which the config names in `architectures` or `auto_map`."""
     block_size: int | None = None
     """The published block size, for block-causal attention."""
     logit_shift: bool = False
+    first_token_from_prefix: bool = False
     mask_token: str | None = None
     """The mask token's text, for files that declare none."""
+    uniform_noise: bool = False
+    """Whether it denoises random tokens, and so has no mask token."""
     renames: tuple[tuple[str, str], ...] = ()
     """Pairs of the authors' and the stock name. Each matches whole dotted components; `^` anchors it at the start."""
     fused_qkv: str | None = None
     """The module that holds the rows of q_proj, k_proj and v_proj in one matrix."""
+    stacked_experts: bool = False
+    """Whether the files hold a layer's experts in two tensors, as the stock class does."""
+    second_copy: tuple[str, str] | None = None
+    """The prefix of a second copy of the network, and that of the first. The files hold only its buffers."""
+    unused: str | None = None
+    """The prefix of tensors that are not loaded, and that an export gets back unchanged."""
     published: bool = True
     """False for a stock checkpoint, which has no layout of its own."""
 
@@ -141,6 +164,41 @@ def _llada2(config: Config) -> Config:
     }
 
 
+def _nemotron(config: Config) -> Config:
+    _require(config, dlm_paradigm=("bidirectional", "block_diff", None), sliding_window=(None,), vision_config=(None,))
+    _require(config, attention_bias=_OFF, mlp_bias=_OFF)
+    return {**config, "model_type": "ministral3", "sliding_window": None}
+
+
+def _rnd1(config: Config) -> Config:
+    """The authors' class overwrites every key with Qwen3-30B-A3B's, so their file may lack some, or hold wrong ones."""
+    sizes = {
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "max_position_embeddings": 40960,
+    }
+    given = {key: config[key] for key in (*sizes, "eos_token_id", "pad_token_id") if config.get(key) is not None}
+    return sizes | given | {"model_type": "qwen3_moe", "norm_topk_prob": True, "rope_theta": 1e6, "rms_norm_eps": 1e-6}
+
+
+def _diffusion_gemma(config: Config) -> Config:
+    text = {"model_type": config["model_type"], **config["text_config"]}
+    _require(text, use_bidirectional_attention=("vision", None))
+    fixed = {"enable_moe_block": True, "attention_k_eq_v": True, "final_logit_softcapping": 30.0}
+    absent = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+    return fixed | text | absent | {"model_type": "gemma4_text"}
+
+
+_GEMMA: dict[str, Any] = {"attention": "causal_prefix", "block_size": 256, "uniform_noise": True}
+
 # fmt: off
 FAMILIES = (
     Family("LLaDA-MoE", ("llada", "lladamoe"), _llada_moe, "bidirectional", marker="num_experts",
@@ -171,8 +229,19 @@ FAMILIES = (
     )),
     Family("Dream", ("Dream",), _same_as("qwen2"), "bidirectional", logit_shift=True, mask_token="<|mask|>"),
     Family("SDAR", ("sdar",), _same_as("qwen3"), "block_causal", block_size=4, mask_token="<|MASK|>"),
+    Family("SDAR-MoE", ("sdar_moe",), _same_as("qwen3_moe"), "block_causal", block_size=4, mask_token="<|MASK|>"),
     Family("Fast-dLLM v2", ("Fast_dLLM_Qwen",), _same_as("qwen2"), "block_causal", block_size=32, logit_shift=True,
-           mask_token="|<MASK>|"),
+           first_token_from_prefix=True, mask_token="|<MASK>|"),
+    Family("Stable-DiffCoder", ("llama",), dict, "block_causal", architecture="StableDiffcoderForCausalLM",
+           block_size=4, mask_token="<[MASK_TOKEN]>"),
+    Family("RND1", ("rnd1",), _rnd1, "bidirectional", logit_shift=True),
+    Family("Nemotron-Labs-Diffusion", ("nemotron_labs_diffusion",), _nemotron, "causal_prefix", block_size=32,
+           renames=(("^encoder", "^model"), ("^diffusion_head", "^lm_head"))),
+    Family("DiffusionGemma", ("diffusion_gemma",), _diffusion_gemma, **_GEMMA, renames=(("^model.decoder", "^model"),),
+           stacked_experts=True, second_copy=("model.encoder.language_model.", "model.decoder."),
+           unused="model.encoder."),
+    Family("DiffusionGemma's text network", ("gemma4_text",), dict, **_GEMMA, architecture="DiffusionGemmaText",
+           published=False),
     Family("a2d Qwen3", ("a2d-qwen3",), _same_as("qwen3"), None, block_size=32, mask_token="<|mask|>"),
     Family("a2d Qwen2", ("a2d-qwen2",), _same_as("qwen2"), None, block_size=32, mask_token="<|mask|>"),
     Family("a2d Llama", ("a2d-llama",), _same_as("llama"), None, block_size=32, mask_token="<|mask|>"),
@@ -182,16 +251,19 @@ FAMILIES = (
 # fmt: on
 
 
+def named_classes(config: Config) -> set[str]:
+    """Lists the model classes that a config names, in `architectures` and `auto_map`."""
+    remote = (str(name).rpartition(".")[2] for key, name in (config.get("auto_map") or {}).items() if "Model" in key)
+    return {*map(str, config.get("architectures") or ()), *remote}
+
+
 def find_family(config: Config) -> Family:
     """Returns the family that a config.json belongs to, or raises an error that lists the supported model types."""
     model_type = config.get("model_type")
-    if str(model_type).startswith("diffusion_gemma"):
-        raise UserError(
-            "DiffusionGemma is not supported: it denoises uniform noise and has no mask token, so masked-diffusion "
-            "likelihood estimators do not apply to it."
-        )
     for family in FAMILIES:
-        if model_type in family.model_types and family.marker in config:
+        is_named = family.architecture is None or family.architecture in named_classes(config)
+        if model_type in family.model_types and family.marker in config and is_named:
             return family
-    known = ", ".join(dict.fromkeys(name for family in FAMILIES for name in family.model_types))
+    types = (name for family in FAMILIES if family.architecture is None for name in family.model_types)
+    known = ", ".join(dict.fromkeys(types))
     raise UserError(f"config.json has model_type {model_type!r}, which cannot be loaded. These can: {known}.")

@@ -15,6 +15,7 @@ from rl_dlm.errors import UserError
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+UNUSED_WEIGHTS = "unused.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # Configs, the tokenizer, the licence, and the authors' code, which is copied to an export and never run.
@@ -27,6 +28,7 @@ SMALL_FILES = (
     "*.jinja",
     "*.py",
     "LICENSE*",
+    UNUSED_WEIGHTS,
 )
 
 

@@ -19,6 +19,8 @@ def require_servable(model: DiffusionLM) -> None:
     spec, backbone = model.spec, model.backbone
     if not spec.block_causal:
         reason = "a bidirectional model computes its whole canvas again at each step, so it has no cache to serve"
+    elif spec.causal_prefix:
+        reason = "our plugin has no causal_prefix attention"
     elif backbone.config.model_type not in VLLM_ARCHITECTURES:
         reason = (
             f"it serves the dense classes {', '.join(VLLM_ARCHITECTURES)}, and this is {backbone.config.model_type}"

@@ -50,7 +50,7 @@ def split_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def to_authors(tensors: Mapping[str, Tensor], family: Family, config: Mapping[str, Any]) -> dict[str, Tensor]:
     """Converts a stock state dict to the layout that the authors' code builds from `config`."""
-    tensors = split_experts(tensors)
+    tensors = dict(tensors) if family.stacked_experts else split_experts(tensors)
     if config.get("num_shared_experts") is None:  # The stock class then has a shared expert of width 0.
         tensors = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
     if family.fused_qkv:

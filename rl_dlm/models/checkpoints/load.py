@@ -28,7 +28,7 @@ from rl_dlm.models.checkpoints.source import (
 )
 from rl_dlm.models.checkpoints.stored import files_fingerprint
 from rl_dlm.models.checkpoints.tokenizer import has_tokenizer, load_tokenizer
-from rl_dlm.models.checkpoints.weights import load_backbone
+from rl_dlm.models.checkpoints.weights import load_backbone, unused_tensors
 from rl_dlm.models.config import TINY, ModelConfig
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.fingerprint import fingerprint
@@ -154,6 +154,7 @@ def find_files(settings: ModelConfig, check_base: bool = True) -> ModelFiles:
 def source_of(found: ModelFiles, backbone: PreTrainedModel) -> Source:
     """Records that the backbone has the weights of these files."""
     full, name = found.full, found.full.hub_id or str(found.full.folder)
+    authors = full if found.family.published else Checkpoint(full.folder / AUTHORS_FOLDER)
     return Source(
         base=Base(name=name, commit=full.commit, fingerprint=files_fingerprint(full.weight_files())),
         merged_adapters=tuple(
@@ -161,7 +162,7 @@ def source_of(found: ModelFiles, backbone: PreTrainedModel) -> Source:
             for adapter in found.adapters
         ),
         in_authors_layout=found.family.published,
-        authors_files=(full if found.family.published else Checkpoint(full.folder / AUTHORS_FOLDER)).small_files(),
+        authors_files=authors.small_files() | unused_tensors(full.weight_files(), found.family),
         loaded_fingerprint=fingerprint(backbone.parameters()),
     )
 

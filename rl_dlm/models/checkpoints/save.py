@@ -7,6 +7,7 @@ from pathlib import Path
 
 import peft
 import torch
+import transformers
 from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -114,8 +115,9 @@ def _save_adapter(model: DiffusionLM, folder: Path, tensors: Mapping[str, Tensor
     config |= {"base_model_name_or_path": base.name, "revision": base.commit, "inference_mode": True}
     # peft's Auto classes need this, and so they refuse an adapter that they would put on the wrong weights.
     stock_class = type(model.backbone.get_base_model()).__name__
+    is_stock = source.is_stock and hasattr(transformers, stock_class)
     mapping = {"base_model_class": stock_class, "parent_library": "transformers"}
-    config["auto_mapping"] = mapping if source.is_stock and not source.merged_adapters else None
+    config["auto_mapping"] = mapping if is_stock and not source.merged_adapters else None
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True, default=sorted), encoding="utf-8")
 
     for index, files in enumerate(source.merged_adapters):
@@ -126,7 +128,7 @@ def _save_adapter(model: DiffusionLM, folder: Path, tensors: Mapping[str, Tensor
         "load_in_4bit": _in_4bit(model),
     }
     _write_tokenizer_and_record(model, folder, record_of(model).model_copy(update=lineage))
-    write_card(folder, model, base, stock_class)
+    write_card(folder, model, base, stock_class if is_stock else None)
 
 
 def _write_tokenizer_and_record(model: DiffusionLM, folder: Path, record: Record) -> None:

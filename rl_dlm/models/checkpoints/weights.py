@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save
 from torch import Tensor
 from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
@@ -17,7 +18,7 @@ from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.backbone import skeleton
 from rl_dlm.models.checkpoints.extra_weights import PUBLISHED_PREFIXES
 from rl_dlm.models.checkpoints.families import Family
-from rl_dlm.models.checkpoints.files import no_progress_bars
+from rl_dlm.models.checkpoints.files import UNUSED_WEIGHTS, no_progress_bars
 from rl_dlm.models.checkpoints.layout import split_experts, stock_names
 from rl_dlm.models.checkpoints.stored import StoredExperts, open_tensors
 
@@ -61,6 +62,28 @@ def check_tensors(
         raise UserError("\n".join([f"The tensors in {where} do not fit the model:", *lines, advice]))
 
 
+def _check_second_copy(stored: Mapping[str, Any], family: Family) -> None:
+    if family.second_copy is None:
+        return
+    second, first = family.second_copy
+    for name in (name for name in stored if name.startswith(second)):
+        original = first + name.removeprefix(second)
+        if original not in stored or not torch.equal(stored[name][...], stored[original][...]):
+            raise UserError(
+                f"{name} differs from {original}, but here one network serves as both. Use a tied checkpoint."
+            )
+
+
+def unused_tensors(files: Sequence[Path], family: Family) -> dict[str, bytes]:
+    """Returns the tensors that are not loaded, as a file that is kept with the authors' others for an export."""
+    if family.unused is None:
+        return {}
+    copies = family.second_copy[:1] if family.second_copy else ()
+    stored = open_tensors(files).items()
+    kept = {name: t[...] for name, t in stored if name.startswith(family.unused) and not name.startswith(copies)}
+    return {UNUSED_WEIGHTS: save(kept)}
+
+
 def stock_tensors(
     files: Sequence[Path], family: Family, model: PreTrainedModel, *, mapped: bool = False
 ) -> dict[str, Any]:
@@ -70,8 +93,10 @@ def stock_tensors(
     """
     expected = model.state_dict()
     tensors: dict[str, Any] = {}
-    for stored_name, tensor in open_tensors(files, mapped=mapped).items():
-        if stored_name.startswith(PUBLISHED_PREFIXES):
+    stored = open_tensors(files, mapped=mapped)
+    _check_second_copy(stored, family)
+    for stored_name, tensor in stored.items():
+        if stored_name.startswith((*PUBLISHED_PREFIXES, *filter(None, [family.unused]))):
             continue
         for name, rows in stock_names(stored_name, family, model.config).items():
             name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")

@@ -119,7 +119,8 @@ class MemoryEstimate:
         sampler = make_sampler(self.policy, sampling)
         # The widest pass is among the first two, or with a cache the one that opens the second block.
         has_cache = self.policy.spec.block_causal or sampling.cache != "exact"
-        passes = iter(range(2 + has_cache * (sampling.steps_per_block or sampler.block_size)))
+        to_next_block = 1 if self.policy.spec.mask_id is None else sampling.steps_per_block or sampler.block_size
+        passes = iter(range(2 + has_cache * to_next_block))
 
         def count_pass(*_: Any) -> None:
             if next(passes, None) is None:

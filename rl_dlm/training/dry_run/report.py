@@ -19,6 +19,7 @@ from rl_dlm.methods.sections import MODEL_KEYS
 from rl_dlm.models.checkpoints.weightless import Unavailable, Weightless
 from rl_dlm.recipe import Recipe
 from rl_dlm.rewards.grader import Grader
+from rl_dlm.rollout.config import sampling_for
 from rl_dlm.terminal import printable
 from rl_dlm.training.dry_run.memory import MemoryEstimate
 from rl_dlm.training.dry_run.meta_device import LiveBytes
@@ -109,7 +110,7 @@ def _rough(recipe: Recipe, parts: Parts) -> list[str]:
     """Names what is sized as something else."""
     notes = []
     samplings = (recipe.sampling, recipe.eval.sampling_over(recipe.sampling)) if parts.setup.worker else ()
-    if any(sampling.method for sampling in samplings):
+    if any(sampling_for(parts.setup.backend.policy.spec, sampling).method for sampling in samplings):
         notes.append("A method's sampler: its FLOPs, and the scoring of its rollouts, count as the block sampler's.")
     if any(sampling.engine == "vllm" for sampling in samplings):
         notes.append("The vLLM server: it was not contacted, and its memory and FLOPs are left out.")

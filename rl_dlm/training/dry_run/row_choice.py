@@ -58,4 +58,4 @@ def longest_rollout(sampler: Sampler, prompt: list[int]) -> Rollout:
     word = min(set(range(len(sampler.spec.stop_ids) + 2)) - {sampler.spec.mask_id, *sampler.spec.stop_ids})
     ids = [word] * (canvas_end - len(prompt))
     rollout = Rollout(prompt, ids, "", True, ids, steps[1:], [-1.0] * len(ids), size, len(ids), steps[-1] + 1)
-    return replace(rollout, entropies=[1.0] * len(ids), fallbacks=[True] * len(ids))
+    return sampler.with_largest_record(replace(rollout, entropies=[1.0] * len(ids), fallbacks=[True] * len(ids)))

@@ -84,13 +84,16 @@ def denoise(canvases: Sequence[Canvas], logits: Tensor) -> None:
     chosen = highest(priority.masked_fill(forced, torch.inf), masked, torch.from_numpy(counts).to(logits.device))
     if config.threshold is not None:
         chosen = with_threshold(chosen, masked & (confidence > config.threshold) | forced)
+    alone = forced.any(1, keepdim=True) & spec.first_token_from_prefix  # that step is not one of the block's own
+    chosen = torch.where(alone, forced, chosen)
     for canvas, where, ids, log_probs, entropies in zip(
         canvases, *(t.cpu().numpy() for t in (chosen, token, log_prob, entropy)), strict=True
     ):
         canvas.ids[where], canvas.log_probs[where], canvas.steps[where] = ids[where], log_probs[where], canvas.step
         canvas.entropies[where] = entropies[where]
+        canvas.step += 1
+        canvas.block_step += not (spec.first_token_from_prefix and canvas.masked[0])
         canvas.masked &= ~where
-        canvas.step, canvas.block_step = canvas.step + 1, canvas.block_step + 1
 
 
 class Denoiser:

@@ -1,0 +1,82 @@
+"""The recipe sections of models that denoise uniform noise. Such a model gets them also if its recipe has neither."""
+
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from rl_dlm.methods.method import Method, ObjectiveSection, SamplerSection
+from rl_dlm.methods.uniform import estimators
+
+if TYPE_CHECKING:
+    from rl_dlm.estimators.scorer import Scorer
+    from rl_dlm.objectives.supervised import SupervisedObjective
+    from rl_dlm.rollout.sampler import Sampler
+
+
+class UniformSampling(SamplerSection):
+    """DiffusionGemma's sampler. The keys have transformers' names, and the published model's values."""
+
+    unused_keys = ("steps_per_block", "order", "threshold", "cache")
+    draws_noise = True
+    needs_mask = False
+
+    max_denoising_steps: PositiveInt = 48
+    t_max: PositiveFloat = 0.8
+    """The temperature of a canvas's first step. It falls evenly towards `t_min`."""
+    t_min: PositiveFloat = 0.4
+    entropy_bound: NonNegativeFloat = 0.1
+    """A step accepts positions by rising entropy, while the entropies before one add up to no more than this."""
+    acceptance: Literal["entropy_bound", "random"] = "entropy_bound"
+    """`random` accepts a share of the positions that grows evenly to all, whatever the model says."""
+    confidence_threshold: NonNegativeFloat = 0.005
+    """A canvas ends early once it is stable and its mean entropy is below this. 0 never ends one early."""
+    stability_threshold: NonNegativeInt = 1
+    """It is stable if its likeliest tokens are those of so many steps before."""
+    self_conditioning: bool = True
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.acceptance == "random" and self.entropy_bound != UniformSampling.model_fields["entropy_bound"].default:
+            raise ValueError("acceptance: random has no use for `entropy_bound`: remove it")
+        return self
+
+    def temperature(self, step: int) -> float:
+        """Returns the temperature of a canvas's step, counted from 0."""
+        return self.t_max - (self.t_max - self.t_min) * step / self.max_denoising_steps
+
+    def sampler_class(self) -> "type[Sampler]":
+        from rl_dlm.methods.uniform.sampler import UniformSampler
+
+        return UniformSampler
+
+    def scorer(self, default: "Scorer") -> "Scorer":
+        from rl_dlm.methods.uniform.scorer import UniformScorer
+
+        return UniformScorer(**vars(default))
+
+
+class DenoisingConfig(ObjectiveSection):
+    """The public fine-tuning scripts' loss: the canvases' cross-entropy, plus the clean text's next-token loss."""
+
+    name: Literal["denoising"] = "denoising"
+    needs_mask = False
+
+    self_conditioning_share: float = Field(0.5, ge=0, le=1)
+    """Of the rows, which are conditioned on the model's own first prediction."""
+    next_token_weight: NonNegativeFloat = 1.0
+
+    @property
+    def runs_sharded(self) -> bool:
+        return not self.self_conditioning_share
+
+    def objective_class(self) -> "type[SupervisedObjective]":
+        from rl_dlm.methods.uniform.objectives import DenoisingObjective
+
+        return DenoisingObjective
+
+
+UNIFORM = Method(
+    samplers={"uniform": UniformSampling},
+    objectives=(DenoisingConfig,),
+    estimators_without_mask={"full_block": estimators.denoising_surrogate, "trajectory": estimators.trajectory},
+)
