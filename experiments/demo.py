@@ -1,11 +1,13 @@
-"""The demo over seeds, beside two controls from the same warm start.
+"""The demo over seeds, beside other runs from the same warm start.
 
-One is SFT on the true solutions for as long as the RL run took. The other is RL with its rewards shuffled.
+They are SFT on the true solutions for as long as RL takes, RL with its rewards shuffled, and RL one batch ahead.
 """
 
 import json
 import random
+import time
 from contextlib import redirect_stderr
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from experiments._harness import Experiment, Row, evaluations, over_seeds, start
 from rl_dlm.analysis.runs import read_metrics
 from rl_dlm.demo import run_demo
 from rl_dlm.rewards.grader import Grader
+from rl_dlm.training.from_recipe import Verb
 
 
 def shuffled(completions: list[str], puzzle: list[str], trainer_state: Any, **_: Any) -> list[float | None]:
@@ -28,16 +31,28 @@ def shuffled_rewards(experiment: Experiment, demo: Path, seed: int) -> Path:
     return experiment.train("train", str(demo / "recipe.yaml"), f"shuffled-{seed}", seed, rewards)
 
 
+def _seconds_a_step(experiment: Experiment, verb: Verb, demo: Path, steps: int, *settings: str) -> float:
+    """Times a short run by its share of a core, so that other work on the machine does not count."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    short = [*settings, f"training.max_steps={steps}", "data.max_eval_rows=0", "training.eval_steps=null"]
+    folder = replace(experiment, keep=False).train(verb, str(demo / "recipe.yaml"), f"{demo.name}-pace", 0, *short)
+    return training_seconds(folder) / steps * (time.process_time() - cpu) / (time.perf_counter() - wall)
+
+
 def equal_time_sft(experiment: Experiment, demo: Path, seed: int) -> Path:
-    """Trains the RL run's adapter on its rows. The steps follow from the warm start's pace, so the time is rough."""
-    warm_steps = read_metrics(demo / "warm-start")[-1]["step"]
-    steps = round(warm_steps * training_seconds(demo / "rl") / training_seconds(demo / "warm-start"))
+    """Trains the RL run's adapter on its rows, for as many steps as take the RL run's time."""
     settings = ["objective=null", "estimator=full_block", "training.prompts_per_step=64", "training.eval_steps=null"]
+    ratio = _seconds_a_step(experiment, "train", demo, 20) / _seconds_a_step(experiment, "sft", demo, 60, *settings)
+    steps = round(read_metrics(demo / "rl")[-1]["step"] * ratio)
     settings += [f"training.max_steps={steps}", f"training.save_steps={steps}"]
-    return experiment.train("sft", str(demo / "recipe.yaml"), f"sft-{seed}", seed, *settings)
+    return replace(experiment, keep=False).train("sft", str(demo / "recipe.yaml"), f"sft-{seed}", seed, *settings)
 
 
-CONTROLS = {control.__name__: control for control in (equal_time_sft, shuffled_rewards)}
+def one_batch_ahead(experiment: Experiment, demo: Path, seed: int) -> Path:
+    return experiment.train("train", str(demo / "recipe.yaml"), f"ahead-{seed}", seed, "training.batches_ahead=1")
+
+
+CONTROLS = {control.__name__: control for control in (equal_time_sft, shuffled_rewards, one_batch_ahead)}
 
 
 def one_seed(experiment: Experiment, seed: int, *controls: str) -> Row:
@@ -46,10 +61,11 @@ def one_seed(experiment: Experiment, seed: int, *controls: str) -> Row:
         with (experiment.folder / f"seed-{seed}.txt").open("w") as log, redirect_stderr(log):
             run_demo(folder, seed, overwrite=True)
     summary = json.loads((folder / "summary.json").read_text())
-    result = {"before": summary["before"], "after": summary["after"], "seconds": training_seconds(folder / "rl")}
+    result = {"before": summary["before"], "after": summary["after"]}
     for name in controls:
         control = CONTROLS[name](experiment, folder, seed)
-        result[name] = {"after": evaluations(control)[-1], "seconds": training_seconds(control)}
+        result[name] = {"after": (after := evaluations(control)[-1]), "difference": after - summary["after"]}
+        result[name]["steps"] = read_metrics(control)[-1]["step"]
     return result
 
 

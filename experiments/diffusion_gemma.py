@@ -1,7 +1,7 @@
 """RL on a tiny DiffusionGemma, by the trajectory and by the denoising surrogate.
 
-A model of transformers' own class, with random weights, learns to sort five digits by `sft`, until it is right a third of
-the time on validation rows. Each estimator then continues from there. A second start continues the first.
+A model of transformers' own class, with random weights, learns to sort five digits by `sft`, until it is right a
+third of the time on validation rows. Each estimator then continues from there. A second start continues the first.
 """
 
 from dataclasses import replace

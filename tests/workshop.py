@@ -7,13 +7,16 @@ import pytest
 import yaml
 
 REWARDS = '''
-import multiprocessing, os, signal, time
+import multiprocessing, os, random, signal, time
 
 def digits(completions, **_):
     return [sum(map(int, text)) / 10 for text in completions]
 
 def ids(completion_ids, **_):
     return [sum(each) / 100 for each in completion_ids]
+
+def dice(completions, **_):
+    return [random.random() for _ in completions]
 
 def faulty(completions, trainer_state, step, fault, **_):
     """Misbehaves once `step` updates are done, on the last rank, unless HEALTHY is set."""

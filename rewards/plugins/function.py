@@ -216,7 +216,9 @@ def _describe(error: BaseException) -> str:
         if Path(frame.filename).parent != Path(__file__).parent
     ]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"raised {excerpt(error, 400)}{place}"
+    off_main = "main thread" in str(error).lower() or "threaded environment" in str(error)
+    advice = ". With training.batches_ahead, rewards run on another thread and cannot use signals" * off_main
+    return f"raised {excerpt(error, 400)}{place}{advice}"
 
 
 def _read_rewards(result: Any, count: int) -> list[Outcome]:

@@ -43,13 +43,15 @@ class Sampler:
     @torch.no_grad()
     def sample(self, prompts: Sequence[list[int]], keys: Sequence[Key], samples: int) -> list[Rollout]:
         """Draws `samples` rollouts for each prompt, from the random streams of its key. They are prompt-major."""
-        requests = [
+        with self.model.without_dropout(), self.model.without_checkpointing():
+            return self.decode(self.requests(prompts, keys, samples), samples)
+
+    def requests(self, prompts: Sequence[list[int]], keys: Sequence[Key], samples: int) -> list[Request]:
+        return [
             Request(prompt, self.canvas_end(len(prompt)), key, sample, generator("rollout", key, sample))
             for prompt, key in zip(prompts, keys, strict=True)
             for sample in range(samples)
         ]
-        with self.model.without_dropout(), self.model.without_checkpointing():
-            return self.decode(requests, samples)
 
     def decode(self, requests: Sequence[Request], group_size: int) -> list[Rollout]:
         """Returns a rollout for each request. It is called on every rank, also on one that has no requests."""

@@ -13,7 +13,7 @@ from rl_dlm.training import ranks
 
 @dataclass
 class Sample:
-    """A graded completion, as RL trains on it. The first update on its batch fills in the scores."""
+    """A graded completion, as RL trains on it. The first update on its batch fills in the scores that it lacks."""
 
     plan: Plan
     advantage: float
@@ -39,8 +39,10 @@ class Batch:
     """What summed losses are divided by: the global batch's completions, pairs or tokens."""
     token_count: int = 1
     """The global batch's, for an RL loss that averages over tokens."""
-    staleness: int = 0
-    """The updates that have been made since the weights that sampled it."""
+    policy_version: int = 0
+    """The updates that the weights which sampled it had had."""
+    is_new: bool = True
+    """Whether no update has been made on it yet."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     """Of the global batch."""
     records: Sequence[Mapping[str, Any]] = ()

@@ -22,11 +22,11 @@ def _file(checkpoint: Path, rank: int) -> Path:
     return checkpoint / (f"rollouts-{rank}.pt" if rank else "rollouts.pt")
 
 
-def _as_tensors(state: Mapping[str, Any]) -> Stored:
+def as_tensors(state: Mapping[str, Any]) -> Stored:
     return {name: torch.tensor(v) if isinstance(v, np.ndarray | np.generic) else v for name, v in state.items()}
 
 
-def _as_arrays(state: Stored) -> dict[str, Any]:
+def as_arrays(state: Stored) -> dict[str, Any]:
     return {name: value.numpy() if isinstance(value, Tensor) else value for name, value in state.items()}
 
 
@@ -38,8 +38,8 @@ def _stored(sample: Sample) -> Stored:
         "layout": [response.prompt_length, response.block_size, response.canvas_end],
         "cache": response.cache,
         "views": [[int(v.start), v.ids.tolist(), v.scored.tolist(), v.weights.tolist()] for v in sample.plan.views],
-        "method_state": _as_tensors(response.method_state),
-        "view_states": [_as_tensors(view.method_state) for view in sample.plan.views],
+        "method_state": as_tensors(response.method_state),
+        "view_states": [as_tensors(view.method_state) for view in sample.plan.views],
         "advantage": sample.advantage,
         # Cloned, since a slice would be saved with all of its micro-batch's scores.
         "scores": [None if scores is None else scores.cpu().clone() for scores in (sample.old, sample.reference)],
@@ -55,12 +55,12 @@ def _from_version_1(stored: Stored) -> Stored:
 
 
 def _restored(stored: Stored, spec: DiffusionSpec, device: torch.device) -> Sample:
-    state, view_states = _as_arrays(stored["method_state"]), stored.get("view_states") or [{}] * len(stored["views"])
+    state, view_states = as_arrays(stored["method_state"]), stored.get("view_states") or [{}] * len(stored["views"])
     prompt_length, block_size, canvas_end = stored["layout"]
     tokens, cache = np.array(stored["tokens"]), stored.get("cache", "exact")
     response = Response(spec, tokens, prompt_length, block_size, canvas_end, method_state=state, cache=cache)
     views = [
-        View(start, np.array(ids), np.array(at, dtype=int), np.array(weights), method_state=_as_arrays(own))
+        View(start, np.array(ids), np.array(at, dtype=int), np.array(weights), method_state=as_arrays(own))
         for (start, ids, at, weights), own in zip(stored["views"], view_states, strict=True)
     ]
     old, reference = (None if scores is None else scores.to(device) for scores in stored["scores"])

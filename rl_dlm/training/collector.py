@@ -20,6 +20,12 @@ class Collector:
         """Returns this rank's batch for the update that follows `step` earlier ones."""
         raise NotImplementedError
 
+    def before_update(self) -> None:
+        """Finishes whatever needs the weights as they are."""
+
+    def close(self) -> None:
+        """Drops any work that is under way."""
+
     def save(self, checkpoint: Path, step: int) -> None:
         """Stores what the updates after `step` need, and cannot make again from the seed and the weights."""
 

@@ -41,6 +41,8 @@ class TrainingConfig(Section):
     """Across all processes."""
     gradient_accumulation_steps: PositiveInt = 1
     """The fewest micro-batches that each process splits its shard of a step into. The update stays the same."""
+    batches_ahead: int = Field(0, ge=0, le=8)
+    """For RL: grade so many later batches during the update, and with vLLM also sample them."""
     learning_rate: float = Field(1e-5, ge=0)
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: NonNegativeInt = 0
@@ -154,6 +156,8 @@ class SupervisedConfig(TrainerConfig):
     def _check_supervised(self) -> Self:
         if self.estimator.needs_rollouts or self.estimator.shared:
             raise ValueError(f"estimator: {self.estimator.label} needs sampled groups, and supervised data has none")
+        if self.batches_ahead:
+            raise ValueError("batches_ahead is for RL, and supervised data needs no sampling or grading: remove it")
         if self.estimator.cache != "exact":
             raise ValueError("estimator.cache scores rollouts as the sampler drew them, and is for RL alone: remove it")
         if self.objective and not self.objective.uses_estimator and self.estimator != EstimatorConfig():
@@ -225,6 +229,12 @@ class DiffusionGRPOConfig(TrainerConfig):
             )
         if self.objective.drop_truncated and not self.sampling.stop_at_eos:
             raise ValueError("objective.drop_truncated would drop every completion while sampling.stop_at_eos is false")
+        if self.batches_ahead and self.objective.dynamic_sampling:
+            raise ValueError("dynamic_sampling needs each round's rewards before the next: remove it, or batches_ahead")
+        if self.batches_ahead and self.objective.name in ("spg", "wd1"):
+            raise ValueError(
+                f"{self.objective.name} has no ratio to correct for a lag: remove batches_ahead, or use grpo"
+            )
         self.estimator.check_sampling(self.sampling)
         if self.objective.sampler_correction and self.sampling.method:
             raise ValueError("objective.sampler_correction is for the block sampler and vLLM, and not for a method's")

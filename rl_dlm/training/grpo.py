@@ -24,6 +24,7 @@ from rl_dlm.rewards.grader import Grader
 from rl_dlm.rollout.prompts import is_chat
 from rl_dlm.samplers import make_scorer
 from rl_dlm.training import ranks
+from rl_dlm.training.ahead_collector import AheadCollector
 from rl_dlm.training.config import DiffusionGRPOConfig
 from rl_dlm.training.evaluator import UNNAMED, Evaluator
 from rl_dlm.training.objective import PolicyGradient
@@ -123,7 +124,9 @@ def rl_parts(
         make_reference(backend, model, lora) if section.kl_weight else None,
         setup.meter,
     )
-    collector = RolloutCollector(worker, scorer, setup.train_examples, config)
+    collector = (AheadCollector if config.batches_ahead else RolloutCollector)(
+        worker, scorer, setup.train_examples, config
+    )
     return Parts(setup, collector, objective, Evaluator(backend, config, setup.eval_sets, worker))
 
 

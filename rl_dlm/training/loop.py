@@ -15,5 +15,6 @@ def run_loop(collector: Collector, objective: Objective, backend: Backend, run: 
                 loss = backend.forward(objective, micro_batch)  # scores the plans, and applies the loss
                 backend.backward(loss.total / batch.normalizer)
             run.end_micro_batch(micro_batch, loss)
+        collector.before_update()  # what is sampled ahead is scored while its weights are still there
         update = backend.step(run.state.global_step + 1, run.notify)  # refuses a gradient that is not finite
         run.end_step(update)  # logs, evaluates and saves

@@ -44,14 +44,14 @@ class PolicyGradient:
     dropout: ClassVar[bool] = False  # it would move the ratio away from 1 at equal weights
 
     def __call__(self, micro_batch: Batch) -> Loss:
-        samples, is_first_update = micro_batch.items, not micro_batch.staleness
+        samples, is_first_update = micro_batch.items, micro_batch.is_new
         plans = [sample.plan for sample in samples]
         self.meter.add_update(plans, with_reference=self.reference is not None and is_first_update)
         if self.reference and is_first_update:
             for sample, log_probs in zip(samples, _by_plan(self.reference.scores(self.scorer, plans)), strict=True):
                 sample.reference = log_probs
         new = self.scorer(plans)
-        if is_first_update:
+        if any(sample.old is None for sample in samples):
             # The weights are still those that sampled, so these are the old policy's scores too.
             for sample, log_probs in zip(samples, _by_plan(new), strict=True):
                 sample.old = log_probs

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from rl_dlm.episodes import Episode, Example
 from rl_dlm.errors import UserError
-from rl_dlm.estimators.plan import Response
+from rl_dlm.estimators.plan import Plan, Response
 from rl_dlm.estimators.planning import plan_group
 from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.objectives.advantages import batch_advantages, deviation, has_spread
 from rl_dlm.randomness import Key
+from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.training import ranks
 from rl_dlm.training.batch import Batch, Counts, Sample
 from rl_dlm.training.batch_file import load_groups, save_groups
@@ -73,9 +75,9 @@ class RolloutCollector(Collector):
         self.sampler_gap = SamplerGap(worker.backend, scorer, config.sampling.cache, config.estimator.cache)
 
     def batch_for(self, step: int) -> Batch:
-        number, staleness = divmod(step, self.objective.updates_per_batch)
-        if staleness:
-            return replace(self._current(), staleness=staleness, metrics=Sampled().seconds)
+        number, earlier_updates = divmod(step, self.objective.updates_per_batch)
+        if earlier_updates:
+            return replace(self._current(number), is_new=False, metrics=Sampled().seconds)
 
         sampled, kept = self._sample(number)
         self._require_rewards(sampled, number)
@@ -86,7 +88,9 @@ class RolloutCollector(Collector):
         self.groups = ranks.halting_together(
             lambda: [self._plan(group, advantages[group.place], least_entropy) for group in groups]
         )
-        return replace(self._current(), metrics=self._metrics(sampled), records=self._records(sampled, advantages))
+        return replace(
+            self._current(number), metrics=self._metrics(sampled), records=self._records(sampled, advantages)
+        )
 
     def save(self, checkpoint: Path, step: int) -> None:
         if step % self.objective.updates_per_batch:
@@ -96,8 +100,11 @@ class RolloutCollector(Collector):
         if step % self.objective.updates_per_batch:
             self.groups, self.counts = load_groups(checkpoint, self.spec, self.scorer.model.device)
 
-    def _current(self) -> Batch:
-        return Batch([sample for group in self.groups for sample in group], *self.counts)
+    def _current(self, number: int) -> Batch:
+        return Batch([sample for group in self.groups for sample in group], *self.counts, self._policy_version(number))
+
+    def _policy_version(self, number: int) -> int:
+        return number * self.objective.updates_per_batch
 
     def _sample(self, number: int) -> tuple[Sampled, np.ndarray]:
         """Samples and grades batch `number`. Also marks the [groups] that are trained on."""
@@ -160,16 +167,27 @@ class RolloutCollector(Collector):
         rollouts = [episode.rollout for episode in group.episodes]
         if least_entropy is not None and not rollouts[0].entropies:
             raise UserError("objective.top_entropy_quantile needs entropies, which this sampler does not record.")
-        plans = plan_group(self.config.estimator, [Response.from_rollout(self.spec, r) for r in rollouts], group.key)
+        plans = self._plans(rollouts, group.key)
         return [
             Sample(
                 plans[index],
                 float(advantages[index]),
+                old=self._old(group, index),
                 sampler_log_probs=rollouts[index].log_probs if self.objective.sampler_correction else None,
                 high_entropy=None if least_entropy is None else [e >= least_entropy for e in rollouts[index].entropies],
             )
             for index in wanted
         ]
+
+    def _plans(self, rollouts: Sequence[Rollout], key: Key) -> list[Plan]:
+        return plan_group(self.config.estimator, [Response.from_rollout(self.spec, each) for each in rollouts], key)
+
+    def _old(self, group: Group, index: int) -> Tensor | None:
+        """Returns a sample's scores under the weights that drew it, unless its first update will give those."""
+        return None
+
+    def _gaps(self, groups: Sequence[Group]) -> dict[str, float]:
+        return self.sampler_gap([[e.rollout for e in group.episodes] for group in groups], [g.key for g in groups])
 
     def _records(self, sampled: Sampled, advantages: np.ndarray) -> list[dict[str, Any]]:
         return [
@@ -186,8 +204,7 @@ class RolloutCollector(Collector):
         if self.objective.dynamic_sampling:
             metrics["sampling_rounds"] = sampled.rounds
         self._warn_if_idle(metrics)
-        gaps = self.sampler_gap([[e.rollout for e in group.episodes] for group in groups], [g.key for g in groups])
-        return metrics | _entropy(groups) | gaps | sampled.seconds
+        return metrics | _entropy(groups) | self._gaps(groups) | sampled.seconds
 
     def _warn_if_idle(self, metrics: dict[str, float]) -> None:
         all_dropped = self.objective.drop_truncated and metrics["truncated_share"] == 1

@@ -42,6 +42,7 @@ ADDED_KEYS = {
     "sampling.compile": False,
     "estimator.cache": "exact",
     "training.allow_changed_data": False,
+    "training.batches_ahead": 0,
     "training.load_best_model_at_end": False,
     "objective.dynamic_sampling": False,
     "objective.max_sampling_rounds": 10,

@@ -94,6 +94,7 @@ class DiffusionTrainer(Run):
             self.is_in_train = False
             self.policy.eval()
             self._display.close()
+            self._collector.close()
             self._folder.close()
             if self._worker:
                 self._worker.grader.close()

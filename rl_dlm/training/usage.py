@@ -50,6 +50,9 @@ class UsageMeter:
         self.sampled_tokens += sum(len(rollout.response_ids) for rollout in rollouts)
         self.rollout_flops += self.counter.of_rollouts(rollouts, sampling)
 
+    def add_scoring(self, plans: Sequence[Plan]) -> None:
+        self.rollout_flops += self.counter.of_scoring(plans)
+
     def add_update(self, plans: Sequence[Plan], with_reference: bool = False) -> None:
         self.trained_tokens += sum(len(plan.response) for plan in plans)
         if self.counts_flops:
@@ -66,7 +69,7 @@ def usage_metrics(usages: Sequence[Usage], step: Mapping[str, float]) -> dict[st
     total, metrics = Usage(*map(sum, zip(*usages, strict=True))), {}
     if "seconds/rollout" not in step:
         metrics["tokens_per_second"] = total.trained_tokens / step["seconds/update"]
-    elif step["seconds/rollout"]:
+    elif total.sampled_tokens and step["seconds/rollout"]:
         metrics["tokens_per_second"] = total.sampled_tokens / step["seconds/rollout"]
     if flops := total.rollout_flops + total.update_flops:
         metrics["flops_per_second"] = flops / len(usages) / step_seconds(step)

@@ -9,6 +9,7 @@ import time
 import urllib.request
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import count
 
 import peft
 import psutil
@@ -25,6 +26,7 @@ from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.lora import add_lora
 from rl_dlm.rollout.vllm.client import VllmSampler
 from rl_dlm.rollout.vllm.protocol import shape_of
+from rl_dlm.training.backend import Backend
 from runs import COMMAND, metrics, train, weights
 
 # Aligned, ending mid-block, with a stop token in the tail, and long enough for the prefix cache.
@@ -57,26 +59,39 @@ def served(request, tmp_path_factory):
     spec = plain.spec.model_copy(update={"logit_shift": shift, "first_token_from_prefix": kind == "qwen2"})
     save_model(DiffusionLM(backbone, plain.tokenizer, spec), folder / "model")
     export_model(str(folder / "model"), folder / "served", vllm=True)
-    command = [
-        *COMMAND,
-        "serve",
-        folder / "served",
-        f"--port={port}",
-        f"--vllm={os.environ['RL_DLM_TEST_VLLM']}",
-        "--",
-        *OPTIONS,
-    ]
-    with (folder / "log.txt").open("w") as log:
-        server = subprocess.Popen(command, env=os.environ | ON_THE_CPU, stdout=log, stderr=log)
+    server = Server(folder, port)
     try:
-        while "Application startup complete" not in (text := (folder / "log.txt").read_text()):
-            assert server.poll() is None, text
-            time.sleep(0.5)
-        yield folder / "served", f"http://127.0.0.1:{port}"
+        server.start()
+        yield folder / "served", f"http://127.0.0.1:{port}", server
     finally:
-        for process in psutil.Process(server.pid).children(recursive=True) if server.poll() is None else ():
-            process.kill()
         server.kill()
+
+
+class Server:
+    def __init__(self, folder, port):
+        self.log, self.process = folder / "log.txt", None
+        self.command = [
+            *COMMAND,
+            "serve",
+            folder / "served",
+            f"--port={port}",
+            f"--vllm={os.environ['RL_DLM_TEST_VLLM']}",
+        ]
+
+    def start(self):
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*self.command, "--", *OPTIONS], env=os.environ | ON_THE_CPU, stdout=log, stderr=log
+            )
+        while "Application startup complete" not in (text := self.log.read_text()):
+            assert self.process.poll() is None, text
+            time.sleep(0.5)
+
+    def kill(self):
+        for process in psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else ():
+            process.kill()
+        self.process.kill()
+        self.process.wait()
 
 
 def assert_same_rollouts(model, url, prompts, **settings):
@@ -154,6 +169,31 @@ def test_three_grpo_steps_equal_the_built_in_engines(served, workshop, tmp_path)
     torch.testing.assert_close(weights(remote / "final"), weights(builtin / "final"))
 
 
+@real
+def test_sampling_ahead_equals_the_built_in_engines_also_if_the_server_is_killed(
+    served, workshop, tmp_path, monkeypatch, caplog
+):
+    (folder, url, server), complete, requests = served, VllmSampler._complete, count()
+    settings = [f"model.name={folder}", "data.template='0000{prompt}'", "data.eval=null", "training.max_steps=3"]
+    settings += ["objective.updates_per_batch=1", "training.batches_ahead=1", "training.extra.adam_epsilon=1e-4"]
+    builtin = train(workshop, tmp_path / "builtin", *settings)
+
+    def killed_in_the_third_batch(self, *arguments):
+        if next(requests) == 22 and "qwen3" in str(folder):  # one restart is enough, since a start takes a minute
+            assert threading.current_thread() is not threading.main_thread()
+            server.kill()
+            threading.Thread(target=server.start).start()
+        complete(self, *arguments)
+
+    monkeypatch.setattr(VllmSampler, "_complete", killed_in_the_third_batch)
+    remote = train(
+        workshop, tmp_path / "vllm", *settings, "sampling.engine=vllm", f"sampling.vllm={{url: '{url}', retries: 7}}"
+    )
+    assert ("Trying again" in caplog.text) == ("qwen3" in str(folder))
+    assert [line["reward"] for line in metrics(remote)] == [line["reward"] for line in metrics(builtin)]
+    torch.testing.assert_close(weights(remote / "final"), weights(builtin / "final"))
+
+
 @contextmanager
 def failing_server(model, fault, healthy_batches):
     """A mock that answers with fixed rollouts for some batches, and then fails."""
@@ -202,6 +242,33 @@ def test_a_failing_server_gives_bounded_retries_then_a_checkpoint(workshop, tmp_
             train(workshop, tmp_path, "sampling.engine=vllm", server, *settings)
     assert state["faults"] == 3
     assert (tmp_path / "checkpoint-2").is_dir()
+
+
+def test_a_server_samples_during_the_update_and_its_failure_loses_no_step(workshop, tmp_path, monkeypatch):
+    meeting, complete, backward = threading.Barrier(2, timeout=30), VllmSampler._complete, Backend.backward
+
+    def in_the_third_batch(self, request, *arguments):
+        if (request.key[1:], request.sample) == ((3, 0), 0) and not state["faults"]:
+            meeting.wait()
+        complete(self, request, *arguments)
+
+    def in_the_second_update(self, loss):
+        if len(metrics(tmp_path)) == 1:
+            meeting.wait()
+        backward(self, loss)
+
+    monkeypatch.setattr(VllmSampler, "_complete", in_the_third_batch)
+    monkeypatch.setattr(Backend, "backward", in_the_second_update)
+    with failing_server(make_model(), "down", healthy_batches=3) as (url, state):
+        settings = ["data.template='0000{prompt}'", "data.eval=null", "training.save_steps=99", "sampling.batch_size=1"]
+        settings += ["training.batches_ahead=1", "objective.updates_per_batch=1", "sampling.engine=vllm"]
+        settings += [f"sampling.vllm={{url: '{url}', retries: 0, weights_dir: {tmp_path}}}"]
+        with pytest.raises(UserError, match=r"(?s)failed 1 times.*checkpoint-2"):
+            train(workshop, tmp_path, *settings)
+    with failing_server(make_model(), "down", healthy_batches=9) as (url, later):
+        train(workshop, tmp_path, *settings, f"sampling.vllm.url={url}", resume=True)
+    assert ([line["staleness"] for line in metrics(tmp_path)], later["loads"]) == ([0, 1, 1, 1], 2)
+    assert not list(tmp_path.glob("rl-dlm-*"))
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,7 @@ def assert_gone(processes):
 
 
 ZERO3, ACCUMULATED = "training.deepspeed={zero3}", "training.gradient_accumulation_steps=2"
+AHEAD = "training.batches_ahead=1"
 BEST = ["training.eval_steps=1", "training.metric_for_best_model=rows", "training.load_best_model_at_end=true"]
 UNIFORM = ["model={gemma}", "sampling={{max_new_tokens: 8, uniform: {{max_denoising_steps: 2}}}}", "data.chat=false"]
 UNIFORM += ["rewards=[{workshop}/rewards.py:ids]", "training.max_steps=2"]
@@ -71,6 +72,7 @@ UNDER_ZERO = {
     "zero2": ("train", [], ["training.deepspeed=zero2", ACCUMULATED]),
     "zero3": ("train", [], [ZERO3, CHECKPOINTED]),
     "zero3-best": ("train", BEST, [ZERO3]),
+    "zero3-ahead": ("train", [AHEAD, "objective.updates_per_batch=1"], [ZERO3]),
     "zero3-idle-rank": ("train", [IDLE_RANK], [ZERO3, CHECKPOINTED]),
     "zero3-sharded": ("train", ["lora=null", "sampling.batch_size=3"], [ZERO3, SHARDED]),
     "zero3-bidirectional": ("train", [*BIDIRECTIONAL, "objective.kl_weight=0"], ["training.deepspeed=zero3"]),
@@ -190,7 +192,7 @@ def test_bfloat16_under_zero_keeps_updates_below_its_resolution(workshop, tmp_pa
     assert torch.allclose(first, last, atol=1e-6)
 
 
-@pytest.mark.parametrize("spread", [[], ["training.deepspeed={zero3}", "--processes=2"]], ids=["one", "zero3"])
+@pytest.mark.parametrize("spread", [[], [AHEAD, ZERO3, "--processes=2"]], ids=["one", "zero3-ahead"])
 def test_killed_runs_resume_bit_for_bit(workshop, tmp_path, zero3, spread):
     arguments = ["training.max_steps=14", "training.save_steps=3", *(text.format(zero3=zero3) for text in spread)]
     finish(launch(workshop, tmp_path / "unbroken", *arguments))
@@ -255,12 +257,13 @@ def test_only_metrics_cross_ranks_and_the_ddp_keys_take_effect(workshop, tmp_pat
 
 
 def test_a_batch_that_two_processes_saved_resumes_on_one(workshop, tmp_path):
-    finish(launch(workshop, tmp_path / "run", STEADY, "training.max_steps=1", "--processes=2"))
+    settings = [STEADY, AHEAD]
+    finish(launch(workshop, tmp_path / "run", *settings, "training.max_steps=1", "--processes=2"))
     incomplete = shutil.copytree(tmp_path / "run", tmp_path / "copy", ignore=shutil.ignore_patterns("rollouts-1.pt"))
     with pytest.raises(UserError, match=r"rollouts-1\.pt"):
-        train(workshop, incomplete, STEADY, resume=True)
-    resumed = train(workshop, tmp_path / "run", STEADY, resume=True)
-    one = train(workshop, tmp_path / "one", STEADY)
+        train(workshop, incomplete, *settings, resume=True)
+    resumed = train(workshop, tmp_path / "run", *settings, resume=True)
+    one = train(workshop, tmp_path / "one", *settings)
     torch.testing.assert_close(weights(resumed / "final"), weights(one / "final"), atol=2e-5, rtol=0)
 
 

@@ -4,21 +4,24 @@ import json
 import logging
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from http.client import HTTPException
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 from urllib.request import Request as HttpRequest
 
 import torch.distributed as dist
 
+from rl_dlm.background import in_background
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.for_vllm import require_servable, write_merged_weights
+from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.rollout.sampler import Request, Sampler
 from rl_dlm.rollout.vllm.protocol import ARGUMENT, Extras, cached_length, shape_of
@@ -28,6 +31,18 @@ logger = logging.getLogger(__name__)
 
 class StaleRollout(OSError):
     """The server sampled from other weights than it was sent: it has restarted, or another run is using it."""
+
+
+def _meet_unless_dropped(kind: type[BaseException] | None, *_: object) -> None:
+    """Waits for the other ranks, but not as a batch that was started ahead is collected as garbage."""
+    if kind is not GeneratorExit:
+        dist.barrier()
+
+
+class Started(NamedTuple):
+    rollouts: Future[list[Rollout]]
+    finish: Callable[[], None]
+    """Waits for every rank's rollouts, and deletes the weights' copy. Call it on each rank's main thread."""
 
 
 class VllmSampler(Sampler):
@@ -44,17 +59,31 @@ class VllmSampler(Sampler):
         return super().canvas_end(prompt_length)
 
     def decode(self, requests: Sequence[Request], group_size: int) -> list[Rollout]:
-        with self._published() as (folder, version):
-            for attempt in range(self.server.retries + 1):
-                try:
-                    return self._attempt(requests, folder, version)
-                except (OSError, HTTPException) as error:
-                    cause = f"{type(error).__name__}: {error}"
-                if attempt < self.server.retries:
-                    logger.warning(
-                        "vLLM failed (%s). Trying again in %g s.", cause, pause := self.server.pause * 2**attempt
-                    )
-                    time.sleep(pause)
+        with self._published() as weights:
+            return self._with_retries(requests, *weights)
+
+    def start(self, requests: Sequence[Request]) -> Started:
+        """Writes the weights as they are now, and then samples from them in the background."""
+        stack = ExitStack()
+        rollouts = in_background(partial(self._with_retries, requests, *stack.enter_context(self._published())))
+
+        def finish() -> None:
+            with stack:
+                rollouts.result()
+
+        return Started(rollouts, finish)
+
+    def _with_retries(self, requests: Sequence[Request], folder: str, version: str) -> list[Rollout]:
+        for attempt in range(self.server.retries + 1):
+            try:
+                return self._attempt(requests, folder, version)
+            except (OSError, HTTPException) as error:
+                cause = f"{type(error).__name__}: {error}"
+            if attempt < self.server.retries:
+                logger.warning(
+                    "vLLM failed (%s). Trying again in %g s.", cause, pause := self.server.pause * 2**attempt
+                )
+                time.sleep(pause)
         raise UserError(
             f"The vLLM server at {self.server.url} failed {self.server.retries + 1} times. The last: {cause}\n"
             "Start it with `rl-dlm serve`, or raise sampling.vllm.timeout or sampling.vllm.retries."
@@ -73,7 +102,7 @@ class VllmSampler(Sampler):
                     shared[2] = f"Cannot write the weights for vLLM: {error}. Set another sampling.vllm.weights_dir."
             if dist.is_initialized():
                 dist.broadcast_object_list(shared)
-                stack.callback(dist.barrier)
+                stack.push(_meet_unless_dropped)
             if shared[2]:
                 raise UserError(shared[2])
             yield str(Path(shared[0]).absolute()), shared[1]
@@ -100,9 +129,7 @@ class VllmSampler(Sampler):
 
     def _attempt(self, requests: Sequence[Request], folder: str, version: str) -> list[Rollout]:
         served = self._call("describe")
-        if served["spec"] != self.spec.model_dump(mode="json") or served["shape"] != shape_of(
-            self.model.backbone.config
-        ):
+        if DiffusionSpec(**served["spec"]) != self.spec or served["shape"] != shape_of(self.model.backbone.config):
             raise UserError(f"The vLLM server holds another model ({served}). Serve an export of this one.")
         if (longest := max((request.canvas_end for request in requests), default=0)) > served["max_model_len"]:
             raise UserError(f"A rollout takes {longest} positions. Serve with --max-model-len {longest} or more.")

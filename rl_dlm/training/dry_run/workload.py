@@ -238,6 +238,8 @@ class RlWorkload(Workload):
         plans, updates = self._plans(prompts), self.updates_per_batch
         reference = self.reference_passes * self.counter.of_scoring(plans) / updates
         rollout = self._flops_a_prompt(self.config.sampling, self.prompts, self.group_size) * count / updates
+        if self.config.batches_ahead:
+            rollout += self.counter.of_scoring(plans) * count / len(prompts) / updates
         return rollout, (self.counter.of_update(plans) + reference) * count / len(prompts)
 
 
@@ -253,4 +255,4 @@ def _plain(scorer: Scorer) -> Scorer:
 
 def workload_of(parts: Parts, processes: int) -> Workload:
     kinds: dict[type, type[Workload]] = {RolloutCollector: RlWorkload, PreferenceCollector: PreferenceWorkload}
-    return kinds.get(type(parts.collector), Workload)(parts, processes)
+    return next((kinds[kind] for kind in kinds if isinstance(parts.collector, kind)), Workload)(parts, processes)

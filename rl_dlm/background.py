@@ -1,0 +1,28 @@
+"""Runs work beside the main thread."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Starts `work` on a daemon thread. An executor's thread would keep a process that was stopped from exiting."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def already(value: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(value)
+    return future

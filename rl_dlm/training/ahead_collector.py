@@ -1,0 +1,141 @@
+"""The collector of `training.batches_ahead`: later batches are graded, and with vLLM sampled, during the update.
+
+As batch n falls due, batch n + batches_ahead is started with the weights of that moment. The schedule depends on the
+step alone, and never on what happens to be ready, so a run repeats and resumes. Each batch is scored before the weights
+that drew it are replaced. Those are its old scores, so the loss's ratio corrects for the lag.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from math import ceil
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from rl_dlm.episodes import Example
+from rl_dlm.estimators.plan import Plan
+from rl_dlm.estimators.scorer import Scorer
+from rl_dlm.randomness import Key
+from rl_dlm.training import ranks
+from rl_dlm.training.ahead_file import Ahead, load_ahead, save_ahead
+from rl_dlm.training.batch import Batch
+from rl_dlm.training.collector import draw_rows
+from rl_dlm.training.config import DiffusionGRPOConfig
+from rl_dlm.training.guards import naming_memory_keys
+from rl_dlm.training.preemption import OutOfTime, countdown
+from rl_dlm.training.rollout_collector import Group, RolloutCollector, Sampled
+from rl_dlm.training.worker import RolloutWorker
+
+
+@dataclass
+class Unscored:
+    """The one batch whose weights are still the policy's."""
+
+    batch: Ahead
+    finish_sampling: Callable[[], None]
+
+
+class AheadCollector(RolloutCollector):
+    def __init__(
+        self, worker: RolloutWorker, scorer: Scorer, examples: Sequence[Example], config: DiffusionGRPOConfig
+    ) -> None:
+        super().__init__(worker, scorer, examples, config)
+        self._started: dict[int, Ahead] = {}
+        """By number, from the current batch on."""
+        self._unscored: Unscored | None = None
+        self._due = 0
+
+    def batch_for(self, step: int) -> Batch:
+        batch = super().batch_for(step)
+        return replace(batch, metrics={**batch.metrics, "staleness": step - batch.policy_version})
+
+    def before_update(self) -> None:
+        """Waits for the rollouts that a server is drawing, and scores them."""
+        if (unscored := self._unscored) is None:
+            return
+        self._unscored, batch = None, unscored.batch
+        ranks.halting_together(unscored.finish_sampling)
+        keys, groups = self._rows(batch.number)[1], batch.groups()
+        batch.gaps = self.sampler_gap(groups, keys)
+        if batch.number:  # the first is trained on at once, and gets its old scores from that
+            plans = ranks.halting_together(lambda: list(map(self._plans, groups, keys)))
+            idle: list[list[Plan]] = [[]] * (ranks.maximum(len(plans)) - len(plans))
+            batch.old = [self._old_scores(group) for group in plans + idle][: len(plans)]
+
+    def _old_scores(self, plans: Sequence[Plan]) -> list[Tensor]:
+        with naming_memory_keys("the update"):
+            scores = self.worker.backend.infer(partial(self.scorer, plans))
+        self.worker.meter.add_scoring(plans)
+        return list(scores.split_by_plan(scores.log_probs))
+
+    def _rows(self, number: int) -> tuple[list[Example], list[Key]]:
+        rows = ranks.shard(draw_rows(self.config, len(self.examples), number))
+        return [self.examples[index] for index, _ in rows], [key for _, key in rows]
+
+    def _start(self, number: int, step: int) -> None:
+        self.before_update()  # a server holds one version of the weights at a time
+        examples, keys = self._rows(number)
+        started = self.worker.start_sampling(self.config.sampling, examples, keys, self.objective.group_size)
+        batch = self._started[number] = Ahead(number, step, self.objective.group_size, started.rollouts)
+        self._unscored = Unscored(batch, started.finish)
+        self._start_grading(batch)
+        if self.config.sampling.engine != "vllm":
+            self.before_update()
+
+    def _start_grading(self, batch: Ahead) -> None:
+        """A batch past the run's end is not graded. It is sampled so that a resume can extend the run exactly."""
+        due = batch.number * self.objective.updates_per_batch
+        if batch.grades is None and due < self.config.max_steps:
+            batch.grades = self.worker.start_grading(self._rows(batch.number)[0], batch.rollouts, due)
+
+    def _sample(self, number: int) -> tuple[Sampled, np.ndarray]:
+        step, began, wanted = (
+            number * self.objective.updates_per_batch,
+            time.perf_counter(),
+            self.config.prompts_per_step,
+        )
+        self._started, self._due = {n: batch for n, batch in self._started.items() if n >= number}, number
+        for later in range(number, number + self.config.batches_ahead + 1):
+            if later in self._started:
+                self._start_grading(self._started[later])
+            else:
+                self._start(later, step)
+        batch, sampled = self._started[number], time.perf_counter()
+        assert batch.grades is not None
+        graded = self.worker.gathered(batch.grades.result)
+        groups = list(map(Group, graded.groups, self._rows(number)[1], ranks.shard(range(wanted))))
+        seconds = {"seconds/rollout": sampled - began, "seconds/reward": time.perf_counter() - sampled}
+        return Sampled(groups, graded, 1, seconds), np.ones(wanted, bool)
+
+    def _policy_version(self, number: int) -> int:
+        return max(0, number - self.config.batches_ahead) * self.objective.updates_per_batch
+
+    def _old(self, group: Group, index: int) -> Tensor | None:
+        old = self._started[self._due].old
+        return old[group.place // ranks.world_size()][index] if old else None
+
+    def _gaps(self, groups: Sequence[Group]) -> dict[str, float]:
+        return self._started[self._due].gaps
+
+    def save(self, checkpoint: Path, step: int) -> None:
+        super().save(checkpoint, step)
+        # Rewards may draw from the global generators, which the checkpoint holds too. Preemption cannot wait for them.
+        with suppress(OutOfTime), countdown.interruptible():
+            self.worker.wait_for_grading()
+        first = ceil(step / self.objective.updates_per_batch)
+        save_ahead(
+            checkpoint, [each for each in self._started.values() if each.number >= first and each.version < step]
+        )
+
+    def load(self, checkpoint: Path, step: int) -> None:
+        super().load(checkpoint, step)
+        stored = load_ahead(checkpoint, self.scorer.model.device, lambda number: self._rows(number)[0])
+        self._started = {batch.number: batch for batch in stored}
+
+    def close(self) -> None:
+        self._started, self._unscored = {}, None
+        self.worker.abandon_grading()
