@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 SEEDS ?=
+VLLM ?= 0.36.0
+VLLM_ENV := .venv-vllm/$(VLLM)
 EXPERIMENTS := $(subst _,-,$(basename $(notdir $(filter-out experiments/_%,$(wildcard experiments/*.py)))))
 
 .PHONY: demo test test-processes test-gpu test-vllm lint $(addprefix experiment-,$(EXPERIMENTS))
@@ -31,16 +33,16 @@ test-gpu:
 	$$base tests/gpu/make_environment.py .venv-gpu
 	PYTHONSAFEPATH=1 .venv-gpu/bin/python -m pytest --numprocesses auto --dist worksteal tests/gpu $(ARGS)
 
-.venv-vllm/.base: tests/vllm_setup.sh
-	tests/vllm_setup.sh .venv-vllm
+$(VLLM_ENV)/.base: tests/vllm_setup.sh
+	tests/vllm_setup.sh $(VLLM_ENV) $(VLLM)
 	touch $@
 
-.venv-vllm/.ready: .venv-vllm/.base pyproject.toml
-	.venv-vllm/bin/pip install --quiet --no-deps --editable .
+$(VLLM_ENV)/.ready: $(VLLM_ENV)/.base pyproject.toml
+	$(VLLM_ENV)/bin/pip install --quiet --no-deps --editable .
 	touch $@
 
-test-vllm: .venv/.all .venv-vllm/.ready
-	RL_DLM_TEST_VLLM=$(CURDIR)/.venv-vllm/bin/vllm $(BIN)/pytest tests/rollout/test_vllm.py
+test-vllm: .venv/.all $(VLLM_ENV)/.ready
+	RL_DLM_TEST_VLLM=$(CURDIR)/$(VLLM_ENV)/bin/vllm $(BIN)/pytest tests/rollout/test_vllm.py
 
 # mypy cannot follow setuptools' package-dir, so it checks a copy in the installed layout.
 lint: .venv/.all
