@@ -1,7 +1,10 @@
 """The commands, called in this process."""
 
 import json
+import os
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +33,28 @@ def test_the_demo_leaves_a_recipe_that_works_from_another_folder(cli, tmp_path, 
     assert (base["accuracy"], trained["accuracy"]) == (summary["before"], summary["after"])
     scored = cli("score", trained["generations"], "--reward", "sudoku", "--json")
     assert sum(row["correct"] for row in scored) / 40 == summary["after"]
+
+
+def test_a_run_that_stops_at_an_accuracy_promises_no_time(workshop, tmp_path, capsys):
+    train(
+        workshop,
+        tmp_path,
+        f"rewards=[{{name: '{workshop}/rewards.py:digits', verdict: true}}]",
+        "eval.stop_at_accuracy=1",
+        "training.max_steps=1",
+    )
+    shown = capsys.readouterr().err
+    assert "step 1, until held-out accuracy reaches 1 " in shown and " left " not in shown
+
+
+@pytest.mark.processes
+def test_the_demo_computes_on_one_thread(tmp_path):
+    code = "import atexit, sys; atexit.register(lambda: print(sys.modules['torch'].get_num_threads()))\n"
+    code += "from rl_dlm.cli.main import main; import rl_dlm.training.from_recipe as r\n"
+    code += "r.run = lambda *_, **__: (__import__('torch'), sys.exit()); main()"
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    done = subprocess.run([sys.executable, "-c", code, "demo"], cwd=tmp_path, env=environment, capture_output=True)
+    assert done.stdout.strip() == b"1", done.stderr
 
 
 def test_generate_prints_the_samplers_text_and_steps(cli, workshop):

@@ -35,7 +35,7 @@ def generate(
     ] = None,
     prompt: Annotated[list[str] | None, typer.Option("--prompt", "-p", help="Can be repeated. Default: none.")] = None,
     samples: Annotated[int, typer.Option(min=1, help="Completions for each prompt.")] = 1,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="The seed of the random draws.")] = 0,
     steps: Annotated[bool, typer.Option("--show-steps", help="Show how each block was denoised.")] = False,
     as_json: AsJson = False,
 ) -> None:

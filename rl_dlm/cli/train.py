@@ -1,5 +1,6 @@
 """`rl-dlm demo`, `train` and `sft`."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated, Literal
@@ -95,11 +96,13 @@ def sft(
 def demo(
     overrides: Overrides = None,
     output_dir: Annotated[Path, typer.Option(help="Where the demo's files go.")] = Path("runs/demo"),
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed of both runs.")] = 0,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Warm-start a tiny model on 4x4 Sudoku, then improve it with GRPO. Overrides go to the RL recipe."""
+    # Before torch loads. On so small a model threads gain little, and beside another job they wait for each other.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     from rl_dlm.demo import run_demo
 
     with quiet_stdout():

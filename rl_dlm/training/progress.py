@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from transformers import TrainerCallback
 
 SHOWN = ("reward", "accuracy", "loss", "kl", "preference_accuracy")
@@ -26,10 +26,10 @@ def seconds_left(step_seconds: float, eval_seconds: float, step: int, max_steps:
 class ProgressDisplay(TrainerCallback):
     """Draws a bar in a terminal, and prints an occasional line elsewhere."""
 
-    def __init__(self, eval_steps: int | None) -> None:
-        self.eval_steps = eval_steps
+    def __init__(self, eval_steps: int | None, stop_at_accuracy: float | None) -> None:
+        self.eval_steps, self.stop_at_accuracy = eval_steps, stop_at_accuracy
         self.console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-        columns = (BarColumn(bar_width=20), TextColumn("{task.description}"))
+        columns = (SpinnerColumn() if stop_at_accuracy else BarColumn(bar_width=20), TextColumn("{task.description}"))
         self.bar = Progress(*columns, console=self.console, disable=not self.console.is_terminal, redirect_stdout=False)
         self.task = self.bar.add_task("starting")
 
@@ -50,6 +50,8 @@ class ProgressDisplay(TrainerCallback):
             pace = (now - self.started - self.all_eval_seconds) / (step - self.first_step)
             left = seconds_left(pace, self.eval_seconds, step, state.max_steps, self.eval_steps)
             line = f"step {step}/{state.max_steps}  {timedelta(seconds=round(left))} left  {_figures(logs)}"
+            if self.stop_at_accuracy:  # nothing tells when it will get there
+                line = f"step {step}, until held-out accuracy reaches {self.stop_at_accuracy:g}  {_figures(logs)}"
             self.bar.update(self.task, completed=step, description=line)
             if self.bar.disable and now - self.last_line > SECONDS_BETWEEN_LINES:
                 self.console.print(line)
