@@ -65,7 +65,7 @@ def shrunk(name, folder, data=None):
         overrides += ["sampling.block_size=32", "objective.width=8" if "prior" in name else "objective.encoder=null"]
         overrides += ["objective.latent_width=8"] * ("prior" not in name)
     recipe, verb = load_recipe(name, overrides), "train" if isinstance(recipe.objective, ObjectiveConfig) else "sft"
-    if "gsm8k" not in name and not name.startswith("llada-"):  # the methods and the other families
+    if "LLaDA-8B" not in source or not ("gsm8k" in name or name.startswith("llada-")):  # the others are all alike
         assert dry_run_report(recipe, verb)["memory_gb"]["update"] > 0
     return run(recipe, verb)
 

@@ -2,6 +2,7 @@
 
 import _thread
 import asyncio
+import ctypes
 import signal
 import threading
 import time
@@ -10,6 +11,8 @@ from concurrent.futures import Future, wait
 from functools import cache, partial
 from types import FrameType
 from typing import Any
+
+from rl_dlm.background import in_background
 
 _REPEAT_SECONDS = 0.05
 
@@ -33,17 +36,7 @@ def call_with_timeout(function: Callable[[], Any], seconds: float) -> Any:
     deadline = time.monotonic() + seconds
     if threading.current_thread() is threading.main_thread():
         return _call_on_main_thread(function, seconds, deadline)
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()  # an executor would wait for a hung call at exit
-    return _result(future, deadline)
+    return _call_on_new_thread(function, deadline)
 
 
 def start_coroutine(awaitable: Awaitable[Any], seconds: float) -> Callable[[], Any]:
@@ -84,6 +77,25 @@ def _result(future: Future[Any], deadline: float) -> Any:
         future.cancel()
         raise RewardTimeout
     return future.result()
+
+
+def _call_on_new_thread(function: Callable[[], Any], deadline: float) -> Any:
+    """Stops waiting at the deadline, and raises the timeout in the function too, so that it does not spin for ever."""
+    running: list[int] = []
+
+    def call() -> Any:
+        running.append(threading.get_ident())
+        try:
+            return function()
+        finally:
+            running.clear()
+
+    try:
+        return _result(in_background(call), deadline)
+    except RewardTimeout:
+        for thread in running:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(RewardTimeout))
+        raise
 
 
 def _call_on_main_thread(function: Callable[[], Any], seconds: float, deadline: float) -> Any:

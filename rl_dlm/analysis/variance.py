@@ -13,11 +13,12 @@ from rl_dlm.analysis.intervals import Interval, mean_interval
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import BLOCK_ELBO, EstimatorConfig
 from rl_dlm.estimators.plan import Plan, Response
-from rl_dlm.estimators.planning import plan_group
+from rl_dlm.estimators.planning import check_estimator, plan_group
 from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.methods.crocodil.sampler import GuidedRollout
 from rl_dlm.methods.crocodil.scorer import GuidedScorer
 from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.objectives.advantages import batch_advantages
 from rl_dlm.objectives.config import ObjectiveConfig
 from rl_dlm.rollout.rollout import Cache, Rollout
@@ -165,6 +166,21 @@ def _measure(
     return row
 
 
+def estimators_for(spec: DiffusionSpec, chosen: Sequence[Any] | None) -> list[EstimatorConfig]:
+    """Checks the chosen estimators against the model. With none chosen, returns the default ones that it takes."""
+    if spec.mask_id is None:
+        raise UserError(
+            "This model has no mask token, and so no ELBO to measure estimators against. To compare its two "
+            "estimators by what they learn, run `rl-dlm sweep` with --grid estimator.name=full_block,trajectory."
+        )
+    configs = list(map(EstimatorConfig.model_validate, DEFAULT_ESTIMATORS if chosen is None else chosen))
+    if chosen is None:
+        return [each for each in configs if each.estimator.blockwise or not spec.causal_prefix]
+    for each in configs:
+        check_estimator(each, spec)
+    return configs
+
+
 def measure_estimators(
     batch: GradedRollouts, estimators: Sequence[Any], repeats: int, seed: int
 ) -> Iterator[dict[str, Any]]:
@@ -199,4 +215,5 @@ def compare_estimators(
         raise UserError(f"temperature is {temperature}, but a likelihood needs one above 0.")
     scorer = (GuidedScorer if isinstance(rollouts[0], GuidedRollout) else Scorer)(model, temperature)
     batch = GradedRollouts(scorer, rollouts, np.array(rewards, dtype=float), ObjectiveConfig(group_size=group_size))
-    return list(measure_estimators(batch, estimators, repeats, seed))
+    chosen = estimators_for(model.spec, None if estimators is DEFAULT_ESTIMATORS else estimators)
+    return list(measure_estimators(batch, chosen, repeats, seed))

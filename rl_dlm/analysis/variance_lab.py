@@ -10,9 +10,9 @@ import numpy as np
 from rl_dlm.analysis.meter import clock
 from rl_dlm.analysis.variance import (
     CACHED_ESTIMATORS,
-    DEFAULT_ESTIMATORS,
     GradedRollouts,
     RunningVariance,
+    estimators_for,
     measure_estimators,
 )
 from rl_dlm.data.load import load_rows
@@ -24,6 +24,7 @@ from rl_dlm.models.activation_checkpointing import checkpoint_activations
 from rl_dlm.models.checkpoints.load import load_model
 from rl_dlm.models.lora import add_lora, lora_config
 from rl_dlm.models.merging import lora_merged
+from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.randomness import generator
 from rl_dlm.recipe import Recipe
 from rl_dlm.rewards.grader import Grader
@@ -31,10 +32,12 @@ from rl_dlm.samplers import make_sampler, make_scorer
 from rl_dlm.training.config import DiffusionGRPOConfig
 
 
-def _chosen(estimators: Sequence[Any] | None, config: DiffusionGRPOConfig) -> list[EstimatorConfig]:
+def _chosen(
+    estimators: Sequence[Any] | None, config: DiffusionGRPOConfig, spec: DiffusionSpec
+) -> list[EstimatorConfig]:
     cache = config.sampling.cache
     cached = [each | {"cache": cache} for each in CACHED_ESTIMATORS if cache != "exact"]
-    chosen = list(map(EstimatorConfig.model_validate, estimators or (*DEFAULT_ESTIMATORS, *cached, config.estimator)))
+    chosen = estimators_for(spec, estimators or [*estimators_for(spec, None), *cached, config.estimator])
     for each in chosen:
         each.check_sampling(config.sampling)
     return chosen
@@ -65,12 +68,13 @@ def run_lab(recipe: Recipe, estimators: Sequence[Any] | None, repeats: int, fres
             "An Euler rollout's density is exact, so there are no estimators to compare. Remove sampling.sde."
         )
     seed, size = config.seed, config.objective.group_size
-    configs = {each.label: each for each in _chosen(estimators, config)}
+    named = list(map(EstimatorConfig.model_validate, estimators or ()))  # a mistake shows before the model loads
     rows = load_rows(recipe.data, "train")
     rows = [rows[index] for index in generator("data order", (seed, 0, 0)).permutation(len(rows))]
     with Grader(recipe.rewards, config.on_reward_error) as grader:
         grader.check(rows)
         model = load_model(**recipe.model.model_dump())
+        configs = {each.label: each for each in _chosen(named, config, model.spec)}
         grader.load(model.device, model.dtype)
         if recipe.lora is not None:
             add_lora(model, lora_config(model, recipe.lora), seed)

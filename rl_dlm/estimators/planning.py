@@ -80,5 +80,7 @@ def plan_group(config: EstimatorConfig, group: Sequence[Response], key: Key) -> 
             _check(config.name, response, views)
         if config.cache != "exact":  # neighbouring views of a block share its refresh pass
             views = sorted(views, key=lambda view: view.start)
+        if response.spec.mask_id is None and not any(view.method_state for view in views):
+            response = replace(response, method_state={})  # no view replays the record, which would bloat a checkpoint
         plans.append(Plan(response, views))
     return plans

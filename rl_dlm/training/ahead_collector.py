@@ -5,6 +5,7 @@ step alone, and never on what happens to be ready, so a run repeats and resumes.
 that drew it are replaced. Those are its old scores, so the loss's ratio corrects for the lag.
 """
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,9 +18,12 @@ import numpy as np
 from torch import Tensor
 
 from rl_dlm.episodes import Example
+from rl_dlm.errors import UserError
+from rl_dlm.estimators.config import ESTIMATORS
 from rl_dlm.estimators.plan import Plan
 from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.randomness import Key
+from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.training import ranks
 from rl_dlm.training.ahead_file import Ahead, load_ahead, save_ahead
 from rl_dlm.training.batch import Batch
@@ -39,6 +43,10 @@ class Unscored:
     finish_sampling: Callable[[], None]
 
 
+def _masks(plans: Sequence[Plan]) -> list[list[tuple[int, list[int], list[int]]]]:
+    return [[(view.start, view.ids.tolist(), view.scored.tolist()) for view in plan.views] for plan in plans]
+
+
 class AheadCollector(RolloutCollector):
     def __init__(
         self, worker: RolloutWorker, scorer: Scorer, examples: Sequence[Example], config: DiffusionGRPOConfig
@@ -47,7 +55,7 @@ class AheadCollector(RolloutCollector):
         self._started: dict[int, Ahead] = {}
         """By number, from the current batch on."""
         self._unscored: Unscored | None = None
-        self._due = 0
+        self._due, self._has_warned = 0, False
 
     def batch_for(self, step: int) -> Batch:
         batch = super().batch_for(step)
@@ -62,9 +70,28 @@ class AheadCollector(RolloutCollector):
         keys, groups = self._rows(batch.number)[1], batch.groups()
         batch.gaps = self.sampler_gap(groups, keys)
         if batch.number:  # the first is trained on at once, and gets its old scores from that
-            plans = ranks.halting_together(lambda: list(map(self._plans, groups, keys)))
+            plans = ranks.halting_together(lambda: list(map(self._repeatable_plans, groups, keys)))
             idle: list[list[Plan]] = [[]] * (ranks.maximum(len(plans)) - len(plans))
             batch.old = [self._old_scores(group) for group in plans + idle][: len(plans)]
+
+    def _repeatable_plans(self, rollouts: Sequence[Rollout], key: Key) -> list[Plan]:
+        """The plans are made again when the batch is due, so a user's estimator must give the same ones twice."""
+        plans, name = self._plans(rollouts, key), self.config.estimator.name
+        if name not in ESTIMATORS and _masks(plans) != _masks(self._plans(rollouts, key)):
+            raise UserError(
+                f"The estimator {name} gave other views when it was called again, so training.batches_ahead cannot "
+                "score the old policy on the same masks. Draw only from its `rng` argument, and keep no state."
+            )
+        return plans
+
+    def _warn_of_math_verify(self) -> None:
+        """It raises off the main thread, and the usual reward around it turns every exception into a 0."""
+        if "math_verify" in sys.modules and not self._has_warned:
+            self._has_warned = True
+            ranks.warn(
+                "With training.batches_ahead, rewards run on another thread, where math-verify's timeouts raise. If a "
+                "reward of yours calls it, pass parsing_timeout=None to parse and timeout_seconds=None to verify."
+            )
 
     def _old_scores(self, plans: Sequence[Plan]) -> list[Tensor]:
         with naming_memory_keys("the update"):
@@ -107,6 +134,7 @@ class AheadCollector(RolloutCollector):
         batch, sampled = self._started[number], time.perf_counter()
         assert batch.grades is not None
         graded = self.worker.gathered(batch.grades.result)
+        self._warn_of_math_verify()
         groups = list(map(Group, graded.groups, self._rows(number)[1], ranks.shard(range(wanted))))
         seconds = {"seconds/rollout": sampled - began, "seconds/reward": time.perf_counter() - sampled}
         return Sampled(groups, graded, 1, seconds), np.ones(wanted, bool)

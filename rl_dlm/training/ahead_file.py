@@ -60,6 +60,8 @@ def _stored(batch: Ahead) -> Stored:
     """Grading that has failed or not ended is left out, and a resume does it again."""
     is_graded = batch.grades is not None and batch.grades.done() and batch.grades.exception() is None
     episodes, logs = batch.grades.result() if batch.grades and is_graded else (None, {})
+    if episodes and all(episode.reward is None for group in episodes for episode in group):  # every failure was skipped
+        episodes, logs = None, {}
     groups = [
         {
             "rollouts": [{each.name: getattr(rollout, each.name) for each in fields(Rollout)} for rollout in group],

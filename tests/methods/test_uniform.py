@@ -20,6 +20,7 @@ from transformers.models.diffusion_gemma.generation_diffusion_gemma import (
 
 from layouts import END_OF_TEXT_ID, VOCAB, write_diffusion_gemma
 from rl_dlm import SamplingConfig, estimate_log_likelihood, generate, load_model
+from rl_dlm.analysis.variance_lab import run_lab
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.plan import Response
@@ -29,9 +30,10 @@ from rl_dlm.methods.uniform.config import DenoisingConfig
 from rl_dlm.methods.uniform.objectives import DenoisingObjective
 from rl_dlm.models.checkpoints.export import export_model
 from rl_dlm.randomness import generator
+from rl_dlm.recipe import load_recipe
 from rl_dlm.rollout.sampler import Request
 from rl_dlm.samplers import make_sampler, make_scorer
-from runs import metrics, train
+from runs import metrics, train, trainer_for
 
 # The window is 6 and a canvas 4, so the longer prompts and all later canvases are past the window.
 PROMPTS = [[5], [7, 8, 9], [3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5]]
@@ -222,6 +224,27 @@ def test_a_trained_model_exports_to_what_transformers_class_loads(gemma, worksho
     assert not any(found.values())
     assert_same_logits(trained, stock)
     assert_close(stock.model.encoder.vision_tower.state_dict(), gemma.stock.model.encoder.vision_tower.state_dict())
+
+
+def test_a_loaded_model_of_transformers_class_is_adopted(gemma, tmp_path):
+    stock = DiffusionGemmaForBlockDiffusion.from_pretrained(gemma.folder)
+    assert_same_logits(trainer_for(tmp_path, stock).policy, stock)
+
+
+@pytest.mark.parametrize("stops", [True, False])
+def test_the_surrogate_scores_the_completion_and_keeps_no_record(gemma, stops):
+    config = SamplingConfig(max_new_tokens=32, stop_at_eos=stops, temperature=50, uniform={"max_denoising_steps": 2})
+    rollouts = make_sampler(gemma.model, config, grouped=True).sample(PROMPTS[:1], [(0, 0, 0)], 16)
+    assert any(END_OF_TEXT_ID in rollout.response_ids[:-1] for rollout in rollouts)
+    plans = plan_group(EstimatorConfig(), [Response.from_rollout(gemma.model.spec, r) for r in rollouts], (0, 0, 0))
+    assert [sum(len(view.scored) for view in plan.views) for plan in plans] == [len(r.completion_ids) for r in rollouts]
+    assert not any(plan.response.method_state for plan in plans)
+
+
+def test_the_variance_lab_refuses_it_before_it_samples(gemma, workshop):
+    recipe = load_recipe(workshop / "recipe.yaml", [f"model={gemma.folder}", "sampling={max_new_tokens: 8}"])
+    with pytest.raises(UserError, match="no ELBO to measure estimators against"):
+        run_lab(recipe, None, 3, 0)
 
 
 def test_what_one_network_cannot_hold_is_refused(gemma, tmp_path):

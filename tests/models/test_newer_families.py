@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from layouts import NEWER
-from rl_dlm import SamplingConfig, estimate_log_likelihood, generate, load_model
+from rl_dlm import SamplingConfig, compare_estimators, estimate_log_likelihood, generate, load_model
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.backbone import skeleton, stock_config
 from rl_dlm.models.checkpoints.export import export_model
@@ -77,6 +77,13 @@ def test_nemotrons_first_tokens_come_from_its_authors_causal_logits(shared):
     assert_close(found[0], logits.log_softmax(0)[ids[end]], atol=1e-4, rtol=0)
     with pytest.raises(UserError, match="only the open block is noisy"):
         estimate_log_likelihood(model, [ids[:end]], [[ids[end]]], estimator="sequence")
+
+
+def test_the_variance_lab_takes_the_estimators_that_a_causal_prefix_allows(published):
+    model = load_model(published("nemotron_diffusion").folder)
+    rollouts = generate(model, [[5, 6]], SamplingConfig(max_new_tokens=4), samples=2)
+    names = {row["estimator"] for row in compare_estimators(model, rollouts, [0, 1], 2, repeats=3)}
+    assert "random_block" in names and "sequence" not in names
 
 
 def test_shards_may_have_any_names(published):

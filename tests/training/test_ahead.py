@@ -4,6 +4,7 @@ import copy
 import shutil
 import signal
 import threading
+from contextlib import suppress
 
 import pytest
 import torch
@@ -12,8 +13,10 @@ from transformers import TrainerCallback
 from layouts import write_diffusion_gemma
 from oracles import make_model
 from rl_dlm import SamplingConfig
+from rl_dlm.background import in_background
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.scorer import Scorer
+from rl_dlm.rewards.plugins.deadline import RewardTimeout, call_with_timeout
 from rl_dlm.samplers import make_sampler
 from rl_dlm.training.objective import PolicyGradient
 from runs import assert_same_run, digits, faulty, metrics, train, trainer_for, weights
@@ -119,6 +122,53 @@ def test_a_reward_that_fails_ahead_stops_the_run_when_its_batch_is_due(workshop,
     assert_same_run(
         train(workshop, tmp_path / "run", *settings, resume=True), train(workshop, tmp_path / "a", *settings)
     )
+
+
+def test_a_mended_reward_grades_again_what_was_skipped_ahead(tmp_path):
+    def broken(completions, trainer_state, **_):
+        assert is_mended or trainer_state.global_step < 1
+        return digits(completions)
+
+    is_mended, settings = False, {"reward": broken, "batches_ahead": 1, "on_reward_error": "skip", "max_steps": 4}
+    with pytest.raises(UserError, match="No sample could be graded"):
+        trainer_for(tmp_path, **settings).train()
+    is_mended = True
+    trainer_for(tmp_path, **settings).train(resume_from_checkpoint=True)
+    assert [line["left_out"] for line in metrics(tmp_path)] == [0, 12, 12, 0]
+
+
+def test_a_timeout_ends_a_reward_that_spins_in_the_background():
+    ended = threading.Event()
+
+    def spins():
+        try:
+            while True:
+                pass
+        finally:
+            ended.set()
+
+    assert isinstance(in_background(lambda: call_with_timeout(spins, 0.05)).exception(), RewardTimeout)
+    assert ended.wait(10)
+
+
+def test_a_reward_that_hides_math_verifys_error_brings_a_warning(tmp_path, caplog):
+    def verified(completions, **_):
+        import math_verify
+
+        with suppress(ValueError):
+            return [float(bool(math_verify.parse(text))) for text in completions]
+        return [0.0] * len(completions)
+
+    trainer_for(tmp_path, reward=verified, batches_ahead=1, max_steps=2).train()
+    assert caplog.text.count("parsing_timeout=None") == 1
+
+
+def test_an_estimator_with_randomness_of_its_own_is_refused(workshop, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import random\ndef one(response, rng):\n    return [response.view([random.choice(response.positions)], 1)]"
+    )
+    with pytest.raises(UserError, match="Draw only from its `rng` argument"):
+        train(workshop, tmp_path / "run", AHEAD, f"estimator={tmp_path}/mine.py:one")
 
 
 def test_a_reward_that_needs_the_main_thread_is_told_why_it_fails(tmp_path):

@@ -19,7 +19,8 @@ def denoising_surrogate(response: Response, rng: np.random.Generator, *, views: 
     cannot tell it from noise.
     """
     stops = response.positions[np.isin(response.tokens[response.positions], response.spec.stop_ids)]
-    last, plan = min(stops, default=len(response.tokens)), []
+    stops_there = len(stops) and response.method_state.get("stop_at_eos", True)
+    last, plan = stops[0] if stops_there else len(response.tokens), []
     for block in (block for block in response.blocks if block[0] <= last):
         scored = block[block <= last]
         weights = np.full(len(scored), 1 / views)

@@ -34,6 +34,7 @@ class RecordedRollout(Rollout):
     drawn: np.ndarray = field(repr=False)  # [steps, canvas]
     drawn_log_probs: np.ndarray = field(repr=False)  # [steps, canvas]
     accepted: np.ndarray = field(repr=False)  # [steps, canvas]
+    stop_at_eos: bool = True
 
 
 class Prediction(NamedTuple):
@@ -173,7 +174,7 @@ class UniformSampler(Sampler):
         if not each.steps:
             return rollout
         record: dict[str, Any] = {name: np.array([step[name] for step in each.steps]) for name in each.steps[0]}
-        return RecordedRollout(**vars(rollout), **record)
+        return RecordedRollout(**vars(rollout), **record, stop_at_eos=self.config.stop_at_eos)
 
     def with_largest_record(self, rollout: Rollout) -> Rollout:
         canvases = np.arange(len(rollout.response_ids) // self.block_size).repeat(self.rule.max_denoising_steps)

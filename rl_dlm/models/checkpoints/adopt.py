@@ -14,7 +14,7 @@ from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.backbone import skeleton, stock_class, stock_config
 from rl_dlm.models.checkpoints.describe import describe
 from rl_dlm.models.checkpoints.extra_weights import read_extra_weights
-from rl_dlm.models.checkpoints.families import find_family
+from rl_dlm.models.checkpoints.families import Family, find_family
 from rl_dlm.models.checkpoints.layout import split_experts
 from rl_dlm.models.checkpoints.load import ModelFiles, find_files, source_of
 from rl_dlm.models.checkpoints.save import untied, write_shards
@@ -36,6 +36,15 @@ def _origin(model: PreTrainedModel) -> ModelFiles | None:
     return None
 
 
+def _as_published(model: PreTrainedModel, family: Family) -> dict[str, torch.Tensor]:
+    """Returns each tensor once, under the name that the authors' files give it."""
+    tensors, parameters = untied(model.state_dict(), model), dict(model.named_parameters())
+    if family.second_copy is None:
+        return tensors
+    second, first = family.second_copy
+    return {name.replace(second, first) if name in parameters else name: each for name, each in tensors.items()}
+
+
 def _as_stock(model: PreTrainedModel, config: dict[str, Any]) -> PreTrainedModel:
     """Returns the model itself if its class is the stock one, and else a stock model with a copy of its weights."""
     stock = stock_config(config)
@@ -47,7 +56,7 @@ def _as_stock(model: PreTrainedModel, config: dict[str, Any]) -> PreTrainedModel
         stock_class(stock).__name__,
     )
     with TemporaryDirectory(prefix="rl-dlm-") as folder:  # the loader reads and checks the authors' layouts from files
-        write_shards(untied(model.state_dict(), model), Path(folder))
+        write_shards(_as_published(model, find_family(config)), Path(folder))
         files = sorted(Path(folder).glob("*.safetensors"))
         return load_backbone(files, find_family(config), stock, model.dtype, model.device, load_in_4bit=False)
 

@@ -32,3 +32,8 @@ class DiffusionGemmaText(Gemma4ForCausalLM):
         super().__init__(config)
         self.model.self_conditioning = SelfConditioning(config)
         self.post_init()
+
+    @classmethod
+    def _can_set_experts_implementation(cls) -> bool:
+        """transformers decides this by searching the class's own file, so a subclass would loop over its experts."""
+        return True
