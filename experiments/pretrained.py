@@ -14,7 +14,7 @@ import numpy as np
 
 from experiments._harness import Experiment, Row, evaluations, over_seeds, start, training_seconds
 from rl_dlm.analysis.intervals import share_interval
-from rl_dlm.analysis.plots import plot_runs
+from rl_dlm.analysis.plots import plot_arms
 from rl_dlm.data.load import load_rows
 from rl_dlm.recipe import load_recipe
 
@@ -31,6 +31,7 @@ ARMS = {
         "estimator={name: full_block, shared: true, options: {views: 2, mirrored: true, focus: 0.4}}",
     ],
 }
+LABELS = {"default": "trajectory", "d1": "d1's method", "sft_control": "SFT on best samples"}
 
 
 def best_sample(rewards: np.ndarray) -> np.ndarray:
@@ -89,8 +90,11 @@ def summarise(experiment: Experiment) -> None:
     summary = {"before": next(iter(runs.values()))[0]["by_evaluation"][0], "after": means.pop("default", None)}
     summary |= {"simple_rule": test[rule], **means, "rule": rule, "rules": test}
     experiment.summarise(summary | {"arms": {arm: over_seeds(each) for arm, each in runs.items()}})
-    folders = [experiment.folder / path.stem.removeprefix("one_run-") for paths in files.values() for path in paths]
-    plot_runs(folders, experiment.folder / "learning-curves.png")
+    folders = {
+        LABELS.get(arm, arm): [experiment.folder / path.stem.removeprefix("one_run-") for path in files[arm]]
+        for arm in runs
+    }
+    plot_arms(folders, experiment.folder / "learning-curves.png", ["eval/accuracy"])
 
 
 if __name__ == "__main__":
