@@ -6,7 +6,7 @@ VLLM ?= 0.36.0
 VLLM_ENV := .venv-vllm/$(VLLM)
 EXPERIMENTS := $(subst _,-,$(basename $(notdir $(filter-out experiments/_%,$(wildcard experiments/*.py)))))
 
-.PHONY: demo test test-processes test-gpu test-vllm lint $(addprefix experiment-,$(EXPERIMENTS))
+.PHONY: demo docs test test-processes test-gpu test-vllm lint $(addprefix experiment-,$(EXPERIMENTS))
 
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -20,6 +20,9 @@ EXPERIMENTS := $(subst _,-,$(basename $(notdir $(filter-out experiments/_%,$(wil
 
 demo: .venv/.base
 	$(BIN)/rl-dlm demo --overwrite
+
+docs: .venv/.base
+	$(BIN)/python docs/make_reference.py
 
 test: .venv/.all
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "not processes"
