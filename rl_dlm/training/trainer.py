@@ -39,7 +39,8 @@ class DiffusionTrainer(Run):
     ) -> None:
         config, backend = setup.backend.config, setup.backend
         self._collector, self._objective, self._worker = collector, objective, setup.worker
-        self._signals, self._display = StopOnSignal(), ProgressDisplay(config.eval_steps, config.eval.stop_at_accuracy)
+        self._signals = StopOnSignal()
+        self._display = ProgressDisplay(config.eval_steps, evaluator.config.eval.stop_at_accuracy)
         self.model, self.processing_class = backend.policy.backbone, backend.policy.tokenizer
         self.accelerator = backend.accelerator
         self.stored_recipe: Mapping[str, Any] = {"training": config.model_dump(mode="json", fallback=name_of)}
