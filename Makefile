@@ -6,6 +6,9 @@ VLLM ?= 0.36.0
 VLLM_ENV := .venv-vllm/$(VLLM)
 EXPERIMENTS := $(subst _,-,$(basename $(notdir $(filter-out experiments/_%,$(wildcard experiments/*.py)))))
 
+# Tests start over a hundred processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo docs test test-processes test-gpu test-vllm lint $(addprefix experiment-,$(EXPERIMENTS))
 
 .venv/.base: pyproject.toml constraints.txt

@@ -1,9 +1,11 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 
 pytest_plugins = ["workshop"]
+gc.set_threshold(50_000)  # as the command does
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Starts or resumes several runs, one after another, in the same processes. That saves importing torch for each."""
 
+import gc
 import json
 import os
 import subprocess
@@ -32,11 +33,12 @@ def continue_runs(processes, runs):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # as the command does
     for recipe, *overrides in json.loads(sys.argv[1]):
         loaded = load_recipe(recipe, overrides)
         run(loaded, "train" if isinstance(loaded.objective, ObjectiveConfig) else "sft", resume=True)
     ranks.leave()
     assert (
         not [path for path in Path("/proc/self/task").glob("*/comm") if "gloo" in path.read_text()]
-        or "deepspeed" in sys.argv[1]
+        or "deepspeed" in sys.modules
     )

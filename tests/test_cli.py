@@ -93,15 +93,15 @@ def test_variance_bench_sweep_and_plot(cli, workshop, tmp_path):
     assert all(imread(tmp_path / f"lab/{name}.png").std() > 0 for name in ("variance", "sweep"))
 
 
-def test_a_dry_run_resolves_the_recipe_and_sizes_llada(cli, shared, tmp_path, offline):
+def test_a_dry_run_resolves_the_recipe_and_sizes_llada(cli, workshop, shared, tmp_path, offline):
     (tmp_path / "llada").mkdir()
     (tmp_path / "llada/config.json").write_bytes(
         (shared / "checkpoints/real_configs/LLaDA-8B-Instruct.json").read_bytes()
     )
-    settings = ["model.name=llada", "data.max_prompt_tokens=200"]
-    arguments = ["train", "llada-gsm8k", *settings, "--dry-run"]
-    (tmp_path / "resolved.yaml").write_text(cli(*arguments))
+    settings = [f"model.name={workshop}/bidirectional", "data.max_prompt_tokens=200"]
+    (tmp_path / "resolved.yaml").write_text(cli("train", "llada-gsm8k", *settings, "--dry-run"))
     assert load_recipe("resolved.yaml") == load_recipe("llada-gsm8k", settings)
+    arguments = ["train", "llada-gsm8k", "model.name=llada", "data.max_prompt_tokens=200", "--dry-run"]
     (report,) = cli(*arguments, "lora=null", "training.deepspeed=zero3", "--processes", 8, "--json")
     assert (report["memory_gb"]["weights"], report["memory_gb"]["optimizer"]) == pytest.approx(
         (8.016 * 2 / 8, 8.016 * 12 / 8), abs=0.01

@@ -203,10 +203,11 @@ class RunFolder:
             self._take()
             for path in (self.path / DISCARDED, self.staging, *(self._own_files() if overwrite else ())):
                 self._discard(path)
+            self._replace(INPUTS, json.dumps(record.inputs, indent=2) + "\n")
+            # After a write that a full disk would refuse, and before the recipe that `final` no longer ends.
             if (self.path / FINAL).exists():
                 (self.path / EXTENDING).touch()
             self._replace(RECIPE, yaml.safe_dump(dict(record.recipe), sort_keys=False, allow_unicode=True))
-            self._replace(INPUTS, json.dumps(record.inputs, indent=2) + "\n")
             if record.eval_rows:
                 self._replace(EVAL_ROWS, "".join(json_line(dict(row)) + "\n" for row in record.eval_rows))
             checkpoint = next(reversed(self.checkpoints()), None)

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -75,9 +72,3 @@ def test_works_take_turns():
     read = measure(model, {"short": lambda: work(2), "long": lambda: work(5)}, 3)
     assert calls == [2, 5] * 3
     assert [(len(reading.turns), reading.positions) for reading in read.values()] == [(3, 2), (3, 5)]
-
-
-def test_the_core_needs_no_trl_datasets_or_deepspeed():
-    blocked = "import sys; sys.modules.update(dict.fromkeys(['trl', 'datasets', 'deepspeed', 'diffusers']))"
-    modules = "import rl_dlm.analysis.bench, rl_dlm.estimators.likelihood, rl_dlm.training.grpo"
-    assert subprocess.run([sys.executable, "-c", f"{blocked}; {modules}"], check=False).returncode == 0

@@ -4,12 +4,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import yaml
 
 from runs import lines, metrics, weights
 
 
+@pytest.mark.processes
 def test_a_method_from_outside_trains_resumes_and_is_checked_with_no_edit_to_the_core(workshop, tmp_path):
     def command(name, *more):
         settings = [

@@ -143,6 +143,8 @@ def test_spec_and_logits_match_a_plain_forward_pass(name, tmp_path, capfd):
         "block_size": block_size,
         "block_origin": "sequence_start" if block_size else "prompt_end",
         "logit_shift": logit_shift,
+        "first_token_from_prefix": False,
+        "noise_tokens": None,
         "mask_id": model.tokenizer.get_vocab()[mask_token],
         "stop_ids": tuple(model.tokenizer.get_vocab()[token] for token in stop_tokens),
     }

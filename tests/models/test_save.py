@@ -177,6 +177,7 @@ def test_version_1_stays_readable(stock_folder):
     }
     record = {"version": 1, "spec": spec, "dtype": "float32", "base": None, "merged_adapters": 0, "load_in_4bit": False}
     (folder / "diffusion.json").write_text(json.dumps(record))
+    spec |= {"first_token_from_prefix": False, "noise_tokens": None}
     assert load_model(folder).spec.model_dump(mode="json") == spec
     assert load_model(folder, block_size=2).spec.model_dump(mode="json") == spec | {"block_size": 2}
     first_values = hashlib.sha256(struct.pack("<64f", *range(64)))

@@ -13,9 +13,12 @@ from rl_dlm import load_model
 from rl_dlm.recipe import load_recipe
 from rl_dlm.training.from_recipe import run
 from rl_dlm.training.run_folder import FORMAT_VERSION
-from runs import finish, lines, metrics, start, weights
+from runs import lines, metrics, weights
+from several_runs import continue_runs
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+# The runs whose names start so are resumed in this many processes of their own.
+IN_PROCESSES = {"deepspeed-": 1, "two-": 2}
 # A method's state became a field of its own subclass of Rollout. Both are still readable on every rollout.
 NO_LONGER_ARGUMENTS = {"Rollout(prefix at 11)", "Rollout(path at 12)"}
 
@@ -29,20 +32,31 @@ def stored(request, tmp_path_factory):
     return folder
 
 
-def needs_a_process(name):
-    return pytest.param(name, marks=[pytest.mark.processes] * name.startswith(("two-", "deepspeed-warmup")))
+def copy_to_resume(stored, name):
+    """Returns the copy's recipe, and the override that points it at the copy."""
+    resumed = shutil.copytree(stored / name, stored / f"{name}-resumed", ignore=shutil.ignore_patterns("final"))
+    return resumed / "recipe.yaml", f"training.output_dir={resumed}"
 
 
-@pytest.mark.parametrize("name", list(map(needs_a_process, RUNS)))
+@pytest.mark.parametrize("name", [name for name in RUNS if not name.startswith(tuple(IN_PROCESSES))])
 def test_a_stored_run_resumes_with_the_releases_own_updates(stored, name):
-    released, (verb, *settings) = stored / name, RUNS[name]
-    resumed = shutil.copytree(released, stored / f"{name}-resumed", ignore=shutil.ignore_patterns("final"))
-    recipe, place = resumed / "recipe.yaml", f"training.output_dir={resumed}"
-    if name.startswith(("two-", "deepspeed-")):
-        finish(start(verb, recipe, place, "--resume", *(each for each in settings if each.startswith("--"))))
-    else:
-        run(load_recipe(recipe, [place]), verb, resume=True)
+    recipe, place = copy_to_resume(stored, name)
+    run(load_recipe(recipe, [place]), RUNS[name][0], resume=True)
+    assert_resumed_as_released(stored, name)
 
+
+@pytest.mark.processes
+@pytest.mark.parametrize("prefix", IN_PROCESSES)
+def test_so_do_those_of_deepspeed_and_of_two_processes(stored, prefix):
+    names = [name for name in RUNS if name.startswith(prefix)]
+    assert names
+    continue_runs(IN_PROCESSES[prefix], [copy_to_resume(stored, name) for name in names])
+    for name in names:
+        assert_resumed_as_released(stored, name)
+
+
+def assert_resumed_as_released(stored, name):
+    released, resumed = stored / name, stored / f"{name}-resumed"
     first, expected = weights(released / "checkpoint-1"), weights(released / "final")
     assert max(float((first[key] - expected[key]).abs().max()) for key in expected) > 1e-3
     torch.testing.assert_close(weights(resumed / "final"), expected, atol=2e-5, rtol=0)

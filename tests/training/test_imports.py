@@ -5,11 +5,12 @@ import sys
 
 import pytest
 
-OPTIONAL = ["datasets", "deepspeed", "math_verify", "trl"]
+OPTIONAL = ["datasets", "deepspeed", "diffusers", "math_verify", "trl"]
 PROGRAM = """
 import sys
 if {absent}:
     sys.modules.update(dict.fromkeys({optional}))
+import rl_dlm.analysis.bench
 from rl_dlm.cli.main import app
 for verb, *settings in (["sft", "objective=null"], ["train"], ["train", "training.max_steps=2", "--resume"]):
     common = ["training.max_steps=1", f"training.output_dir={folder}/{{verb}}"]
@@ -18,7 +19,8 @@ print([name for name in {optional} if sys.modules.get(name)])
 """
 
 
-@pytest.mark.parametrize("absent", [False, pytest.param(True, marks=pytest.mark.processes)])
+@pytest.mark.processes
+@pytest.mark.parametrize("absent", [False, True])
 def test_training_on_local_files_imports_no_optional_library(workshop, tmp_path, absent):
     program = PROGRAM.format(absent=absent, optional=OPTIONAL, folder=tmp_path, recipe=workshop / "recipe.yaml")
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)

@@ -8,6 +8,7 @@ import torch
 
 from oracles import make_model
 from runs import finish, metrics, start, train, trainer_for, weights
+from several_runs import continue_runs
 
 SETTINGS = {
     "sampling": {"max_new_tokens": 24, "stop_at_eos": False},
@@ -69,21 +70,21 @@ def test_supervised_micro_batches_change_nothing(workshop, tmp_path, kind):
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize(
-    "spread",
-    [
-        ["training.deepspeed=zero2", "training.offload_optimizer=true"],
-        ["training.deepspeed={zero3}", "training.activation_checkpointing=true"],
-    ],
-    ids=["zero2-offload", "zero3"],
-)
-def test_full_weights_in_chunks_under_zero_get_the_plain_update(workshop, tmp_path, zero3, spread):
-    common = [f"model.name={workshop}/bidirectional", "lora=null", "training.extra.adam_epsilon=1e-4"]
-    spread = ["training.positions_per_pass=20", *(text.format(zero3=zero3) for text in spread), "--processes", 2]
-    process = start("train", workshop / "recipe.yaml", f"training.output_dir={tmp_path}/two", *common, *spread)
-    one = train(workshop, tmp_path / "one", *common)
-    finish(process)
-    torch.testing.assert_close(weights(tmp_path / "two/final"), weights(one / "final"), atol=2e-5, rtol=0)
+def test_chunks_under_zero_get_the_plain_update_in_full_weights_and_in_bfloat16(workshop, tmp_path, zero3):
+    full = [f"model.name={workshop}/bidirectional", "lora=null", "training.extra.adam_epsilon=1e-4"]
+    bfloat16 = ["model.dtype=bfloat16", "training.max_steps=1", "data.eval=null"]
+    runs = {
+        "zero2": [*full, "training.deepspeed=zero2", "training.offload_optimizer=true"],
+        "zero3": [*full, f"training.deepspeed={zero3}", "training.activation_checkpointing=true"],
+        "bfloat16": [*bfloat16, "objective=null", f"training.deepspeed={zero3}"],
+    }
+    chunked = [workshop / "recipe.yaml", "training.positions_per_pass=20"]
+    continue_runs(2, [[*chunked, f"training.output_dir={tmp_path / name}", *each] for name, each in runs.items()])
+    plain = weights(train(workshop, tmp_path / "one", *full) / "final")
+    for name in ("zero2", "zero3"):
+        torch.testing.assert_close(weights(tmp_path / name / "final"), plain, atol=2e-5, rtol=0)
+    one = train(workshop, tmp_path / "one-bfloat16", *bfloat16, chunked[1], verb="sft")
+    assert metrics(tmp_path / "bfloat16")[0]["grad_norm"] == pytest.approx(metrics(one)[0]["grad_norm"], rel=0.02)
 
 
 @pytest.mark.processes
@@ -95,13 +96,3 @@ def test_a_separate_chunk_runs_again_under_the_same_dropout(workshop, tmp_path):
     plain = train(workshop, tmp_path / "plain", *common, verb="sft")
     finish(process)
     torch.testing.assert_close(weights(tmp_path / "zero3/final"), weights(plain / "final"), atol=2e-5, rtol=0)
-
-
-@pytest.mark.processes
-def test_bfloat16_lora_under_zero3_gets_the_gradient_of_one_process(workshop, tmp_path, zero3):
-    common = ["model.dtype=bfloat16", "training.max_steps=1", "training.positions_per_pass=20", "data.eval=null"]
-    spread = [f"training.output_dir={tmp_path}/two", f"training.deepspeed={zero3}", "--processes", 2]
-    process = start("sft", workshop / "recipe.yaml", "objective=null", *common, *spread)
-    one = train(workshop, tmp_path / "one", *common, verb="sft")
-    finish(process)
-    assert metrics(tmp_path / "two")[0]["grad_norm"] == pytest.approx(metrics(one)[0]["grad_norm"], rel=0.02)

@@ -80,7 +80,7 @@ UNDER_ZERO = {
     "zero3-sft": ("sft", ["objective=multi_tf"], [ZERO3, ACCUMULATED]),
     "zero3-dsl": ("sft", [BIDIRECTIONAL[0], "objective=dsl", IDLE_RANK], [ZERO3]),
     "zero3-uniform": ("train", [*UNIFORM, "estimator=trajectory", IDLE_RANK], [ZERO3]),
-    "zero2-denoising": ("sft", [*UNIFORM, "lora=null", IDLE_RANK], ["training.deepspeed=zero2"]),
+    "zero2-denoising": ("sft", [*UNIFORM, "objective=denoising", "lora=null", IDLE_RANK], ["training.deepspeed=zero2"]),
     "zero3-vrpo": ("sft", ["objective=vrpo", "lora=null", *PAIRS], [ZERO3]),
 }
 
@@ -192,13 +192,12 @@ def test_bfloat16_under_zero_keeps_updates_below_its_resolution(workshop, tmp_pa
     assert torch.allclose(first, last, atol=1e-6)
 
 
-@pytest.mark.parametrize("spread", [[], [AHEAD, ZERO3, "--processes=2"]], ids=["one", "zero3-ahead"])
-def test_killed_runs_resume_bit_for_bit(workshop, tmp_path, zero3, spread):
+@pytest.mark.parametrize(("processes", "spread"), [(1, []), (2, [AHEAD, ZERO3])], ids=["one", "zero3-ahead"])
+def test_killed_runs_resume_bit_for_bit(workshop, tmp_path, zero3, processes, spread):
     arguments = ["training.max_steps=14", "training.save_steps=3", *(text.format(zero3=zero3) for text in spread)]
-    finish(launch(workshop, tmp_path / "unbroken", *arguments))
     folder, rng = tmp_path / "broken", random.Random(0)
     for in_save in (False, True):
-        process = launch(workshop, folder, *arguments, "--resume")
+        process = launch(workshop, folder, *arguments, f"--processes={processes}", "--resume")
         steps = logged_steps(folder) + rng.randint(2, 5) + 3 * (not in_save)
         wait_for(lambda steps=steps: logged_steps(folder) >= steps, process)
         everyone = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
@@ -212,8 +211,9 @@ def test_killed_runs_resume_bit_for_bit(workshop, tmp_path, zero3, spread):
         assert_gone(everyone)
         process.communicate()
         assert not (folder / "final").exists()
-    finish(launch(workshop, folder, *arguments, "--resume"))
-    assert_same_run(folder, tmp_path / "unbroken")
+    both = (folder, tmp_path / "unbroken")
+    continue_runs(processes, [[workshop / "recipe.yaml", f"training.output_dir={each}", *arguments] for each in both])
+    assert_same_run(*both)
 
 
 @pytest.mark.parametrize(("fault", "message"), [("raise", "boom"), ("SIGKILL", "Process 1 was killed by SIGKILL")])
@@ -235,7 +235,7 @@ def test_ctrl_c_at_the_launcher_saves_then_stops(workshop, tmp_path):
     finish(process, 130)
     step = metrics(tmp_path)[-1]["step"]
     assert (tmp_path / f"checkpoint-{step}").exists()
-    finish(launch(workshop, tmp_path, f"training.max_steps={step + 1}", "--processes=2", "--resume"))
+    train(workshop, tmp_path, f"training.max_steps={step + 1}", resume=True)
     assert [line["step"] for line in metrics(tmp_path)] == list(range(step + 2))
 
 

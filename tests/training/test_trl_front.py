@@ -228,7 +228,7 @@ def test_a_run_that_python_stored_before_a_key_was_added_resumes(tmp_path):
     trainer_for(tmp_path).train()
     stored = yaml.safe_load((tmp_path / "recipe.yaml").read_text())
     for section, key in (name.split(".") for name in ADDED_KEYS):
-        del stored["training"][section][key]
+        del (stored if section == "training" else stored["training"])[section][key]
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(stored))
     trainer_for(tmp_path, max_steps=2, sampling={"batch_size": 5}).train(resume_from_checkpoint=True)
     assert len(metrics(tmp_path)) == 2
