@@ -1,8 +1,8 @@
 """How much of a slow grader's time does `training.batches_ahead: 1` hide? Run it on a quiet machine.
 
 A tiny model trains with a grader that waits, as one in other processes or behind a network does, for as long as an
-update takes. The wall clock is of the loop from its first step's start to its last one's end, so it includes the extra
-scoring pass, and the batch that is sampled past the end.
+update takes. Short runs in step and ahead take turns, since a machine's speed drifts. The wall clock includes the extra
+scoring pass. It leaves out a run's first step, which samples one batch more when working ahead.
 """
 
 import time
@@ -17,8 +17,8 @@ from rl_dlm.data.load import load_rows
 from rl_dlm.recipe import load_recipe
 from rl_dlm.training.from_recipe import make_parts, resolve
 
-STEPS = 20
-ESTIMATORS = {"pair": [], "trajectory": ["estimator=trajectory"]}
+TIMED_STEPS = 4
+ARMS = {"lora": [], "all_weights": ["lora=null"]}
 
 
 def waits(completion_ids: list[list[int]], seconds: float, **_: object) -> list[float]:
@@ -28,38 +28,44 @@ def waits(completion_ids: list[list[int]], seconds: float, **_: object) -> list[
 
 
 class Clock(TrainerCallback):
-    def on_train_begin(self, *_: object, **__: object) -> None:
-        self.started = time.perf_counter()
+    def __init__(self) -> None:
+        self.step_ends: list[float] = []
 
     def on_step_end(self, *_: object, **__: object) -> None:
-        self.seconds = time.perf_counter() - self.started
+        self.step_ends.append(time.perf_counter())
 
 
-def _wall_seconds(folder: Path, model: Path, grader_seconds: float, *settings: str) -> float:
+def _timed_run(folder: Path, grader_seconds: float, *settings: str) -> tuple[float, float]:
+    """Returns the seconds of a whole step, and of its update."""
     from rl_dlm.training.trainer import DiffusionTrainer
 
     rewards = f"rewards=[{{name: '{__file__}:waits', options: {{seconds: {grader_seconds}}}}}]"
-    fixed = [f"model={model / 'final'}", f"training.output_dir={folder}", f"training.max_steps={STEPS}", rewards]
-    recipe = resolve(load_recipe("sudoku-tiny", [*fixed, "training.eval_steps=null", *settings]), "train")
+    fixed = [f"training.output_dir={folder}", f"training.max_steps={TIMED_STEPS + 1}", "training.eval_steps=null"]
+    recipe = resolve(load_recipe("sudoku-tiny", [*fixed, rewards, "data.max_train_rows=200", *settings]), "train")
     parts = make_parts(recipe, "train", (load_rows(recipe.data, "train"), []), recipe.model)
     DiffusionTrainer(*parts, [clock := Clock()]).train(overwrite=True)
-    return clock.seconds
+    update = fmean(line["seconds/update"] for line in read_metrics(folder)[1:])
+    return (clock.step_ends[-1] - clock.step_ends[0]) / TIMED_STEPS, update
 
 
-def one_seed(experiment: Experiment, estimator: str, seed: int) -> Row:
+def turns(experiment: Experiment, arm: str) -> list[Row]:
+    """Takes a turn for each seed. The grader is as slow as the updates of the turn before."""
     short = ["training.max_steps=2", "training.eval_steps=null", "data.max_eval_rows=0", "eval.stop_at_accuracy=null"]
-    model = experiment.train("sft", "sudoku-tiny-sft", f"model-{seed}", seed, *short)
-    folder, settings = experiment.folder / f"{estimator}-{seed}", [f"training.seed={seed}", *ESTIMATORS[estimator]]
-    _wall_seconds(folder, model, 0, *settings)
-    update = fmean(line["seconds/update"] for line in read_metrics(folder))
-    in_step, ahead = (_wall_seconds(folder, model, update, *settings, f"training.batches_ahead={n}") for n in (0, 1))
-    return {"update": update, "in_step": in_step, "ahead": ahead, "hidden": (in_step - ahead) / (STEPS * update)}
+    model = experiment.train("sft", "sudoku-tiny-sft", "model", 0, *short)
+    folder, common, rows = experiment.folder / arm, [f"model={model / 'final'}", *ARMS[arm]], []
+    _, grader = _timed_run(folder, 0, *common)
+    for seed in experiment.seeds:
+        runs = {
+            lag: _timed_run(folder, grader, *common, f"training.seed={seed}", f"training.batches_ahead={lag}")
+            for lag in (seed % 2, 1 - seed % 2)
+        }
+        (in_step, update), (ahead, _) = runs[0], runs[1]
+        rows.append({"grader": grader, "in_step": in_step, "ahead": ahead, "hidden": (in_step - ahead) / grader})
+        grader = update
+    return rows
 
 
 if __name__ == "__main__":
-    experiment = start("ahead", __doc__, [0, 1, 2], arms=list(ESTIMATORS))
-    # One run at a time, since they are timed.
-    results = {
-        arm: [experiment.map(one_seed, [(arm, seed)])[0] for seed in experiment.seeds] for arm in experiment.arms
-    }
-    experiment.summarise({arm: over_seeds(runs) for arm, runs in results.items()})
+    experiment = start("ahead", __doc__, range(30), arms=list(ARMS))
+    # One arm at a time, since they are timed.
+    experiment.summarise({arm: over_seeds(experiment.map(turns, [(arm,)])[0]) for arm in experiment.arms})

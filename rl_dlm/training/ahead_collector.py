@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from math import ceil
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from torch import Tensor
 
 from rl_dlm.episodes import Example
 from rl_dlm.errors import UserError
+from rl_dlm.estimators.chunking import chunk_whole
 from rl_dlm.estimators.config import ESTIMATORS
 from rl_dlm.estimators.plan import Plan
 from rl_dlm.estimators.scorer import Scorer
@@ -71,11 +73,13 @@ class AheadCollector(RolloutCollector):
         batch.gaps = self.sampler_gap(groups, keys)
         if batch.number:  # the first is trained on at once, and gets its old scores from that
             plans = ranks.halting_together(lambda: list(map(self._repeatable_plans, groups, keys)))
-            idle: list[list[Plan]] = [[]] * (ranks.maximum(len(plans)) - len(plans))
-            batch.old = [self._old_scores(group) for group in plans + idle][: len(plans)]
+            passes = chunk_whole(chain(*plans), self.scorer.positions_per_pass)
+            passes += [[]] * (ranks.maximum(len(passes)) - len(passes))
+            scores = chain(*map(self._old_scores, passes))
+            batch.plans, batch.old = plans, [[next(scores) for _ in group] for group in plans]
 
     def _repeatable_plans(self, rollouts: Sequence[Rollout], key: Key) -> list[Plan]:
-        """The plans are made again when the batch is due, so a user's estimator must give the same ones twice."""
+        """A resume makes the plans again, so a user's estimator must give the same ones twice."""
         plans, name = self._plans(rollouts, key), self.config.estimator.name
         if name not in ESTIMATORS and _masks(plans) != _masks(self._plans(rollouts, key)):
             raise UserError(
@@ -141,6 +145,10 @@ class AheadCollector(RolloutCollector):
 
     def _policy_version(self, number: int) -> int:
         return max(0, number - self.config.batches_ahead) * self.objective.updates_per_batch
+
+    def _plans_of(self, group: Group) -> list[Plan]:
+        plans = self._started[self._due].plans
+        return plans[group.place // ranks.world_size()] if plans else super()._plans_of(group)
 
     def _old(self, group: Group, index: int) -> Tensor | None:
         old = self._started[self._due].old

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rl_dlm.background import already
 from rl_dlm.episodes import Episode, Example
+from rl_dlm.estimators.plan import Plan
 from rl_dlm.logs import json_line
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.training import ranks
@@ -29,6 +30,8 @@ class Ahead:
     group_size: int
     rollouts: Future[list[Rollout]]
     grades: Future[Grades] | None = None
+    plans: list[list[Plan]] = field(default_factory=list)
+    """By group and sample. A checkpoint leaves them out, since they follow from the rollouts."""
     old: list[list[Tensor]] = field(default_factory=list)
     """By group and sample, the [scored] log-probabilities under those weights."""
     gaps: dict[str, float] = field(default_factory=dict)

@@ -167,7 +167,7 @@ class RolloutCollector(Collector):
         rollouts = [episode.rollout for episode in group.episodes]
         if least_entropy is not None and not rollouts[0].entropies:
             raise UserError("objective.top_entropy_quantile needs entropies, which this sampler does not record.")
-        plans = self._plans(rollouts, group.key)
+        plans = self._plans_of(group)
         return [
             Sample(
                 plans[index],
@@ -178,6 +178,9 @@ class RolloutCollector(Collector):
             )
             for index in wanted
         ]
+
+    def _plans_of(self, group: Group) -> list[Plan]:
+        return self._plans([episode.rollout for episode in group.episodes], group.key)
 
     def _plans(self, rollouts: Sequence[Rollout], key: Key) -> list[Plan]:
         return plan_group(self.config.estimator, [Response.from_rollout(self.spec, each) for each in rollouts], key)
