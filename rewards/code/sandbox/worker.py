@@ -5,6 +5,7 @@ inherits that, so a program can open neither their memory nor their descriptors.
 """
 
 import ctypes
+import gc
 import importlib
 import json
 import math
@@ -45,6 +46,7 @@ def main(settings: dict[str, Any]) -> None:
         _prctl(option, value)
     for name in _PRELOADED:
         importlib.import_module(name)
+    gc.freeze()  # a collection in a forked process would copy every page that it visits
     fresh = _persistent_state(settings["scratch"])
     os.write(1, b"\n")
     requests = select.poll()
