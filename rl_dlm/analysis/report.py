@@ -19,15 +19,13 @@ import jinja2
 from rl_dlm.analysis.plots import curves_as_svg
 from rl_dlm.analysis.runs import default_metrics, metric_names, read_metrics, series
 from rl_dlm.errors import UserError
-from rl_dlm.logs import json_line
+from rl_dlm.logs import OWN_COLUMNS, json_line
 from rl_dlm.terminal import printable
 from rl_dlm.training.run_folder import RECIPE, SAMPLES
 
 MAX_PROMPT, MAX_CELL = 20_000, 1_000  # characters
 MAX_CURVES = 60
 _LEADING = ("eval/reward", "reward", "accuracy", "entropy", "completion_length", "grad_norm")
-_NUMBERS = ("step", "reward", "advantage")
-_OWN = (*_NUMBERS, "split", "prompt", "completion", "rewards", "correct", "truncated", "note", "denoising")
 
 
 def _samples(path: Path) -> Iterator[dict[str, Any]]:
@@ -66,7 +64,9 @@ def _prompt(prompt: Any) -> str:
 
 def _for_page(sample: Mapping[str, Any], prompts: dict[str, int]) -> dict[str, Any]:
     """Reduces a line of samples.jsonl to what the page shows. A group's samples share one entry of `prompts`."""
-    shown = {key: sample.get(key) for key in (*_NUMBERS, "split", "correct", "truncated", "rewards")}
+    shown = {
+        key: sample.get(key) for key in ("step", "reward", "advantage", "split", "correct", "truncated", "rewards")
+    }
     match sample.get("denoising"):
         case {"tokens": list(tokens), "reveal_steps": list(steps)}:
             shown |= {"tokens": list(map(_text, tokens)), "steps": steps}
@@ -74,7 +74,8 @@ def _for_page(sample: Mapping[str, Any], prompts: dict[str, int]) -> dict[str, A
             shown["tokens"] = [_text(sample.get("completion", ""))]
     shown["prompt"] = prompts.setdefault(_prompt(sample.get("prompt", "")), len(prompts))
     shown["note"] = sample.get("note") and _text(sample["note"], MAX_CELL)
-    return shown | {"cells": [[_text(key), _text(cell, MAX_CELL)] for key, cell in sample.items() if key not in _OWN]}
+    cells = [[_text(key), _text(cell, MAX_CELL)] for key, cell in sample.items() if not OWN_COLUMNS.fullmatch(key)]
+    return shown | {"cells": cells}
 
 
 def _base64(content: bytes) -> str:

@@ -29,7 +29,6 @@ from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.training import ranks
 from rl_dlm.training.ahead_file import Ahead, load_ahead, save_ahead
 from rl_dlm.training.batch import Batch
-from rl_dlm.training.collector import draw_rows
 from rl_dlm.training.config import DiffusionGRPOConfig
 from rl_dlm.training.guards import naming_memory_keys
 from rl_dlm.training.preemption import OutOfTime, countdown
@@ -103,10 +102,6 @@ class AheadCollector(RolloutCollector):
         self.worker.meter.add_scoring(plans)
         return list(scores.split_by_plan(scores.log_probs))
 
-    def _rows(self, number: int) -> tuple[list[Example], list[Key]]:
-        rows = ranks.shard(draw_rows(self.config, len(self.examples), number))
-        return [self.examples[index] for index, _ in rows], [key for _, key in rows]
-
     def _start(self, number: int, step: int) -> None:
         self.before_update()  # a server holds one version of the weights at a time
         examples, keys = self._rows(number)
@@ -124,11 +119,8 @@ class AheadCollector(RolloutCollector):
             batch.grades = self.worker.start_grading(self._rows(batch.number)[0], batch.rollouts, due)
 
     def _sample(self, number: int) -> tuple[Sampled, np.ndarray]:
-        step, began, wanted = (
-            number * self.objective.updates_per_batch,
-            time.perf_counter(),
-            self.config.prompts_per_step,
-        )
+        step, wanted = number * self.objective.updates_per_batch, self.config.prompts_per_step
+        began = time.perf_counter()
         self._started, self._due = {n: batch for n, batch in self._started.items() if n >= number}, number
         for later in range(number, number + self.config.batches_ahead + 1):
             if later in self._started:

@@ -118,9 +118,13 @@ class RolloutCollector(Collector):
                 return sampled, kept
             self._add_round(sampled, number, next_round_size(kept, wanted))
 
+    def _rows(self, number: int, rounds: int = 0, prompts: int | None = None) -> tuple[list[Example], list[Key]]:
+        """Returns this rank's share of the first `prompts` rows that batch `number` draws after so many `rounds`."""
+        rows = ranks.shard(draw_rows(self.config, len(self.examples), number, rounds)[:prompts])
+        return [self.examples[index] for index, _ in rows], [key for _, key in rows]
+
     def _add_round(self, sampled: Sampled, number: int, prompts: int) -> None:
-        rows = ranks.shard(draw_rows(self.config, len(self.examples), number, sampled.rounds)[:prompts])
-        examples, keys = [self.examples[index] for index, _ in rows], [key for _, key in rows]
+        examples, keys = self._rows(number, sampled.rounds, prompts)
         started = time.perf_counter()
         rollouts = self.worker.sample(self.config.sampling, examples, keys, self.objective.group_size, grouped=True)
         sampled.seconds["seconds/rollout"] += time.perf_counter() - started

@@ -197,7 +197,7 @@ def test_a_damaged_checkpoint_is_named(tmp_path, name, damage):
     trainer_for(tmp_path, **settings).train()
     file = tmp_path / "checkpoint-1" / name
     file.unlink() if damage == "missing" else file.write_bytes(file.read_bytes()[:200])
-    with pytest.raises(UserError, match=r"(?s)checkpoint-1.*[Rr]emove"):
+    with pytest.raises(UserError, match=r"checkpoint-1 is damaged.*remove checkpoint-1 to start again"):
         trainer_for(tmp_path, max_steps=2, **settings).train(resume_from_checkpoint=True)
     shutil.rmtree(file.parent)
     assert trainer_for(tmp_path, max_steps=2, **settings).train(resume_from_checkpoint=True).global_step == 2

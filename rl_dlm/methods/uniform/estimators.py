@@ -6,6 +6,10 @@ from rl_dlm.errors import UserError
 from rl_dlm.estimators.plan import Response, View
 
 
+def stop_positions(response: Response) -> np.ndarray:
+    return response.positions[np.isin(response.tokens[response.positions], response.spec.stop_ids)]
+
+
 def corrupted(response: Response, block: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Draws a rate, and replaces each of the block's tokens by a uniform one at that rate."""
     replaced = rng.random(len(block)) < rng.random()
@@ -18,7 +22,7 @@ def denoising_surrogate(response: Response, rng: np.random.Generator, *, views: 
     This is minus the training loss, and no bound on the likelihood. An unchanged token is a target too, since the model
     cannot tell it from noise.
     """
-    stops = response.positions[np.isin(response.tokens[response.positions], response.spec.stop_ids)]
+    stops = stop_positions(response)
     stops_there = len(stops) and response.method_state.get("stop_at_eos", True)
     last, plan = stops[0] if stops_there else len(response.tokens), []
     for block in (block for block in response.blocks if block[0] <= last):

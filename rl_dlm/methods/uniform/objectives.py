@@ -10,7 +10,7 @@ from torch import Tensor
 from rl_dlm.estimators.plan import Plan, Response, View
 from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.methods.uniform.conditioning import mean_embeddings
-from rl_dlm.methods.uniform.estimators import corrupted
+from rl_dlm.methods.uniform.estimators import corrupted, stop_positions
 from rl_dlm.methods.uniform.scorer import UniformScorer
 from rl_dlm.objectives.supervised import Item, SupervisedObjective
 from rl_dlm.randomness import generator
@@ -18,7 +18,7 @@ from rl_dlm.randomness import generator
 
 def _next_token_view(response: Response, weight: float) -> View:
     """Scores the prompt and the reply through its stop token. Their mean counts `weight` times for each reply token."""
-    stops = response.positions[np.isin(response.tokens[response.positions], response.spec.stop_ids)]
+    stops = stop_positions(response)
     scored = np.arange(1, min(stops, default=len(response.tokens) - 1) + 1)
     weights = np.full(len(scored), weight * len(response) / len(scored))
     # The clean text is laid out up to a view's start, so this one is the last scored token alone.
