@@ -9,5 +9,5 @@ data:
 rewards:
   - custom_reward.py:same_digits
   - {name: custom_reward.py:brevity, weight: 0.2, options: {limit: 5}}
-sampling: {max_new_tokens: 8, order: random}
+sampling: {max_new_tokens: 8}
 training: {output_dir: runs/own-data, prompts_per_step: 8, learning_rate: 1e-3, max_steps: 10}

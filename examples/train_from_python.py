@@ -15,7 +15,7 @@ def ones(completions, **_):
 
 
 def main(model_name, output_dir):
-    sampling = SamplingConfig(max_new_tokens=8, order="random")
+    sampling = SamplingConfig(max_new_tokens=8)
     trainer = DiffusionGRPOTrainer(
         model=load_model(model_name),
         reward_funcs=[ones],

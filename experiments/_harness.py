@@ -29,6 +29,8 @@ class Experiment:
     keep: bool
     data: Path | None
     arms: Sequence[str]
+    results: Path
+    """The folder of finished jobs' figures, one small file each."""
 
     def train(self, verb: Verb, recipe: str, name: str, seed: int, *overrides: str, model: Path | None = None) -> Path:
         """Runs a recipe into the folder `name`, from the run `model` if one is given."""
@@ -50,11 +52,18 @@ class Experiment:
 
     def _result(self, function: Callable[..., Any], job: Sequence[Any]) -> Any:
         gc.set_threshold(50_000)  # as the command does
-        file = self.folder / "results" / f"{'-'.join([function.__name__, *map(str, job)])}.json"
+        file = self._file(function, job)
         if not (self.keep and file.exists()):
-            file.parent.mkdir(exist_ok=True)
-            file.write_text(json.dumps(function(self, *job), default=str))
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(json.dumps(function(self, *job), default=str) + "\n")
         return json.loads(file.read_text())
+
+    def _file(self, function: Callable[..., Any], job: Sequence[Any]) -> Path:
+        return self.results / f"{'-'.join([function.__name__, *map(str, job)])}.json"
+
+    def finished(self, function: Callable[..., Any], *job: Any) -> Any:
+        """Returns a job's result if it has one, and runs nothing."""
+        return json.loads(file.read_text()) if (file := self._file(function, job)).exists() else None
 
     def map(self, function: Callable[..., Any], jobs: Iterable[Sequence[Any]]) -> list[Any]:
         """`function(experiment, *job)` for each job, on one thread each, and as JSON gives it back."""
@@ -76,6 +85,7 @@ def start(
     parser.add_argument("--workers", type=int, default=min(4, os.cpu_count() or 1))
     parser.add_argument("--output", type=Path, default=Path("runs", name))
     parser.add_argument("--keep", action="store_true", help="Reuse the output folder's results, and resume its runs.")
+    parser.add_argument("--results", type=Path, help="Where jobs' figures are kept. Default: the output's results/.")
     if arms:
         parser.add_argument("--arms", nargs="+", choices=arms, default=arms)
     if data:
@@ -85,7 +95,8 @@ def start(
     given = parser.parse_args()
     given.output.mkdir(parents=True, exist_ok=True)
     optional = getattr(given, "data", None), getattr(given, "arms", ())
-    return Experiment(given.output.absolute(), given.seeds, given.workers, given.keep, *optional)
+    results = (given.results or given.output / "results").absolute()
+    return Experiment(given.output.absolute(), given.seeds, given.workers, given.keep, *optional, results)
 
 
 def over_seeds(results: Sequence[Any]) -> Any:

@@ -38,6 +38,7 @@ RECIPE = {
     "data": {"task": "sorting", "template": "{prompt}:"},
     "rewards": [{"name": "match", "options": {"partial": True}}],
     "sampling": {"max_new_tokens": 12, "batch_size": 512, "uniform": {"max_denoising_steps": 4}},
+    "eval": {"sampling": {"temperature": 1}},
 }
 WARM_START = ["data.eval_split=validation", "data.max_eval_rows=200", "eval.stop_at_accuracy=0.33"]
 WARM_START += ["training.prompts_per_step=32", "training.learning_rate=2e-3", "training.warmup_steps=20"]

@@ -20,11 +20,13 @@ ETAS = [0.05, 0.3, 1.0]
 # A setting whose samples are less distinct than this on the validation split has collapsed.
 LEAST_DISTINCT = 0.9
 TEXT = "eval.measures=[length, repetition, distinct]"
+SAMPLED = "eval.sampling.temperature=1"
 FIGURES = ("reward", "words", "repetition", "distinct_texts", "seconds")
 RL = [
     "objective={name: grpo, group_size: 8}",
     "estimator=trajectory",
     "sampling.temperature=1",
+    SAMPLED,
     "sampling.sde={solver: euler, passes: 5}",
     "training.learning_rate=2e-4",
     "training.prompts_per_step=16",
@@ -80,7 +82,7 @@ def one_seed(experiment: Experiment, seed: int) -> Row:
             s: sde(experiment, models["dsl"], seed, s, passes) for s in ("heun", "euler")
         }
         for name, order in (("masking", "random"), ("masking", "confidence"), ("dsl", "random")):
-            (report,) = experiment.evaluate(RECIPE, models[name], seed, unmasking(passes, order), TEXT)
+            (report,) = experiment.evaluate(RECIPE, models[name], seed, unmasking(passes, order), TEXT, SAMPLED)
             rows[f"unmasking, {name}, {order}"] = pick(report, *FIGURES)
     rl = experiment.train("train", RECIPE, f"rl-{seed}", seed, *RL, model=models["dsl"])
     before, after = (

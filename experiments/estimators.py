@@ -1,4 +1,4 @@
-"""Estimators and rollout orders, by what RL learns with each from one warm start.
+"""Estimators on tiny models, by what RL learns with each from one warm start.
 
 Arms of one task get the same prompts and the same number of rollouts.
 """
@@ -21,11 +21,7 @@ ESTIMATORS = {
     "random_block": ["estimator={name: random_block}"],
     "d1": ["estimator={name: mean_field}", "objective.name=token_grpo"],
 }
-ORDERS = {
-    "full_block_confidence": [PLAIN, "sampling.order=confidence"],
-    "trajectory_confidence": ["estimator={name: trajectory}", "sampling.order=confidence"],
-}
-RECIPE_DEFAULT: dict[str, list[str]] = {"recipe_default": []}
+PAIR: dict[str, list[str]] = {"pair": []}
 SUMS = [
     "data={task: running_sum}",
     "rewards=[{name: match, options: {partial: true}}]",
@@ -37,7 +33,7 @@ SUMS = [
 ]
 # For each task: its warm start's recipe and overrides, the overrides of its RL recipe, and its arms.
 TASKS = {
-    "sudoku": ("sudoku-tiny-sft", [], [], ESTIMATORS | RECIPE_DEFAULT | ORDERS),
+    "sudoku": ("sudoku-tiny-sft", [], ["sampling.order=random"], ESTIMATORS | PAIR),
     "running_sum": ("running-sum-tiny-sft", ["eval.stop_at_accuracy=0.3", "training.eval_steps=4"], SUMS, ESTIMATORS),
 }
 
@@ -67,8 +63,7 @@ def main() -> None:
         result["difference"] = result["accuracy"] - results[task, next(iter(TASKS[task][3])), seed]["accuracy"]
     for task, (*_, arms) in TASKS.items():
         summary[task] = {arm: over_seeds([results[task, arm, seed] for seed in experiment.seeds]) for arm in arms}
-    figures = {"sudoku": ("sudoku", ESTIMATORS | RECIPE_DEFAULT), "orders": ("sudoku", ["full_block", *ORDERS])}
-    figures |= {"running-sum": ("running_sum", ESTIMATORS)}
+    figures = {"sudoku": ("sudoku", ESTIMATORS | PAIR), "running-sum": ("running_sum", ESTIMATORS)}
     for name, (task, arms) in figures.items():
         runs = [experiment.folder / task / f"{arm}-{seed}" for arm in arms for seed in experiment.seeds]
         plot_runs(runs, experiment.folder / f"{name}.png")

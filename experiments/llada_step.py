@@ -28,6 +28,7 @@ from rl_dlm import load_model
 from rl_dlm.analysis.bench_workload import Workload
 from rl_dlm.analysis.config import BenchConfig
 from rl_dlm.analysis.meter import measure
+from rl_dlm.estimators.config import PAIR_OPTIONS
 from rl_dlm.models.checkpoints.backbone import stock_config
 from rl_dlm.models.checkpoints.shapes import SHAPES
 from rl_dlm.models.config import LoraSettings
@@ -41,7 +42,6 @@ RELEASE, PROMPT_TOKENS = "ae7e6fa", 128
 SMALL = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 6, "vocab_size": 1536}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 EXACT = ["sampling.cache=exact", "sampling.order=random"]
-EXACT += ["estimator={name: full_block, shared: true, options: {views: 2, mirrored: true, focus: 0.4}}"]
 CHECKPOINTED = ["training.activation_checkpointing=true", "training.positions_per_pass=8192"]
 REWARD = """
 import os, sys
@@ -129,7 +129,7 @@ def scoring_memory(folder: Path) -> Row:
     model = load_model(**recipe.model.model_dump())
     add_lora(model, lora_config(model, LoraSettings()))
     # Random completions have no uncertainty to focus on.
-    estimator = recipe.estimator.model_copy(update={"options": recipe.estimator.options | {"focus": 0}})
+    estimator = recipe.rl_config().estimator.model_copy(update={"options": PAIR_OPTIONS | {"focus": 0}})
     sizes = {"prompts": 1, "group_size": 8, "prompt_tokens": PROMPT_TOKENS, "new_tokens": 256, "steps_per_block": 16}
     peaks = {}
     for limit, blocks in product((2048, 4096, 8192), (4, 16)):

@@ -21,7 +21,6 @@ RL = [
     "lora={r: 16}",
     "sampling.temperature=1",
     "sampling.order=top_probability",
-    "eval.sampling.temperature=0",
     "training.learning_rate=3e-4",
     "training.prompts_per_step=16",
     "training.warmup_steps=5",

@@ -29,6 +29,7 @@ def main() -> None:
         folder = given.output / f"{task}-{estimator}-{seed}"
         settings = [
             f"estimator={estimator}",
+            "sampling.cache=exact",
             f"training.seed={seed}",
             f"training.output_dir={folder}",
             *given.overrides,

@@ -40,7 +40,7 @@ def write_pairs(experiment: Experiment, split: str) -> Path:
     """Pairs each right answer with a wrong one that the warm start gives, where it gives one in four tries."""
     data = load_recipe("running-sum-tiny-sft", [TASK, "data.eval_split=" + split.replace("train", "test")]).data
     rows, path = load_rows(data, "train" if split == "train" else "eval")[:2000], experiment.folder / f"{split}.jsonl"
-    sampling = SamplingConfig(max_new_tokens=16, batch_size=512)
+    sampling = SamplingConfig(max_new_tokens=16, order="confidence", batch_size=512)
     rollouts = generate(load_model(experiment.folder / "bidirectional/final"), [r["prompt"] for r in rows], sampling, 4)
     with path.open("w") as file:
         for index, row in enumerate(rows):

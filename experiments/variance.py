@@ -13,8 +13,8 @@ from rl_dlm.recipe import load_recipe
 
 PAIR = {"views": 2, "mirrored": True}
 FEW = [
-    "random_block",
-    "full_block",
+    {"name": "random_block"},
+    {"name": "full_block"},
     {"shared": True, "options": {"focus": 0.4}},
     {"name": "random_block", "options": {"views": 2}},
     {"shared": True, "options": PAIR},
@@ -25,6 +25,7 @@ CANDIDATES = [
     *({"shared": True, "options": PAIR | more} for more in ({}, {"stratified": True}, {"focus": 0.4}, {"focus": 0.8})),
 ]
 BATCHES = 10
+RANDOM = "sampling.order=random"
 
 
 def warm_start(experiment: Experiment, attention: str, seed: int) -> str:
@@ -37,7 +38,9 @@ def over_batches(experiment: Experiment, seed: int) -> Row:
     """The two-view variants' gradient variance as a share of random_block's: one batch does not tell them apart."""
     model, shares = warm_start(replace(experiment, keep=True), "block_causal", seed), []  # the table's own
     for batch in range(1, BATCHES + 1):
-        base, *rows = run_lab(load_recipe("sudoku-tiny", [model, f"training.seed={100 + batch}"]), CANDIDATES, 16, 0)
+        base, *rows = run_lab(
+            load_recipe("sudoku-tiny", [model, RANDOM, f"training.seed={100 + batch}"]), CANDIDATES, 16, 0
+        )
         shares.append({row["estimator"]: row["gradient_variance"] / base["gradient_variance"] for row in rows})
     return over_seeds(shares)
 
@@ -46,10 +49,11 @@ def one_table(experiment: Experiment, name: str, seed: int) -> list[Row]:
     if name == "smollm2":
         files = [f"data.train={experiment.data.absolute() / 'train.jsonl'}"] if experiment.data else []
         settings = [*files, "model.dtype=bfloat16", "training.prompts_per_step=3", f"training.seed={seed}"]
-        settings += ["objective.group_size=4", "training.positions_per_pass=3072", "sampling.order=random"]
-        rows = run_lab(load_recipe("smollm2-gsm8k", settings), FEW, repeats=8, fresh=4)
+        settings += ["objective.group_size=4", "training.positions_per_pass=3072", RANDOM]
+        estimators = [each | {"any_order": True} for each in FEW]
+        rows = run_lab(load_recipe("smollm2-gsm8k", settings), estimators, repeats=8, fresh=4)
     else:
-        recipe = load_recipe("sudoku-tiny", [warm_start(experiment, name, seed), f"training.seed={seed}"])
+        recipe = load_recipe("sudoku-tiny", [warm_start(experiment, name, seed), RANDOM, f"training.seed={seed}"])
         rows = run_lab(recipe, None, *((32, 16) if name == "block_causal" else (12, 6)))
     plot_variance(rows, experiment.folder / f"{name}-{seed}.png")
     return rows

@@ -22,4 +22,5 @@ training:
   save_steps: 10000
   save_total_limit: 1
 eval:
+  sampling: {temperature: 1}
   measures: [length, distinct, perplexity]

@@ -20,3 +20,5 @@ training:
   save_total_limit: 2
   activation_checkpointing: true
   deepspeed: zero2
+eval:
+  sampling: {temperature: 1}  # with no prompt, greedy texts would all be alike

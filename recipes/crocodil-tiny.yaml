@@ -12,3 +12,5 @@ training:
   max_steps: 1000
   eval_steps: 200
   save_steps: 1000
+eval:
+  sampling: {temperature: 1}  # with no prompt, greedy texts would all be alike

@@ -22,4 +22,4 @@ training:
   merge_for_rollouts: false  # the weights alone fill most of an 80 GB card
   deepspeed: zero2
 eval:
-  sampling: {uniform: {t_max: 0.8, t_min: 0.4}}
+  sampling: {temperature: 1, uniform: {t_max: 0.8, t_min: 0.4}}  # the published sampler

@@ -5,7 +5,7 @@ data: {task: gsm8k}
 rewards:
   - math
   - {name: format, weight: 0.1}
-sampling: {max_new_tokens: 256, block_size: 32, steps_per_block: 32, temperature: 1.0}
+sampling: {max_new_tokens: 256, block_size: 32, steps_per_block: 32, temperature: 1.0, order: confidence}
 estimator: {name: sequence, options: {draws: 2, complementary: true}}
 objective: {name: grpo, group_size: 6, advantage: leave_one_out, updates_per_batch: 8, clip: 0.2, kl_weight: 1e-3}
 training:
@@ -19,5 +19,3 @@ training:
   save_total_limit: 3
   activation_checkpointing: true
   deepspeed: zero2
-eval:
-  sampling: {temperature: 0}

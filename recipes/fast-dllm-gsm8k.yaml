@@ -19,5 +19,3 @@ training:
   save_total_limit: 3
   activation_checkpointing: true
   deepspeed: zero2
-eval:
-  sampling: {temperature: 0, order: confidence}

@@ -10,3 +10,5 @@ training:
   warmup_steps: 30
   max_steps: 1000
   save_steps: 1000
+eval:
+  sampling: {temperature: 1}  # with no prompt, greedy texts would all be alike

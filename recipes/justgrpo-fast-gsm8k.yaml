@@ -17,4 +17,4 @@ training:
   save_total_limit: 3
   deepspeed: zero2
 eval:
-  sampling: {temperature: 0, order: confidence}
+  sampling: {order: confidence}

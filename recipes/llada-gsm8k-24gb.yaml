@@ -11,10 +11,8 @@ sampling:
   block_size: 32
   steps_per_block: 16
   temperature: 0.9
-  order: random
-  cache: dual  # for exact rollouts, pass sampling.cache=exact, or set both caches in a copy
+  cache: dual  # for exact rollouts, pass sampling.cache=exact
   batch_size: 8
-estimator: {name: full_block, cache: dual, shared: true, options: {views: 2, mirrored: true, focus: 0.4}}
 objective: {name: grpo, group_size: 8, updates_per_batch: 2}
 training:
   output_dir: runs/llada-gsm8k-24gb
@@ -29,4 +27,4 @@ training:
   positions_per_pass: 4096
   merge_for_rollouts: false  # a merged copy of the weights would take 14 GB
 eval:
-  sampling: {temperature: 0, order: confidence, cache: exact, batch_size: 16}
+  sampling: {cache: exact, batch_size: 16}

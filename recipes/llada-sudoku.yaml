@@ -10,10 +10,8 @@ sampling:
   block_size: 32
   steps_per_block: 16
   temperature: 0.9
-  order: random
-  cache: dual  # for exact rollouts, pass sampling.cache=exact, or set both caches in a copy
+  cache: dual  # for exact rollouts, pass sampling.cache=exact
   batch_size: 32
-estimator: {name: full_block, cache: dual, shared: true, options: {views: 2, mirrored: true, focus: 0.4}}
 objective: {name: grpo, group_size: 8, updates_per_batch: 2}
 training:
   output_dir: runs/llada-sudoku
@@ -27,4 +25,4 @@ training:
   positions_per_pass: 6144  # for an 80 GB card; on a smaller one, set activation_checkpointing
   deepspeed: zero2
 eval:
-  sampling: {temperature: 0, order: confidence, cache: exact}
+  sampling: {cache: exact}

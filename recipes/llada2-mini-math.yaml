@@ -5,8 +5,7 @@ data: {task: math}
 rewards:
   - math
   - {name: format, weight: 0.1}
-sampling: {max_new_tokens: 1024, steps_per_block: 16, temperature: 0.9, order: random}
-estimator: {name: full_block, shared: true, options: {views: 2, mirrored: true, focus: 0.4}}
+sampling: {max_new_tokens: 1024, steps_per_block: 16, temperature: 0.9}
 objective: {name: grpo, group_size: 8, updates_per_batch: 2}
 training:
   output_dir: runs/llada2-mini-math
@@ -19,5 +18,3 @@ training:
   save_total_limit: 3
   activation_checkpointing: true
   deepspeed: zero2
-eval:
-  sampling: {temperature: 0, order: confidence}

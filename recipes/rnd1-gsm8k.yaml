@@ -5,8 +5,7 @@ data: {task: gsm8k, chat: false, template: "Question: {prompt}\nPut the final an
 rewards:
   - math
   - {name: format, weight: 0.1}
-sampling: {max_new_tokens: 256, block_size: 32, steps_per_block: 16, temperature: 0.9, order: random, batch_size: 16}
-estimator: {name: full_block, shared: true, options: {views: 2, mirrored: true, focus: 0.4}}
+sampling: {max_new_tokens: 256, block_size: 32, steps_per_block: 16, temperature: 0.9, batch_size: 16}
 objective: {name: grpo, group_size: 8, updates_per_batch: 2}
 training:
   output_dir: runs/rnd1-gsm8k
@@ -22,4 +21,4 @@ training:
   merge_for_rollouts: false  # the weights alone fill most of an 80 GB card
   deepspeed: zero2
 eval:
-  sampling: {temperature: 0, order: entropy}
+  sampling: {order: entropy}

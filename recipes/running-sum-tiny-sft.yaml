@@ -12,5 +12,4 @@ training:
   eval_steps: 50
   save_steps: 4000
 eval:
-  sampling: {temperature: 0}
   stop_at_accuracy: 0.95

@@ -5,8 +5,7 @@ data: {task: math}
 rewards:
   - math
   - {name: format, weight: 0.1}
-sampling: {max_new_tokens: 1024, temperature: 0.9, order: top_probability, batch_size: 16}
-estimator: {name: trajectory}
+sampling: {max_new_tokens: 1024, temperature: 0.9, batch_size: 16}
 objective: {name: grpo, group_size: 8, updates_per_batch: 2}
 training:
   output_dir: runs/sdar-moe-math
@@ -21,5 +20,3 @@ training:
   positions_per_pass: 4096
   merge_for_rollouts: false  # the weights alone fill most of an 80 GB card
   deepspeed: zero2
-eval:
-  sampling: {temperature: 0, order: confidence}

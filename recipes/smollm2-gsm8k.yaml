@@ -5,8 +5,7 @@ data: {task: gsm8k, system: You solve maths problems., template: "{prompt}", max
 rewards:
   - math
   - {name: format, weight: 0.2}
-sampling: {max_new_tokens: 96, steps_per_block: 4, temperature: 0.7, order: top_probability}
-estimator: {name: trajectory}
+sampling: {max_new_tokens: 96, temperature: 0.7}
 objective: {name: grpo, group_size: 8}
 training:
   output_dir: runs/smollm2-gsm8k
@@ -14,5 +13,3 @@ training:
   learning_rate: 2e-4
   max_steps: 16
   save_steps: 4
-eval:
-  sampling: {temperature: 0, order: confidence}

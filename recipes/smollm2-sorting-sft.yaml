@@ -16,5 +16,3 @@ training:
   lr_scheduler_type: linear
   warmup_steps: 5
   max_steps: 100
-eval:
-  sampling: {temperature: 0, order: confidence}

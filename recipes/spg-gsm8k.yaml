@@ -5,7 +5,7 @@ data: {task: gsm8k}
 rewards:
   - math
   - {name: format, weight: 0.1}
-sampling: {max_new_tokens: 256, block_size: 32, steps_per_block: 16, temperature: 0.9}
+sampling: {max_new_tokens: 256, block_size: 32, steps_per_block: 16, temperature: 0.9, order: confidence}
 estimator: {name: spg_block}
 objective: {name: spg, group_size: 6, advantage: mean, updates_per_batch: 4, exponent: 1.5, upper_bound_share: 0.5}
 training:
@@ -19,5 +19,3 @@ training:
   save_total_limit: 3
   activation_checkpointing: true
   deepspeed: zero2
-eval:
-  sampling: {temperature: 0}

@@ -4,8 +4,7 @@ lora: {r: 128, alpha: 64}
 data: {task: code}
 rewards:
   - code
-sampling: {max_new_tokens: 512, temperature: 0.9, order: top_probability}
-estimator: {name: trajectory}
+sampling: {max_new_tokens: 512, temperature: 0.9}
 objective: {name: grpo, group_size: 8, updates_per_batch: 2}
 training:
   output_dir: runs/stable-diffcoder-code
@@ -18,5 +17,3 @@ training:
   save_total_limit: 3
   activation_checkpointing: true
   deepspeed: zero2
-eval:
-  sampling: {temperature: 0, order: confidence}

@@ -4,8 +4,7 @@ lora: {r: 16}
 data: {task: sudoku, options: {bare: true, train_rows: 10000, test_rows: 1000}}
 rewards:
   - {name: sudoku, options: {partial: true}}
-sampling: {max_new_tokens: 16, temperature: 0.5, order: random, batch_size: 512}
-estimator: {name: full_block, shared: true, options: {views: 2, mirrored: true, focus: 0.4}}
+sampling: {max_new_tokens: 16, temperature: 0.5, batch_size: 512}
 objective: {name: grpo, group_size: 4}
 training:
   output_dir: runs/sudoku-tiny
@@ -16,5 +15,3 @@ training:
   max_steps: 240
   eval_steps: 40
   save_steps: 100
-eval:
-  sampling: {temperature: 0, order: confidence}

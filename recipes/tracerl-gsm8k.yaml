@@ -5,7 +5,7 @@ data: {task: gsm8k}
 rewards:
   - math
   - {name: format, weight: 0.1}
-sampling: {max_new_tokens: 256, block_size: 32, steps_per_block: 32, temperature: 0.8}
+sampling: {max_new_tokens: 256, block_size: 32, steps_per_block: 32, temperature: 0.8, order: confidence}
 estimator: {name: trajectory, options: {merge: 8}}
 objective: {name: token_grpo, group_size: 8, advantage: standardized, clip: 0.2, kl_weight: 0.01}
 training:
@@ -19,5 +19,3 @@ training:
   save_total_limit: 3
   activation_checkpointing: true
   deepspeed: zero2
-eval:
-  sampling: {temperature: 0}

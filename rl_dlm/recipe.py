@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 from pydantic import ValidationError, field_validator, model_validator
 
@@ -20,10 +20,10 @@ from rl_dlm.objectives.vrpo_config import VrpoConfig
 from rl_dlm.recipe_tree import anchor_reward_models, anchored, override, parse_yaml
 from rl_dlm.rewards.config import RewardConfig
 from rl_dlm.rollout.config import SamplingConfig
-from rl_dlm.rollout.rollout import Cache
 from rl_dlm.section import Section, explain, suggest
 from rl_dlm.training.config import DiffusionGRPOConfig, SupervisedConfig, TrainingConfig
-from rl_dlm.training.run_folder import EVAL_ROWS, FINAL, RunFolder, is_from_python
+from rl_dlm.training.migrations import is_from_python, upgraded
+from rl_dlm.training.run_folder import EVAL_ROWS, FINAL, MARKER, RECIPE, RunFolder
 from rl_dlm.user_functions import check_choice
 
 logger = logging.getLogger(__name__)
@@ -135,26 +135,23 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(tree, dict):
         raise UserError(f"{path} holds no recipe: it needs at least the sections `model` and `data`.")
     anchor_reward_models(tree, folder)
-    return tree
+    return upgraded(tree) if path.name == RECIPE and path.with_name(MARKER).exists() else tree
 
 
-def _other_cache(tree: dict[str, Any], overrides: Sequence[str]) -> list[str]:
-    """Returns the override that keeps the sampler's and the estimator's caches equal, if only one is overridden.
-
-    A command that changes one section of a bundled recipe then stays on-policy.
-    """
-    keys, sections = {text.partition("=")[0] for text in overrides}, {"sampling", "estimator"}
-    changed = {name for name in sections if keys & {name, f"{name}.cache"}}
-    if len(changed) != 1:
+def _cache_for_estimator(tree: dict[str, Any], overrides: Sequence[str]) -> list[str]:
+    """Returns the override that keeps a bundled recipe on-policy, if its estimator is changed to leave the cache."""
+    keys = {text.partition("=")[0] for text in overrides}
+    if not (cache := tree.get("sampling", {}).get("cache")) or keys & {"sampling", "sampling.cache"}:
         return []
     for text in overrides:
         override(tree, text)
-    (other,), section = sections - changed, tree[min(changed)]
-    cache = section.get("cache") if isinstance(section, dict) else None
-    return [f"{other}.cache={cache if cache in get_args(Cache) else 'exact'}"]
+    try:
+        return [f"sampling.cache={EstimatorConfig.model_validate(tree.get('estimator') or {}).for_rl(cache).cache}"]
+    except ValidationError:  # the recipe's own check words it
+        return []
 
 
-def _drop_for_new_estimator(tree: dict[str, Any], overrides: Sequence[str], is_bundled: bool) -> None:
+def _drop_for_new_estimator(tree: dict[str, Any], overrides: Sequence[str]) -> None:
     """If an override names another estimator, removes those of the recipe's settings that it does not take."""
     keys, section = [text.partition("=")[0] for text in overrides], tree.get("estimator")
     if "estimator.name" not in keys or "estimator" in keys or not isinstance(section, dict):
@@ -169,12 +166,9 @@ def _drop_for_new_estimator(tree: dict[str, Any], overrides: Sequence[str], is_b
         return
     for key in unused:
         (section["options"] if "." in key else section).pop(key.removeprefix("options."))
-    dropped = [f"estimator.{key}" for key in unused]
-    if "cache" in unused and is_bundled and not {"sampling", "sampling.cache"} & set(keys):
-        tree["sampling"].pop("cache")  # so that it stays on-policy
-        dropped.append("sampling.cache")
-    if dropped:
-        logger.warning("The estimator %s has no use for the recipe's %s. Left out.", name, ", ".join(dropped))
+    if unused:
+        dropped = ", ".join(f"estimator.{key}" for key in unused)
+        logger.warning("The estimator %s has no use for the recipe's %s. Left out.", name, dropped)
 
 
 def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -183,9 +177,9 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     tree = _read(path)
     if is_from_python(tree):
         raise UserError(f"{path} is of a run that Python started. `rl-dlm eval` reads it, and its script resumes it.")
-    _drop_for_new_estimator(tree, overrides, path.parent == BUNDLED)
-    if path.parent == BUNDLED and "cache" in tree.get("estimator", {}):
-        overrides = [*overrides, *_other_cache(deepcopy(tree), overrides)]
+    _drop_for_new_estimator(tree, overrides)
+    if path.parent == BUNDLED:
+        overrides = [*overrides, *_cache_for_estimator(deepcopy(tree), overrides)]
     return _build(tree, overrides, str(name))
 
 

@@ -23,6 +23,16 @@ class Section(BaseModel):
         return value
 
 
+def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Applies `changes` to `base`. Inner sections are merged too, key by key."""
+    inner = {
+        key: base[key] | value
+        for key, value in changes.items()
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+    }
+    return base | changes | inner
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Returns a sentence, with a space before it, that names the closest choice or else all of them."""
     choices = list(choices)

@@ -154,20 +154,26 @@ class Plain:
     def opens(self, prompt, position):
         return self.block_of(prompt, position) != self.block_of(prompt, position - 1)
 
-    def block_terms(self, prompt, response, **settings):
-        """For each block, every mask with its probability and its l_b."""
-        return [
-            [
-                (
-                    mask,
-                    1 / (len(block) * comb(len(block), m)),
-                    len(block) / m * self.view_score(prompt, response, block, mask, **settings),
-                )
-                for m in range(1, len(block) + 1)
-                for mask in combinations(block, m)
-            ]
-            for block in self.blocks(prompt, len(response))
-        ]
+    def block_terms(self, prompt, response, any_order=False, **settings):
+        """For each block, every mask with its probability and its l_b. A token that must go first is in no mask."""
+        terms = []
+        for block in self.blocks(prompt, len(response)):
+            goes_first = self.spec.first_token_from_prefix or (self.spec.block_causal and self.spec.logit_shift)
+            apart = goes_first and not any_order and len(block) > 1 and self.opens(prompt, block[0])
+            free = block[apart:]
+            first = self.view_score(prompt, response, block, block[:1], **settings) if apart else 0
+            terms.append(
+                [
+                    (
+                        mask,
+                        1 / (len(free) * comb(len(free), m)),
+                        first + len(free) / m * self.view_score(prompt, response, block, mask, **settings),
+                    )
+                    for m in range(1, len(free) + 1)
+                    for mask in combinations(free, m)
+                ]
+            )
+        return terms
 
     def elbo(self, prompt, response, **settings):
         return sum(

@@ -87,9 +87,12 @@ def test_two_steps(tmp_path, monkeypatch, name):
         (["sampling.cache=prefix"], "prefix prefix"),
         (["sampling={max_new_tokens: 64}"], "exact exact"),
         (["estimator=mean_field"], "exact exact"),
-        (["estimator=null"], "exact exact"),
+        (["estimator.name=mean_field"], "exact exact"),
+        (["estimator.cache=exact"], "exact exact"),
+        (["estimator=null"], "dual dual"),
         (["estimator={name: trajectory, cache: prefix}"], "prefix prefix"),
-        (["estimator=random_block", "sampling.cache=dual"], "dual exact"),
+        (["estimator=random_block"], "dual dual"),
+        (["estimator.cache=exact", "sampling.cache=dual"], "dual exact"),
     ],
 )
 def test_an_override_of_one_cache_keeps_a_bundled_recipe_on_policy(overrides, caches):

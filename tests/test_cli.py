@@ -100,7 +100,7 @@ def test_a_dry_run_resolves_the_recipe_and_sizes_llada(cli, workshop, shared, tm
     )
     settings = [f"model.name={workshop}/bidirectional", "data.max_prompt_tokens=200"]
     (tmp_path / "resolved.yaml").write_text(cli("train", "llada-gsm8k", *settings, "--dry-run"))
-    assert load_recipe("resolved.yaml") == load_recipe("llada-gsm8k", settings)
+    assert load_recipe("resolved.yaml").rl_config() == load_recipe("llada-gsm8k", settings).rl_config()
     arguments = ["train", "llada-gsm8k", "model.name=llada", "data.max_prompt_tokens=200", "--dry-run"]
     (report,) = cli(*arguments, "lora=null", "training.deepspeed=zero3", "--processes", 8, "--json")
     assert (report["memory_gb"]["weights"], report["memory_gb"]["optimizer"]) == pytest.approx(

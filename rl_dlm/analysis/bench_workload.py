@@ -55,7 +55,12 @@ class Workload:
         config = self.config
         lengths = {"max_new_tokens": config.new_tokens, "block_size": config.block_size, "batch_size": self.rows}
         sampling = SamplingConfig(
-            **lengths, steps_per_block=config.steps_per_block, stop_at_eos=False, cache=cache, compile=compile
+            **lengths,
+            steps_per_block=config.steps_per_block,
+            order="confidence",
+            stop_at_eos=False,
+            cache=cache,
+            compile=compile,
         )
         with lora_merged(self.model):
             return generate(self.model, self.prompts.tolist(), sampling, config.group_size)

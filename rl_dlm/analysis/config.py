@@ -2,30 +2,20 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from rl_dlm.models.config import Dtype
 from rl_dlm.rollout.config import SamplingConfig
-from rl_dlm.section import Section, explain
+from rl_dlm.section import Section
 from rl_dlm.user_functions import is_own
 
 Measure = Literal["length", "repetition", "distinct", "perplexity", "rouge", "correction"]
 Measurement = Literal["rollout", "scoring", "one_pass", "step", "compiled"]
 
 
-def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Applies `changes` to `base`. Inner sections are merged too, key by key."""
-    inner = {
-        key: base[key] | value
-        for key, value in changes.items()
-        if isinstance(value, dict) and isinstance(base.get(key), dict)
-    }
-    return base | changes | inner
-
-
 class EvalConfig(Section):
     sampling: dict[str, Any] = {}
-    """Keys that override `sampling` for evaluation."""
+    """Keys that override `sampling` for evaluation, which is greedy unless they give a temperature."""
     samples: PositiveInt = 1
     """Completions for each prompt, for pass@k."""
     stop_at_accuracy: float | None = Field(None, gt=0, le=1)
@@ -44,10 +34,14 @@ class EvalConfig(Section):
         return self
 
     def sampling_over(self, base: SamplingConfig) -> SamplingConfig:
+        """Returns the sampler of evaluation, which is greedy unless a temperature or several samples are asked for."""
+        greedy: dict[str, Any] = {}
+        if "temperature" not in self.sampling and self.samples == 1:
+            greedy = {"temperature": 0} | ({"order": "confidence"} if base.order == "random" else {})
         try:
-            config = SamplingConfig.model_validate(merged(base.model_dump(), self.sampling))
-        except ValidationError as error:
-            raise ValueError(f"eval.sampling: {explain(error, SamplingConfig)}") from None
+            config = base.changed(greedy | self.sampling)
+        except ValueError as error:
+            raise ValueError(f"eval.sampling: {error}") from None
         draws_noise = config.order == "random" or is_own(config.order) or (config.method and config.method.draws_noise)
         if self.samples > 1 and config.temperature == 0 and not draws_noise:
             raise ValueError("eval.samples is above 1, but at temperature 0 all would be the same. Raise it")

@@ -56,7 +56,11 @@ class ContinuationScorer:
     def _plan(self, each: Continuation) -> Plan:
         response = self._response(each)
         if self._is_enumerated(response):
-            return plan_group(EstimatorConfig(name="exact", cache=self.estimator.cache), [response], each.key)[0]
+            return plan_group(
+                EstimatorConfig(name="exact", cache=self.estimator.cache, any_order=self.estimator.any_order),
+                [response],
+                each.key,
+            )[0]
         plans = plan_group(self.estimator, [response] * self.draws, each.key)
         views = [replace(view, weights=view.weights / self.draws) for plan in plans for view in plan.views]
         return replace(plans[0], views=sorted(views, key=lambda view: view.start))

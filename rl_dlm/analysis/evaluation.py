@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from rl_dlm.analysis import text_measures
-from rl_dlm.analysis.config import EvalConfig
 from rl_dlm.analysis.intervals import mean_interval, share_interval
 from rl_dlm.data.load import load_rows
 from rl_dlm.episodes import Episode, Example, encode_rows, grade, reference_text, summarise
@@ -127,9 +126,9 @@ def _samplings(recipe: Recipe, sweep: Sweep | None) -> list[tuple[dict[str, Any]
     for value in values:
         change = reduce(lambda inner, name: {name: inner}, reversed(key.removeprefix("sampling.").split(".")), value)
         try:
-            settings.append(({"swept": key, "value": value}, EvalConfig(sampling=change).sampling_over(base)))
+            settings.append(({"swept": key, "value": value}, base.changed(change)))
         except ValueError as error:
-            raise UserError(f"--sweep {key}={value}: {str(error).removeprefix('eval.sampling: ')}") from None
+            raise UserError(f"--sweep {key}={value}: {error}") from None
     return settings
 
 

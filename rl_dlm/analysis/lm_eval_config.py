@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 from pydantic import Field, PositiveInt, ValidationError
 
-from rl_dlm.analysis.config import EvalConfig, merged
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.models.config import ModelConfig
 from rl_dlm.recipe import is_recipe, load_recipe_or_model
 from rl_dlm.recipe_tree import override
 from rl_dlm.rollout.config import SamplingConfig
-from rl_dlm.section import Section, explain, suggest
+from rl_dlm.section import Section, explain, merged, suggest
 
 logger = logging.getLogger(__name__)
 # For the arguments of LLaDA's and Dream's own scripts.
@@ -25,6 +24,7 @@ INSTEAD = {
     "is_check_greedy": "Use check_greedy.",
     **dict.fromkeys(("steps", "diffusion_steps"), "Use steps_per_block."),
     **dict.fromkeys(("remasking", "alg"), "Use order."),
+    "alg_temp": "Use order=tempered and order_temperature.",
     **dict.fromkeys(("cfg", "classifier_free_guidance"), "Remove it: there is no guidance."),
     "add_bos_token": "Remove it: a context gets the special tokens that the model's tokenizer adds.",
 }
@@ -56,10 +56,9 @@ class Settings(NamedTuple):
 
     def sampling(self, of_task: Mapping[str, Any]) -> SamplingConfig:
         try:
-            return EvalConfig(sampling=merged(dict(of_task), self.given)).sampling_over(self.base)
+            return self.base.changed(merged(dict(of_task), self.given))
         except ValueError as error:
-            cause = str(error).removeprefix("eval.sampling: ")
-            raise UserError(f"--model_args, --gen_kwargs or the task's generation_kwargs: {cause}") from None
+            raise UserError(f"--model_args, --gen_kwargs or the task's generation_kwargs: {error}") from None
 
 
 def read_arguments(arguments: Mapping[str, Any]) -> Settings:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from rl_dlm.analysis.intervals import Interval, mean_interval
 from rl_dlm.errors import UserError
-from rl_dlm.estimators.config import BLOCK_ELBO, EstimatorConfig
+from rl_dlm.estimators.chunking import chunk, count_positions
+from rl_dlm.estimators.config import BLOCK_ELBO, PAIR_OPTIONS, EstimatorConfig
 from rl_dlm.estimators.plan import Plan, Response
 from rl_dlm.estimators.planning import check_estimator, plan_group
 from rl_dlm.estimators.scorer import Scorer
@@ -37,7 +38,7 @@ DEFAULT_ESTIMATORS: tuple[Any, ...] = (
     {"options": _PAIR},
     {"shared": True, "options": _PAIR},
     {"shared": True, "options": _PAIR | {"stratified": True}},
-    {"shared": True, "options": _PAIR | {"focus": 0.4}},
+    {"shared": True, "options": PAIR_OPTIONS},
     "sequence",
     {"name": "sequence", "options": {"complementary": True}},
     "quadrature",
@@ -49,7 +50,7 @@ DEFAULT_ESTIMATORS: tuple[Any, ...] = (
 CACHED_ESTIMATORS: tuple[dict[str, Any], ...] = (
     {"name": "random_block"},
     {"name": "full_block"},
-    {"shared": True, "options": _PAIR | {"focus": 0.4}},
+    {"shared": True, "options": PAIR_OPTIONS},
     {"name": "trajectory"},
 )
 """Join the defaults, with the recipe's cache, if it samples through one."""
@@ -81,19 +82,16 @@ class GradedRollouts:
         return [plan for i, group in enumerate(self.groups) for plan in plan_group(config, group, (seed, repeat, i))]
 
     def draw(self, config: EstimatorConfig, seed: int, repeat: int) -> Estimate:
-        counted: list[int] = []
-        embeddings = self.scorer.model.backbone.get_input_embeddings()
         started = time.perf_counter()
         plans = self.plans(config, seed, repeat)
-        with embeddings.register_forward_hook(lambda _, inputs, __: counted.append(inputs[0].numel())):
-            estimates = self.scorer(plans).total()
+        estimates = self.scorer(plans).total()
         parts = torch.autograd.grad(
             estimates @ estimates.new_tensor(self.coefficients), self.parameters, materialize_grads=True
         )
         gradient = torch.cat([part.flatten().float() for part in parts]).cpu()
-        return Estimate(
-            estimates.detach().double().cpu().numpy(), gradient, plans, sum(counted), time.perf_counter() - started
-        )
+        seconds = time.perf_counter() - started
+        positions = sum(map(count_positions, chunk(plans, self.scorer.positions_per_pass)))
+        return Estimate(estimates.detach().double().cpu().numpy(), gradient, plans, positions, seconds)
 
 
 class RunningVariance:
@@ -122,11 +120,12 @@ class RunningVariance:
         return float(self.mean.square().sum()) - self.variance()[0] / self.count
 
 
-def _reference(batch: GradedRollouts, cache: Cache, seed: int) -> tuple[Estimate, np.ndarray]:
+def _reference(batch: GradedRollouts, cache: Cache, any_order: bool, seed: int) -> tuple[Estimate, np.ndarray]:
     """Computes the ELBO, its gradient, and for each completion the variance C V that drawing blocks at random adds."""
     exact = batch.groups[0][0].block_size <= MAX_ENUMERATED_BLOCK
     many = {"views": REFERENCE_VIEWS, "mirrored": True, "stratified": True}
-    config = EstimatorConfig(name="exact", cache=cache) if exact else EstimatorConfig(cache=cache, options=many)
+    name, options = ("exact", {}) if exact else ("full_block", many)
+    config = EstimatorConfig(name=name, cache=cache, any_order=any_order, options=options)
     draw = batch.draw(config, seed, 0)
     with torch.no_grad():
         scores = batch.scorer(draw.plans)
@@ -187,10 +186,11 @@ def measure_estimators(
     configs = {config.label: config for config in map(EstimatorConfig.model_validate, estimators)}
     if repeats < 3:
         raise UserError(f"repeats is {repeats}, but a variance with an interval needs at least 3.")
-    # A model under a cache has an ELBO of its own.
-    references = {cache: _reference(batch, cache, seed) for cache in {config.cache for config in configs.values()}}
+    # A model under a cache has an ELBO of its own, and so has one that takes any order.
+    elbos = {(config.cache, config.any_order) for config in configs.values()}
+    references = {elbo: _reference(batch, *elbo, seed) for elbo in elbos}
     for config in configs.values():
-        reference, between = references[config.cache]
+        reference, between = references[config.cache, config.any_order]
         yield _measure(batch, config, reference, float(between.mean()), repeats, seed)
 
 

@@ -42,7 +42,7 @@ def _run(
     recipe, stored = load_recipe_to_resume(name, overrides) if resume else (load_recipe(name, overrides), None)
     if stored and not launch.is_worker() and is_first_process():
         typer.echo(f"Continuing with the run's stored recipe, {printable(str(stored))}, plus the overrides.", err=True)
-    recipe = resolve(recipe, verb)
+    recipe = resolve(recipe, verb, resume)
     if dry_run:
         from rl_dlm.training.dry_run.report import describe, dry_run_report
 

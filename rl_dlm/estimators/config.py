@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from rl_dlm.rollout.config import SamplingConfig
 
 BLOCK_ELBO = "block ELBO"
+PAIR_OPTIONS = {"views": 2, "mirrored": True, "focus": 0.4}
+"""The options of `full_block` in an RL run that names no estimator. They have the least variance for their cost."""
 
 
 class Estimator(NamedTuple):
@@ -64,6 +66,8 @@ def settings_not_taken(name: str, section: Mapping[str, Any]) -> list[str]:
     takes_any = options.model_config.get("extra") == "allow"
     unused = [f"options.{key}" for key in given if key not in options.model_fields and not takes_any]
     unused += ["shared"] * (bool(section.get("shared")) and not _draws_masks(name))
+    if section.get("any_order") and estimator.quantity != BLOCK_ELBO:
+        unused.append("any_order")
     return unused + ["cache"] * (section.get("cache", "exact") != "exact" and not estimator.blockwise)
 
 
@@ -73,11 +77,13 @@ def _draws_masks(name: str) -> bool:
 
 class EstimatorConfig(Section):
     name: str = "full_block"
-    """A built-in estimator, `file.py:name` or `package.module:name`."""
+    """A built-in estimator, `file.py:name` or `package.module:name`. Without it, RL takes a shared mirrored pair."""
     shared: bool = False
     """Whether a group's completions draw the same masks, so that their noise cancels under the advantages."""
     cache: Cache = "exact"
-    """Score through the sampler's `prefix` or `dual` cache, which makes the cached sampler the policy."""
+    """The cache to score through. In RL it is by default the sampler's, which makes the cached sampler the policy."""
+    any_order: bool = False
+    """Let the block ELBO take orders in which a block's first token comes later, also if the sampler takes none."""
     options: dict[str, Any] = {}
 
     @model_validator(mode="before")
@@ -94,12 +100,25 @@ class EstimatorConfig(Section):
             raise ValueError(f"{self.name} draws no masks, so there are none to share: remove `shared`")
         if self.name == "trajectory" and options["most_uncertain"] and options["steps"] is None:
             raise ValueError("most_uncertain chooses among a block's steps: set options.steps too, or remove it")
+        if self.name == "trajectory" and options["by_entropy"] and (not options["steps"] or options["most_uncertain"]):
+            raise ValueError("by_entropy draws some of a block's steps: set options.steps, and not most_uncertain")
+        if self.any_order and self.estimator.quantity != BLOCK_ELBO:
+            raise ValueError(f"any_order is about the block ELBO, which {self.name} does not estimate: remove it")
         if self.cache != "exact" and not self.estimator.blockwise:
             raise ValueError(
                 f"{self.name} masks beyond one block, which the {self.cache} cache cannot score. Set estimator.cache "
                 "to exact, or use full_block, random_block or trajectory"
             )
         return self
+
+    def for_rl(self, sampler_cache: Cache) -> "EstimatorConfig":
+        """Fills in what RL implies: the sampler's cache, and a shared mirrored pair if no estimator is named."""
+        implied: dict[str, Any] = {"cache": sampler_cache} if self.estimator.blockwise else {}
+        if "name" not in self.model_fields_set:
+            implied |= {"shared": True, "options": dict(PAIR_OPTIONS)}
+        given = {key: getattr(self, key) for key in self.model_fields_set}
+        # The implied keys still count as not given, so that a resumed run can keep its own.
+        return EstimatorConfig.model_construct(_fields_set=set(given), **implied | given)
 
     def check_sampling(self, sampling: "SamplingConfig") -> None:
         """Raises an error if this estimator cannot score what was sampled with these settings."""
@@ -133,4 +152,5 @@ class EstimatorConfig(Section):
             if key not in fields or value != fields[key].default
         ]
         suffixes = [key if value is True else f"{key}{value}" for key, value in changed]
-        return "_".join([self.name, *suffixes, *["shared"] * self.shared, *[self.cache] * (self.cache != "exact")])
+        suffixes += [key for key in ("shared", "any_order") if getattr(self, key)]
+        return "_".join([self.name, *suffixes, *([] if self.cache == "exact" else [self.cache])])

@@ -41,6 +41,8 @@ class Response:
     """The sampler's cache that its views are scored through. Under an approximate one, a view is of one block."""
     entropies: np.ndarray | None = None  # [response], of the distributions that the tokens were drawn from
     fallbacks: np.ndarray | None = None  # [response]: whether a token was revealed without passing the threshold
+    any_order: bool = False
+    """Whether the block ELBO also takes orders that the sampler cannot, with a block's first token later."""
 
     @classmethod
     def from_rollout(cls, spec: DiffusionSpec, rollout: Rollout) -> "Response":

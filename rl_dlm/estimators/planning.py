@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from rl_dlm.errors import UserError
-from rl_dlm.estimators.config import ESTIMATORS, EstimatorConfig
+from rl_dlm.estimators.config import ESTIMATORS, PAIR_OPTIONS, EstimatorConfig
 from rl_dlm.estimators.plan import Plan, Response, View
 from rl_dlm.methods.sections import ESTIMATORS_WITHOUT_MASK
 from rl_dlm.models.spec import DiffusionSpec
@@ -41,7 +41,7 @@ def _check(name: str, response: Response, views: object) -> None:
         ):
             raise UserError(
                 f"The estimator {name} masks beyond one block in a view, which neither an approximate cache nor "
-                "causal_prefix attention can score. Make a view for each of response.blocks."
+                "causal_prefix attention can score. Make a view for each of response.blocks, or sample with no cache."
             )
 
 
@@ -57,9 +57,11 @@ def _function_for(config: EstimatorConfig, spec: DiffusionSpec) -> Callable[...,
     if (function := ESTIMATORS_WITHOUT_MASK.get(config.name)) is None:
         known = " and ".join(ESTIMATORS_WITHOUT_MASK)
         raise UserError(f"This model has no mask token, so its estimators are {known}, and not {config.name}.")
-    for key in config.options.keys() - inspect.signature(function).parameters.keys():
-        raise UserError(f"estimator.options.{key} is about masks, and this model has no mask token. Remove it.")
-    return partial(function, **{key: config.resolved_options[key] for key in config.options})
+    taken = config.options.keys() & inspect.signature(function).parameters.keys()
+    # RL's default is filled in before the model is known, so what it says of masks is no mistake of the user's.
+    if config.options != PAIR_OPTIONS and (refused := sorted(config.options.keys() - taken)):
+        raise UserError(f"estimator.options.{refused[0]} is about masks, and this model has no mask token. Remove it.")
+    return partial(function, **{key: config.resolved_options[key] for key in taken})
 
 
 def check_estimator(config: EstimatorConfig, spec: DiffusionSpec) -> None:
@@ -72,7 +74,8 @@ def plan_group(config: EstimatorConfig, group: Sequence[Response], key: Key) -> 
     if not group:
         return []
     function = _function_for(config, group[0].spec)
-    group, plans = [replace(response, cache=config.cache) for response in group], []
+    group = [replace(each, cache=config.cache, any_order=each.any_order or config.any_order) for each in group]
+    plans = []
     for sample, response in enumerate(_pool_uncertainty(group) if config.shared else group):
         rng = generator("shared masks", key) if config.shared else generator("masks", key, sample)
         views = function(response, rng) if len(response) else []

@@ -20,4 +20,5 @@ def reference_response(sampler: Sampler, prompt: list[int], text: str | None) ->
     canvas_end = sampler.canvas_end(len(prompt))
     end = spec.block_end(len(prompt), size, len(prompt) + len(ids)) if config.stop_at_eos else canvas_end
     tokens = prompt + ids + [spec.stop_ids[0]] * (min(end, canvas_end) - len(prompt) - len(ids))
-    return Response(spec, np.array(tokens), len(prompt), size, canvas_end)
+    # A supervised model must serve any sampler, and one that reveals several tokens a step starts from a masked block.
+    return Response(spec, np.array(tokens), len(prompt), size, canvas_end, any_order=True)

@@ -11,6 +11,9 @@ from pydantic import Field, PositiveInt
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.plan import Response, View
 
+# Of the odds of a draw by entropy, this fraction is spread evenly. It bounds the weights, and leaves no step out.
+UNIFORM_ODDS = 0.1
+
 
 def _merged_steps(response: Response, reveal_steps: np.ndarray, merge: int) -> np.ndarray:
     """Gives each response token the first of the `merge` steps that count as one with its own: [response]."""
@@ -47,18 +50,33 @@ def _subset(
     return [replace(view, weights=view.weights * len(views) / count) for view in kept]
 
 
+def _drawn_by_entropy(views: list[View], count: int, response: Response, rng: np.random.Generator) -> list[View]:
+    """Draws `count` of one block's steps with replacement, by their tokens' entropy, and weights them by 1 / odds."""
+    if response.entropies is None:
+        raise UserError("The option `by_entropy` needs rollouts from a sampler that records entropies.")
+    if len(views) <= count:
+        return views
+    entropies = np.array([response.entropies[view.scored - response.prompt_length].sum() for view in views]).clip(min=0)
+    odds = np.full(len(views), 1 / len(views))
+    if entropies.any():
+        odds = UNIFORM_ODDS * odds + (1 - UNIFORM_ODDS) * entropies / entropies.sum()
+    factors = rng.multinomial(count, odds) / (count * odds)
+    return [replace(view, weights=view.weights * factor) for view, factor in zip(views, factors, strict=True) if factor]
+
+
 def trajectory(
     response: Response,
     rng: np.random.Generator,
     *,
     merge: PositiveInt = 1,
     steps: PositiveInt | None = None,
+    by_entropy: bool = False,
     most_uncertain: bool = False,
 ) -> list[View]:
     """Scores each token in the state in which it was revealed, as TraceRL does. `merge` steps count as one.
 
-    With `steps`, it scores only so many of each block. They are a uniform sample, rescaled so as to be unbiased, or
-    with `most_uncertain` the steps whose tokens were the least likely, since the others have the smallest gradient.
+    With `steps`, it scores only so many of each block. They are drawn uniformly or `by_entropy`, and rescaled so as to
+    be unbiased. `most_uncertain` takes those whose tokens were the least likely, since the others have little gradient.
     """
     if response.reveal_steps is None or response.uncertainty is None:
         raise UserError("The trajectory estimator needs sampled rollouts, and these completions were given.")
@@ -66,6 +84,8 @@ def trajectory(
     if steps is None:
         return views
     by_block = (list(block) for _, block in groupby(views, key=lambda view: view.start))
+    if by_entropy:
+        return [view for block in by_block for view in _drawn_by_entropy(block, steps, response, rng)]
     return [view for block in by_block for view in _subset(block, steps, most_uncertain, response.uncertainty, rng)]
 
 

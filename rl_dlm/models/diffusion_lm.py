@@ -162,7 +162,7 @@ class DiffusionLM(nn.Module):
         return self._decode(inputs[None], positions[None], attend, needed)[0]
 
     def _decode(self, inputs: Tensor, positions: Tensor, attend: Attend, needed: Tensor | None) -> Tensor:
-        if self._last_mlp[0].training:  # a seed's dropout is drawn for every position
+        if self.has_dropout_on:  # a seed's dropout is drawn for every position
             needed = None
         # Given ids, some classes search them for padding, which waits for the device.
         body = self._stock.base_model
@@ -196,6 +196,11 @@ class DiffusionLM(nn.Module):
     def checkpoints_activations(self) -> bool:
         """Whether a pass would now run its layers again in the backward pass."""
         return torch.is_grad_enabled() and any(layer.gradient_checkpointing for layer in self._in_training_mode(True))
+
+    @property
+    def has_dropout_on(self) -> bool:
+        """Whether a decoder's next pass would draw dropout."""
+        return self._last_mlp[0].training
 
     def switch_dropout_off(self) -> None:
         """Switches dropout off. Unlike `eval()`, it leaves activation checkpointing on."""

@@ -41,6 +41,11 @@ class DiffusionSpec(Section):
     def causal_prefix(self) -> bool:
         return self.attention == "causal_prefix"
 
+    @property
+    def reveals_first_token_first(self) -> bool:
+        """Whether a block's first token is predicted from the text before the block, and so is revealed first."""
+        return self.first_token_from_prefix or (self.block_causal and self.logit_shift)
+
     def origin(self, prompt_length: int) -> int:
         """Returns the position from which blocks are counted."""
         return prompt_length if self.block_origin == "prompt_end" else 0

@@ -120,7 +120,7 @@ class BlockSampler(Sampler):
         )
         self._reveal(batch, window, drawn, chosen)
         if config.cache != "exact":
-            share_first_refresh(batch)
+            share_first_refresh(batch, config.cache)
         progress["masks"] -= counts if config.threshold is None else chosen.sum(1).cpu().numpy()[: batch.live]
         progress["step"] += active
         progress["block_step"] += active & ~opening

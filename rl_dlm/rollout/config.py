@@ -18,13 +18,14 @@ from rl_dlm.methods.method import SamplerSection
 from rl_dlm.methods.sections import SAMPLER_SECTIONS, SAMPLER_WITHOUT_MASK, SamplerKeys
 from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.rollout.rollout import Cache
-from rl_dlm.section import Section, explain
+from rl_dlm.section import Section, explain, merged
 from rl_dlm.user_functions import Choice, check_choice, is_own
 
-Order = Literal["confidence", "top_probability", "entropy", "margin", "random", "left_to_right"]
+Order = Literal["tempered", "confidence", "top_probability", "entropy", "margin", "random", "left_to_right"]
 """The orders that every engine has."""
 
 DEFAULT_BLOCK_SIZE = 32
+ORDER_TEMPERATURE = 0.1
 
 
 class VllmConfig(Section):
@@ -51,8 +52,10 @@ class SamplingConfig(SamplerKeys):
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: PositiveInt | None = None
-    order: Choice = "confidence"
+    order: Choice = "tempered"
     """Which masked positions a step reveals: an `Order`, ForkGRPO's `fork`, or your own."""
+    order_temperature: PositiveFloat = ORDER_TEMPERATURE
+    """Of the `tempered` order, which nears `top_probability` as this falls, and `random` as it grows."""
     threshold: float | None = Field(None, ge=0, le=1)
     """Reveal every position whose probability is above this, where that is at least the step's count."""
     stop_at_eos: bool = True
@@ -74,6 +77,8 @@ class SamplingConfig(SamplerKeys):
     def _check_order(self) -> Self:
         if self.order == "fork" and self.threshold is None:
             raise ValueError("order: fork reveals what is above a threshold. Set `threshold`, such as 0.9")
+        if self.order != "tempered" and self.order_temperature != ORDER_TEMPERATURE:
+            raise ValueError("order_temperature belongs to order: tempered. Set that order, or remove the key")
         if self.engine == "vllm" and self.order not in get_args(Order):
             raise ValueError(f"the vllm engine has only the orders {', '.join(get_args(Order))}: remove `engine`")
         if self.compile and is_own(self.order):
@@ -105,9 +110,20 @@ class SamplingConfig(SamplerKeys):
             raise ValueError("the `vllm` section needs engine: vllm")
         for name in chosen:
             for key in SAMPLER_SECTIONS[name].unused_keys:
-                if getattr(self, key) != SamplingConfig.model_fields[key].default:
+                # A stored recipe names an order even if its sampler has none, and older ones name this.
+                if getattr(self, key) not in (SamplingConfig.model_fields[key].default, "confidence"):
                     raise ValueError(f"the {name} sampler has no use for `{key}`: remove it")
         return self
+
+    def changed(self, changes: dict[str, Any]) -> "SamplingConfig":
+        """Returns these settings with other values for some keys. Inner sections are merged key by key."""
+        kept = self.model_dump(
+            exclude=None if changes.get("order", "tempered") == "tempered" else {"order_temperature"}
+        )
+        try:
+            return SamplingConfig.model_validate(merged(kept, changes))
+        except ValidationError as error:
+            raise ValueError(explain(error, SamplingConfig)) from None
 
     @property
     def method(self) -> SamplerSection | None:

@@ -1,5 +1,6 @@
 """Plans the body's passes for a batch, on as few positions as the cache allows."""
 
+from collections.abc import Hashable, Iterable
 from typing import Protocol
 
 import numpy as np
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.rollout.batch import DecodeBatch
+from rl_dlm.rollout.buckets import NoBuckets
 from rl_dlm.rollout.packed_pass import pack, ragged_range
 
 
@@ -15,23 +17,34 @@ class Body(Protocol):
         """Runs a pass that has been planned, and returns the [needed, width] states at these places in it."""
 
 
+def _first_equal(rows: np.ndarray, keys: Iterable[Hashable]) -> list[int]:
+    """Returns, for each of these rows, the first of them that has the same key."""
+    first_row: dict[Hashable, int] = {}
+    return [first_row.setdefault(key, row) for row, key in zip(rows, keys, strict=True)]
+
+
 def first_with_same_prompt(batch: DecodeBatch, rows: np.ndarray) -> list[int]:
-    """Returns, for each of these rows, the first of them that has the same prompt."""
-    first_row: dict[tuple[int, ...], int] = {}
-    prompts = (tuple(batch.requests[index].prompt_ids) for index in batch.progress["request"][rows])
-    return [first_row.setdefault(prompt, row) for row, prompt in zip(rows, prompts, strict=True)]
+    return _first_equal(rows, (tuple(batch.requests[index].prompt_ids) for index in batch.progress["request"][rows]))
 
 
-def stand_ins(batch: DecodeBatch) -> np.ndarray:
-    """Returns, for each live row, the row that is run for it. Until their first step, a group's rows are all alike."""
-    rows, new = np.arange(batch.live), np.flatnonzero(batch.progress["step"] == 0)
+def stand_ins(batch: DecodeBatch, cache: str) -> np.ndarray:
+    """Returns, for each live row, the row that is run for it, since rows that are in one state need only one pass.
+
+    A group's rows are all alike until their first step. Later only their tokens can tell, which a device would make the
+    host wait for, and which do not show what an approximate cache holds.
+    """
+    rows, progress = np.arange(batch.live), batch.progress
+    if cache == "exact" and isinstance(batch.buckets, NoBuckets):
+        layouts, tokens = progress[["prompt_length", "start", "end"]].tolist(), batch.tokens[: batch.live].numpy()
+        return np.array(_first_equal(rows, zip(layouts, map(np.ndarray.tobytes, tokens), strict=True)))
+    new = np.flatnonzero(progress["step"] == 0)
     rows[new] = first_with_same_prompt(batch, new)
     return rows
 
 
-def share_first_refresh(batch: DecodeBatch) -> None:
+def share_first_refresh(batch: DecodeBatch, cache: str) -> None:
     """Copies what a group's first pass has cached to the rows that it stood in for."""
-    stand_in = stand_ins(batch)
+    stand_in = stand_ins(batch, cache)
     if batch.cache is not None and len(others := np.flatnonzero(stand_in != np.arange(batch.live))):
         batch.cache.copy_rows(batch.to_device(stand_in[others]), batch.to_device(others))
 
@@ -69,13 +82,14 @@ def plan_pass(model: DiffusionLM, batch: DecodeBatch, cache: str, active: np.nda
     """
     progress, rows = batch.progress, np.arange(batch.live)
     canvas_end = progress["canvas_end"].copy()
+    stand_in = stand_ins(batch, cache)
     if model.is_encoder:  # it runs its own attention, on padded rows
-        ids = batch.tokens[: batch.live, : canvas_end.max()]
-        return lambda model, needed: model.padded_states(ids, canvas_end).flatten(0, 1)[needed], rows * ids.shape[1]
-    stand_in = stand_ins(batch)
+        distinct, original = np.unique(stand_in, return_inverse=True)
+        ids, lengths = batch.tokens[batch.to_device(distinct), : canvas_end.max()], canvas_end[distinct]
+        return lambda model, needed: model.padded_states(ids, lengths).flatten(0, 1)[needed], original * ids.shape[1]
     active = active & (stand_in == rows)
     if model.spec.block_causal:
-        # A block that was just finished is still uncached, so its final keys are written by this same pass.
+        # Blocks that were just finished, or that a stand-in ran, are still uncached. This same pass writes their keys.
         first, last = progress["cached"].copy(), progress["end"]
         progress["cached"][active] = progress["start"][active].clip(min=0)
     else:

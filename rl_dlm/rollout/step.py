@@ -29,8 +29,8 @@ class Window(NamedTuple):
 
 def must_go_first(model: DiffusionLM, window: Window) -> Tensor:
     """Marks what must be revealed first: a block's first token, if it is read from the text before the block."""
-    spec, is_first = model.spec, torch.arange(window.masked.shape[1], device=window.masked.device) == 0
-    return window.masked & is_first & (spec.first_token_from_prefix or (spec.block_causal and spec.logit_shift))
+    is_first = torch.arange(window.masked.shape[1], device=window.masked.device) == 0
+    return window.masked & is_first & model.spec.reveals_first_token_first
 
 
 def first_alone(model: DiffusionLM, first: Tensor, chosen: Tensor) -> Tensor:

@@ -20,6 +20,8 @@ class Draw(NamedTuple):
 
     token: Tensor
     log_prob: Tensor
+    probability: Tensor
+    """The token's own, before temperature and filters."""
     confidence: Tensor
     """What a threshold is compared with."""
     priority: Tensor
@@ -69,7 +71,7 @@ def _inverse_cdf(probabilities: Tensor, uniform: Tensor) -> Tensor:
 
 
 def draw(logits: Tensor, uniform: Tensor, config: SamplingConfig, second: Tensor | None = None) -> Draw:
-    """Draws from [tokens, vocab] logits with [tokens] uniform numbers. The order `fork` needs as many `second` ones.
+    """Draws from [tokens, vocab] logits with [tokens] uniform numbers. `fork` and `tempered` need `second` ones too.
 
     Confidence and priority come from the model's own distribution, before temperature and filters, as in LLaDA.
     """
@@ -96,17 +98,23 @@ def _draw(logits: Tensor, uniform: Tensor, second: Tensor, config: SamplingConfi
         token, entropy = _inverse_cdf(weights, uniform), _entropy(weights)
     else:
         token, entropy = logits.argmax(-1, keepdim=True), torch.zeros_like(uniform)
-    confidence = plain.gather(1, token)[:, 0] if config.order in ("confidence", "fork") else plain.amax(-1)
+    probability = plain.gather(1, token)[:, 0]
+    confidence = probability if config.order in ("confidence", "fork") else plain.amax(-1)
     if config.order == "fork" and config.temperature and config.threshold is not None:
         # A token that failed the threshold is from the policy's tail, so a fallback is drawn afresh.
         token = torch.where(confidence[:, None] > config.threshold, token, _inverse_cdf(weights, second))
+        probability = plain.gather(1, token)[:, 0]
     if config.order == "entropy":
         priority = -torch.special.entr(plain).sum(-1)
     elif config.order == "margin":
         priority = confidence - plain.topk(2).values[:, 1]
+    elif config.order == "tempered" and config.temperature:
+        # Gumbel noise makes the highest priority a draw from softmax(confidence / order_temperature).
+        gumbel = -(-second.clamp(min=torch.finfo(second.dtype).tiny).log()).log()
+        priority = confidence + config.order_temperature * gumbel
     else:
         priority = confidence
-    return Draw(token[:, 0], tempered.gather(1, token)[:, 0].log(), confidence, priority, entropy)
+    return Draw(token[:, 0], tempered.gather(1, token)[:, 0].log(), probability, confidence, priority, entropy)
 
 
 def highest(priority: Tensor, masked: Tensor, count: Tensor) -> Tensor:

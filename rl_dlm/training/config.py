@@ -11,6 +11,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -160,6 +161,8 @@ class SupervisedConfig(TrainerConfig):
             raise ValueError("batches_ahead is for RL, and supervised data needs no sampling or grading: remove it")
         if self.estimator.cache != "exact":
             raise ValueError("estimator.cache scores rollouts as the sampler drew them, and is for RL alone: remove it")
+        if self.estimator.any_order:
+            raise ValueError("estimator.any_order is for RL, since supervised training always takes any: remove it")
         if self.objective and not self.objective.uses_estimator and self.estimator != EstimatorConfig():
             raise ValueError(f"objective: {self.objective.name} draws its own noise. Remove the `estimator` section")
         return self
@@ -171,6 +174,7 @@ class DiffusionGRPOConfig(TrainerConfig):
     Unlike TRL's, `gradient_accumulation_steps` splits the batch of `prompts_per_step`, and does not multiply it.
     """
 
+    estimator: EstimatorConfig = Field(EstimatorConfig(), validate_default=True)
     objective: ObjectiveConfig = ObjectiveConfig()
     reward_weights: list[float] | None = None
     """A factor for each of `reward_funcs`."""
@@ -206,6 +210,11 @@ class DiffusionGRPOConfig(TrainerConfig):
     def choices(self) -> list[Any]:
         return [*super().choices, self.objective.name, self.objective.advantage]
 
+    @field_validator("estimator")
+    @classmethod
+    def _for_rl(cls, estimator: EstimatorConfig, info: ValidationInfo) -> EstimatorConfig:
+        return estimator.for_rl(info.data["sampling"].cache) if "sampling" in info.data else estimator
+
     @field_validator("model_init_kwargs")
     @classmethod
     def _keys_of_model(cls, given: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -225,7 +234,7 @@ class DiffusionGRPOConfig(TrainerConfig):
         if self.sampling.temperature == 0:
             raise ValueError(
                 "sampling.temperature is 0, so there is nothing to explore and no likelihood. "
-                "Raise it; eval.sampling.temperature=0 keeps evaluation greedy"
+                "Raise it; evaluation stays greedy"
             )
         if self.objective.drop_truncated and not self.sampling.stop_at_eos:
             raise ValueError("objective.drop_truncated would drop every completion while sampling.stop_at_eos is false")

@@ -8,9 +8,9 @@ from rl_dlm.data.load import load_rows
 from rl_dlm.data.rows import Row
 from rl_dlm.errors import UserError
 from rl_dlm.models.config import ModelConfig
-from rl_dlm.objectives.config import ObjectiveConfig
 from rl_dlm.objectives.vrpo_config import VrpoConfig
 from rl_dlm.recipe import Recipe
+from rl_dlm.training.migrations import with_stored_defaults
 from rl_dlm.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -21,13 +21,15 @@ Rows = tuple[list[Row], list[Row]]
 """The training rows and the held-out ones."""
 
 
-def resolve(recipe: Recipe, verb: Verb) -> Recipe:
-    """Refuses what does not suit the verb, and fills in what it implies."""
+def resolve(recipe: Recipe, verb: Verb, resume: bool = False) -> Recipe:
+    """Refuses what does not suit the verb, and fills in what it implies, or what the run to resume has stored."""
+    if resume:
+        recipe = with_stored_defaults(recipe, RunFolder(recipe.training.output_dir).read_recipe())
     if verb == "sft":
         recipe.supervised_config()
         return recipe
-    recipe.rl_config()
-    return recipe.model_copy(update={"objective": recipe.objective or ObjectiveConfig()})
+    config = recipe.rl_config()
+    return recipe.model_copy(update={"objective": config.objective, "estimator": config.estimator})
 
 
 def check_folder(recipe: Recipe, resume: bool, overwrite: bool) -> None:
@@ -56,7 +58,7 @@ def make_parts(recipe: Recipe, verb: Verb, rows: Rows, model: ModelConfig) -> "P
 
 def run(recipe: Recipe, verb: Verb, resume: bool = False, overwrite: bool = False) -> Path:
     """Returns the run folder. The recipe, the folder and the data are checked before torch is imported."""
-    recipe = resolve(recipe, verb)
+    recipe = resolve(recipe, verb, resume)
     if os.environ.get("RANK", "0") == "0":
         check_folder(recipe, resume, overwrite)
     rows = load_rows(recipe.data, "train"), load_rows(recipe.data, "eval")

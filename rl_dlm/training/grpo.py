@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import ceil
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import peft
 import torch
@@ -27,6 +27,7 @@ from rl_dlm.training import ranks
 from rl_dlm.training.ahead_collector import AheadCollector
 from rl_dlm.training.config import DiffusionGRPOConfig
 from rl_dlm.training.evaluator import UNNAMED, Evaluator
+from rl_dlm.training.migrations import with_stored_defaults
 from rl_dlm.training.objective import PolicyGradient
 from rl_dlm.training.python_recipe import model_section, reward_entries
 from rl_dlm.training.python_terms import in_python_terms
@@ -44,19 +45,12 @@ INSTEAD = {
 }
 
 
-def _warn_of_mismatches(config: DiffusionGRPOConfig) -> None:
-    """Warns where the estimator describes another sampler than the one that draws the rollouts."""
-    sampling, estimator = config.sampling, config.estimator
-    if sampling.cache != estimator.cache and not config.objective.sampler_correction:
+def _warn_if_off_policy(config: DiffusionGRPOConfig) -> None:
+    cache = config.sampling.cache
+    if cache != config.estimator.cache and not config.objective.sampler_correction:
         ranks.warn(
-            f"Rollouts are sampled through the {sampling.cache} cache and scored without it, so they are off-policy. "
-            f"Set sampling.cache=exact, or give a block-wise estimator `cache: {sampling.cache}`."
-        )
-    is_elbo = not estimator.estimator.per_token and not is_own(estimator.name)
-    if is_elbo and sampling.order == "confidence" and sampling.steps_per_block != 1:
-        ranks.warn(
-            f"Rollouts are sampled in `confidence` order, but {estimator.name} is an ELBO, which describes a random "
-            "order. RL may learn little from that pair. Set sampling.order=random, or estimator=trajectory."
+            f"Rollouts are sampled through the {cache} cache and scored without it, so they are off-policy. "
+            "Set sampling.cache=exact, or use a block-wise estimator and leave estimator.cache out."
         )
 
 
@@ -111,7 +105,7 @@ def rl_parts(
     dtype = torch.bfloat16 if config.bf16 else None
     setup = set_up(model, grader, config, train_rows, eval_sets, lora, tokenizer, dropout=False, compute_dtype=dtype)
     if setup.backend.policy.spec.mask_id is not None:
-        _warn_of_mismatches(config)
+        _warn_if_off_policy(config)
     elif config.objective.sampler_correction:
         raise UserError("objective.sampler_correction is for the block sampler and vLLM, and this model has its own.")
 
@@ -215,6 +209,7 @@ class DiffusionGRPOTrainer(DiffusionTrainer):
         source = _model_source(model, config, processing_class)
         parts = rl_parts(source, rewards, config, rows, eval_sets, peft_config, processing_class)
         super().__init__(*parts, callbacks or ())
+        self._config = config
         self._describe_for_commands(rewards, config)
 
     def _describe_for_commands(self, rewards: Sequence[Any], config: DiffusionGRPOConfig) -> None:
@@ -229,4 +224,8 @@ class DiffusionGRPOTrainer(DiffusionTrainer):
 
     @in_python_terms()
     def train(self, resume_from_checkpoint: bool | None = False, *, overwrite: bool = False) -> TrainOutput | None:
+        stored = ranks.on_first(self._folder.read_recipe) if resume_from_checkpoint else None
+        config = self._evaluator.config = with_stored_defaults(self._config, stored)
+        cast(RolloutCollector, self._collector).configure(config)
+        self.stored_recipe = {**self.stored_recipe, "training": config.model_dump(mode="json", fallback=name_of)}
         return super().train(resume_from_checkpoint, overwrite=overwrite)

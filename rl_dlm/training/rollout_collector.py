@@ -66,13 +66,18 @@ class RolloutCollector(Collector):
     def __init__(
         self, worker: RolloutWorker, scorer: Scorer, examples: Sequence[Example], config: DiffusionGRPOConfig
     ) -> None:
-        self.worker, self.scorer, self.examples, self.config = worker, scorer, examples, config
+        self.worker, self.scorer, self.examples = worker, scorer, examples
         self.objective, self.spec = config.objective, scorer.model.spec
         self.groups: Sequence[list[Sample]] = []
         """This rank's groups of the current batch, without the samples that can have no gradient."""
         self.counts = Counts(1, 1)
         self.batches = self.idle_batches = self.ungraded_batches = 0
-        self.sampler_gap = SamplerGap(worker.backend, scorer, config.sampling.cache, config.estimator.cache)
+        self.configure(config)
+
+    def configure(self, config: DiffusionGRPOConfig) -> None:
+        """Takes the settings to sample and plan with. A resume may change them before the first batch."""
+        self.config = config
+        self.sampler_gap = SamplerGap(self.worker.backend, self.scorer, config.sampling.cache, config.estimator.cache)
 
     def batch_for(self, step: int) -> Batch:
         number, earlier_updates = divmod(step, self.objective.updates_per_batch)

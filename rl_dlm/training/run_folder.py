@@ -17,11 +17,12 @@ import yaml
 from rl_dlm.errors import UserError
 from rl_dlm.logs import json_line
 from rl_dlm.training.integrity import read_progress, require_whole, write_progress
+from rl_dlm.training.migrations import is_from_python, upgraded
 from rl_dlm.training.provenance import changed_inputs
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MARKER, RECIPE, METRICS, SAMPLES, FINAL = "run.json", "recipe.yaml", "metrics.jsonl", "samples.jsonl", "final"
 LOGS = (METRICS, SAMPLES)
 STAGING, DISCARDED = ".saving", ".deleting"
@@ -40,7 +41,6 @@ MAY_CHANGE = re.compile(
 # The keys that an older run's recipe lacks, with what it did without them.
 ADDED_KEYS = {
     "sampling.compile": False,
-    "estimator.cache": "exact",
     "training.allow_changed_data": False,
     "training.batches_ahead": 0,
     "training.load_best_model_at_end": False,
@@ -52,10 +52,6 @@ ADDED_KEYS = {
 }
 # A run that was started from Python stores these sections inside `training`.
 _NESTED = re.compile(r"^training\.(?=(sampling|estimator|objective|eval)\.)")
-
-
-def is_from_python(recipe: Mapping[str, Any]) -> bool:
-    return isinstance(training := recipe.get("training"), dict) and "sampling" in training
 
 
 def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -147,7 +143,7 @@ class RunFolder:
             return None
         with suppress(yaml.YAMLError):
             if isinstance(recipe := yaml.safe_load(path.read_bytes()), dict) and "training" in recipe:
-                return recipe
+                return upgraded(recipe)
         raise UserError(f"{path} is damaged. Remove it, to resume with the recipe that you give, unchecked.")
 
     def check(self, recipe: Mapping[str, Any], resume: bool, overwrite: bool) -> list[str]:

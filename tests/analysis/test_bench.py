@@ -40,7 +40,10 @@ def test_counted_positions_meet_the_floor(kind):
     # Two updates: a pass for each of three blocks in each, or d1's pass of the old policy and one of the new.
     assert [row["baseline_positions"] for row in (step, d1_step)] == [6 * 20 * (9 + 2 * n) for n in (3, 2)]
     # Beyond the floor, the loop scores two steps of one rollout for the sampler's gap.
-    assert 0 < step["positions"] - step["floor_positions"] <= 4 * 20
+    beyond = step["positions"] - step["floor_positions"]
+    assert beyond <= 4 * 20
+    # Without an approximate cache, a CPU may go below it: rollouts that begin alike share passes.
+    assert beyond > (0 if kind == "bidirectional" else -0.1 * step["floor_positions"])
 
 
 @pytest.mark.parametrize(("kind", "rank"), [("block_causal", 0), ("bidirectional", 2), ("encoder", 2)])

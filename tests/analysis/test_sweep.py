@@ -129,17 +129,20 @@ def test_a_faulty_grid_is_refused_before_any_run(cli, workshop, tmp_path, starte
     assert not started and not list(tmp_path.iterdir())
 
 
-def test_another_estimator_drops_only_what_it_does_not_take(caplog):
+def test_another_estimator_drops_only_what_it_does_not_take(tmp_path, caplog):
     def estimator(name, *overrides):
-        recipe = load_recipe("llada-gsm8k", [f"estimator.name={name}", *overrides])
-        return recipe.estimator.model_dump(exclude_defaults=True) | {"sampled": recipe.sampling.cache}
+        recipe = load_recipe(tmp_path / "recipe.yaml", [f"estimator.name={name}", *overrides])
+        return recipe.estimator.model_dump(exclude_defaults=True)
+
+    pair = "{name: full_block, cache: dual, shared: true, options: {views: 2, mirrored: true, focus: 0.4}}"
+    (tmp_path / "recipe.yaml").write_text(f"model: any\ndata: {{task: sudoku}}\nestimator: {pair}")
 
     assert estimator("full_block")["options"]["mirrored"] and not caplog.messages
-    kept = {"name": "random_block", "shared": True, "cache": "dual", "options": {"views": 2}, "sampled": "dual"}
+    kept = {"name": "random_block", "shared": True, "cache": "dual", "options": {"views": 2}}
     assert estimator("random_block") == kept
     assert "no use for the recipe's estimator.options.mirrored, estimator.options.focus." in caplog.text
-    assert estimator("trajectory") == {"name": "trajectory", "cache": "dual", "sampled": "dual"}
-    assert estimator("mean_field") == {"name": "mean_field", "shared": True, "sampled": "exact"}
+    assert estimator("trajectory") == {"name": "trajectory", "cache": "dual"}
+    assert estimator("mean_field") == {"name": "mean_field", "shared": True}
     with pytest.raises(ValueError, match="mirrored: unknown key"):
         estimator("random_block", "estimator.options.mirrored=true")
 

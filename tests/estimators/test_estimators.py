@@ -1,4 +1,5 @@
 from collections import defaultdict
+from dataclasses import replace
 from itertools import combinations
 from math import comb
 
@@ -52,7 +53,7 @@ def elbo_weights(*blocks):
     return {mask: 1 / len(b) / comb(len(b), len(mask)) * len(b) / len(mask) for b in blocks for mask in masks_of(b)}
 
 
-@pytest.mark.parametrize("kind", ["block_causal", "bidirectional"])
+@pytest.mark.parametrize("kind", ["block_causal", "block_causal_shifted", "bidirectional"])
 def test_value_gradient_and_variance_against_enumeration(kind):
     model, prompt, completion, draws = make_model(kind, 3), PROMPTS[0], [1, 2, 3, 4, 5, 6, 7], 1600
     plain = Plain(model)
@@ -163,6 +164,21 @@ def test_a_uniform_subset_of_the_steps_is_unbiased(steps):
     for view in every:
         weights = np.array([sum(v.weights[0] for v in views if masked(v) == masked(view)) for views in plans])
         assert abs(weights.mean() - 1) <= 4 * weights.std() / len(plans) ** 0.5
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+@pytest.mark.parametrize("entropies", [(2.0, 0.0, 0.1, 0.0, 1.0), (0.0,) * 5])
+def test_steps_drawn_by_entropy_are_unbiased_and_favour_the_uncertain(steps, entropies):
+    group = [replace(response(), entropies=np.array(entropies))] * 4000
+    config = EstimatorConfig(name="trajectory", options={"steps": steps, "by_entropy": True})
+    weights = np.zeros((len(group), 6))
+    for row, plan in zip(weights, plan_group(config, group, (0, 0, 0)), strict=True):
+        assert 2 <= len(plan.views) <= 2 * steps
+        for view in plan.views:
+            assert not row[view.scored].any()
+            row[view.scored] = view.weights
+    assert (abs(weights.mean(0) - 1) <= 4 * weights.std(0) / len(group) ** 0.5)[1:].all()
+    assert not any(entropies) or (weights[:, 5] > 0).mean() > 5 * (weights[:, 4] > 0).mean()
 
 
 @pytest.mark.parametrize(("steps", "scored"), [(1, [1, 4]), (2, [2, 1, 4, 3]), (9, [2, 1, 4, 5, 3])])

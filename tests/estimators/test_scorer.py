@@ -26,6 +26,9 @@ def one_view_at_a_time(plain, plans, temperature):
             ids += [MASK] * (response.canvas_end - len(ids))
             log_probs = plain.log_probs(text[: response.prompt_length], ids, temperature)
             first = view.start
+            if plain.spec.causal_prefix and first in view.scored and ids[first] != MASK:
+                ids[first] = MASK  # it is read from the text before it, whatever stands in its place
+                log_probs = plain.log_probs(text[: response.prompt_length], ids, temperature)
             if plain.spec.first_token_from_prefix and first >= response.prompt_length:
                 ids[first] = text[first]  # the others are predicted once it is there
                 if MASK in ids[first : first + len(view.ids)]:
@@ -90,11 +93,31 @@ def test_the_block_with_the_first_stop_token_is_the_last_and_is_scored_whole():
 
 def test_a_group_takes_one_pass_and_the_head_sees_scored_positions_only():
     model = make_model()
-    plans = plans_for(model, generate(model, [PROMPTS[3]], SamplingConfig(max_new_tokens=12, stop_at_eos=False), 5))
+    texts = [np.array(PROMPTS[3] + [digit] * 12) for digit in range(5)]
+    responses = [Response(model.spec, text, 8, 4, 20) for text in texts]
+    plans = [Plan(each, [each.view(block[:1], 1.0) for block in each.blocks]) for each in responses]
     with counting(model) as (body, head):
         scores = Scorer(model)(plans)
     assert body == [8 + 5 * (8 + 12)]
     assert head == [len(scores.log_probs)]
+
+
+@pytest.mark.parametrize("kind", ["block_causal", "block_causal_shifted", "causal_prefix"])
+def test_what_completions_have_in_common_runs_once_and_changes_no_score(kind):
+    model = make_model(kind)
+    completions = [[1] * 4 + [2] * 4 + [3] * 4, [1] * 4 + [2] * 4 + [4] * 4, [5] * 4 + [2] * 4 + [3] * 4]
+    responses = [Response(model.spec, np.array(PROMPTS[3] + each), 8, 4, 20) for each in [*completions, completions[0]]]
+    plans = [Plan(each, [each.view(block[2:], 1.0) for block in each.blocks] * 2) for each in responses]
+    with counting(model) as (body, _):
+        ours = Scorer(model)(plans).log_probs
+    # The second completion adds its last view, the third all but the prompt, and the fourth nothing.
+    assert body == [8 + (8 + 12) + 4 + (8 + 12)]
+    plain = Plain(model)
+    expected = one_view_at_a_time(plain, plans, 1.0)
+    torch.testing.assert_close(ours, expected, atol=2e-4, rtol=0)
+    torch.testing.assert_close(
+        gradient(ours.mean(), model.backbone), gradient(expected.mean(), plain.backbone), atol=1e-4, rtol=1e-3
+    )
 
 
 def test_attention_grows_with_the_group_and_not_with_its_square():

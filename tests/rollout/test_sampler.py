@@ -60,7 +60,7 @@ def test_generations_equal_the_authors(shared, family):
 
 
 @pytest.mark.parametrize("kind", ["block_causal_shifted", "bidirectional"])
-@pytest.mark.parametrize("order", ["confidence", "random"])
+@pytest.mark.parametrize("order", ["tempered", "confidence", "random"])
 def test_samples_depend_on_the_seed_and_not_on_the_batch(kind, order):
     model = make_model(kind)
 
@@ -95,6 +95,34 @@ def test_random_order_is_uniform():
     assert chisquare(list(orders.values())).pvalue > 1e-3
 
 
+@pytest.mark.parametrize("order_temperature", [0.1, 0.5])
+def test_the_tempered_order_draws_positions_by_a_softmax_of_their_top_probabilities(order_temperature):
+    model, prompt, draws = make_model("bidirectional"), PROMPTS[2], 3000
+    top = Plain(model).log_probs(prompt, prompt + [MASK] * 4)[-4:].exp().amax(1).detach().double()
+    expected = (top / order_temperature).softmax(0) * draws
+    config = SamplingConfig(max_new_tokens=4, order_temperature=order_temperature, temperature=0.7, batch_size=draws)
+    firsts = np.bincount([r.reveal_steps.index(0) for r in generate(model, [prompt], config, draws)], minlength=4)
+    assert chisquare(firsts, expected.tolist()).pvalue > 1e-3
+    assert order_temperature > 0.1 or chisquare(firsts).pvalue < 1e-6
+
+
+def test_the_tempered_order_does_not_depend_on_the_drawn_token():
+    model, prompt, draws = make_model("bidirectional"), PROMPTS[2], 4000
+    rollouts = generate(model, [prompt], SamplingConfig(max_new_tokens=2, batch_size=draws), draws)
+    tokens = [r.response_ids[0] for r in rollouts if r.reveal_steps[0] == 0]
+    odds = np.delete(Plain(model).log_probs(prompt, prompt + [MASK] * 2)[-2].detach().double().exp().numpy(), MASK)
+    counts = np.delete(np.bincount(tokens, minlength=len(odds) + 1), MASK)
+    assert chisquare(counts, odds / odds.sum() * len(tokens)).pvalue > 1e-3
+
+
+def test_the_default_order_is_confidence_when_greedy():
+    default, confident = (
+        generate(make_model(), PROMPTS, SamplingConfig(max_new_tokens=12, temperature=0, **settings), seed=seed)
+        for seed, settings in enumerate([{}, {"order": "confidence"}])
+    )
+    assert default == confident
+
+
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_model_that_favours_the_mask_never_writes_it(temperature):
     model = make_model()
@@ -106,12 +134,27 @@ def test_a_model_that_favours_the_mask_never_writes_it(temperature):
 
 def test_block_causal_cost_is_one_prompt_and_no_extra_pass():
     model = make_model()
-    config = SamplingConfig(max_new_tokens=12, steps_per_block=2, stop_at_eos=False)
+    config = SamplingConfig(max_new_tokens=12, steps_per_block=2, stop_at_eos=False, temperature=5)
     with counting(model) as (body, head):
         generate(model, [PROMPTS[3]], config, samples=5)
     # The prompt and the first step once; then each block's first step also caches the block before.
     assert body == [8, 4, 20, 40, 20, 40, 20]
     assert head == [20, 10] * 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_rows_in_one_state_run_once_and_may_part_in_any_block(kind):
+    model, settings = make_model(kind), {"max_new_tokens": 12, "stop_at_eos": False, "order": "top_probability"}
+    positions, rollouts = {}, {}
+    for size in (1, 12):
+        with counting(model) as (body, _):
+            config = SamplingConfig(temperature=0.25, batch_size=size, **settings)
+            rollouts[size] = generate(model, [PROMPTS[3]], config, samples=12)
+        positions[size] = sum(body)
+    assert len({tuple(r.response_ids) for r in rollouts[1]}) > len({tuple(r.response_ids[:4]) for r in rollouts[1]})
+    assert [r.response_ids for r in rollouts[12]] == [r.response_ids for r in rollouts[1]]
+    assert [r.log_probs for r in rollouts[12]] == [pytest.approx(r.log_probs, abs=1e-3) for r in rollouts[1]]
+    assert positions[12] <= 0.85 * positions[1]
 
 
 @pytest.mark.parametrize("kind", ["block_causal", "block_causal_shifted"])
@@ -126,13 +169,12 @@ def test_a_shared_first_step_changes_no_sample(kind, settings):
 
 
 def test_finished_rows_leave_and_waiting_prompts_take_their_places():
-    model = make_model("bidirectional")
+    model, prompts = make_model("bidirectional"), [[4, 1, *divmod(number, 10)] for number in range(24)]
     with counting(model) as (body, _):
-        rollouts = generate(model, [PROMPTS[1]] * 24, SamplingConfig(max_new_tokens=24, batch_size=4))
+        rollouts = generate(model, prompts, SamplingConfig(max_new_tokens=24, batch_size=4))
     passes = [rollout.passes for rollout in rollouts]
     assert len(set(passes)) > 1
-    # Rows that start together share their first pass.
-    assert (sum(passes) - 23) * 28 <= sum(body) <= (sum(passes) - 3) * 28
+    assert sum(body) == sum(passes) * 28
     assert len(body) < sum(max(passes[i : i + 4]) for i in range(0, 24, 4))
 
 

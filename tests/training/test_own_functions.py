@@ -14,7 +14,7 @@ from rl_dlm.errors import UserError
 from rl_dlm.recipe import load_recipe
 from rl_dlm.training.dry_run.report import dry_run_report
 from rl_dlm.training.from_recipe import run
-from runs import assert_same_run, lines, metrics, train, trainer_for, weights
+from runs import assert_same_run, lines, metrics, trainer_for, weights
 
 SGD = {"extra": {"optim": "sgd"}, "max_grad_norm": 0, "learning_rate": 0.1}
 
@@ -215,17 +215,3 @@ def test_a_resume_refuses_another_callable(tmp_path):
 def test_refusals(mine, settings, message):
     with pytest.raises(UserError, match=message):
         DiffusionGRPOConfig(**yaml.safe_load(yaml.safe_dump(settings).replace("{mine}", str(mine))))
-
-
-@pytest.mark.parametrize(
-    ("overrides", "warns"),
-    [
-        ([], True),
-        (["sampling.order=random"], False),
-        (["estimator=trajectory"], False),
-        (["estimator=mean_field"], False),
-    ],
-)
-def test_an_elbo_with_the_confidence_order_brings_a_warning(workshop, tmp_path, caplog, overrides, warns):
-    train(workshop, tmp_path, "training.max_steps=1", "data.eval=null", *overrides)
-    assert ("describes a random order" in caplog.text) == warns

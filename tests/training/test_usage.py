@@ -40,7 +40,7 @@ class CountByTorch(TrainerCallback):
     [
         ("llada", "train", ["objective.kl_weight=0.1", "training.merge_for_rollouts=false"]),
         ("llada", "train", ["lora=null", "training.positions_per_pass=64", "sampling.order=random"]),
-        ("dream", "train", ["sampling.cache=dual", CHECKPOINTED]),
+        ("dream", "train", ["sampling.cache=dual", "estimator.cache=exact", CHECKPOINTED]),
         ("llada_moe", "train", ["sampling.cache=prefix", "lora=null"]),
         ("llada", "train", ["sampling.cache=dual", "estimator={name: trajectory, cache: dual, options: {steps: 4}}"]),
         ("sdar", "train", []),

@@ -1,6 +1,6 @@
 """Packs plans for a block-causal model: one row, in which a completion's views share its clean text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -33,13 +33,25 @@ def _as_sampled(response: Response, view: View) -> np.ndarray:
 
 
 class PackedRow(Row):
-    """A row that holds each prompt once, then each completion's clean blocks and views, with repeated position ids."""
+    """A row that holds each prompt once, then each completion's clean blocks and views, with repeated position ids.
 
-    def __init__(self) -> None:
+    With `merges_equal`, a block or view that is already there after the same text is not added again.
+    """
+
+    def __init__(self, merges_equal: bool = False) -> None:
         super().__init__()
+        self.merges_equal = merges_equal
         self.prompts: dict[tuple[bytes, int], np.ndarray] = {}
+        self.segment_places: dict[Hashable, np.ndarray] = {}
         self.views: list[tuple[Response, View, np.ndarray]] = []
         """Each with its places in the row."""
+
+    def _place(self, ids: np.ndarray, before: np.ndarray, is_view: bool, border: int) -> np.ndarray:
+        """Returns the places of a segment that follows the clean places `before`, whose last identifies them all."""
+        key = (*before[-1:].tolist(), ids.tobytes(), is_view, border)
+        if not (self.merges_equal and key in self.segment_places):
+            self.segment_places[key] = self.append(ids, len(before), is_view, border)
+        return self.segment_places[key]
 
     def add(self, plan: Plan) -> list[np.ndarray]:
         """Appends a plan. Returns, for each view, where in the row its scored tokens are predicted."""
@@ -53,14 +65,15 @@ class PackedRow(Row):
         tile_start, noisy = self.length, []
         for count, index in enumerate(sorted(range(len(plan.views)), key=lambda i: plan.views[i].start), 1):
             view = plan.views[index]
-            if view.start > len(clean):
-                added = self.append(response.tokens[len(clean) : view.start], len(clean), False, border)
-                clean = np.concatenate([clean, added])
-            noisy.append(self.append(_as_sampled(response, view), view.start, True, border))
+            for start in range(len(clean), view.start, response.block_size):
+                block = response.tokens[start : min(start + response.block_size, view.start)]
+                clean = np.concatenate([clean, self._place(block, clean, False, border)])
+            noisy.append(self._place(_as_sampled(response, view), clean[: view.start], True, border))
             self.views.append((response, view, noisy[-1]))
             sources[index] = self.sources(response, view, clean, noisy[-1])
-            if self.length - tile_start >= TILE_QUERIES or count == len(plan.views):
-                self.tiles.append((np.arange(tile_start, self.length), np.concatenate([clean, *noisy])))
+            if self.length - tile_start >= (1 if count == len(plan.views) else TILE_QUERIES):
+                keys = np.concatenate([clean, np.unique(np.concatenate(noisy))])
+                self.tiles.append((np.arange(tile_start, self.length), keys))
                 tile_start, noisy = self.length, []
         return [sources[index] for index in range(len(plan.views))]
 
@@ -110,6 +123,7 @@ class BlockCausalPacking:
         return (plan.views[first : first + size] for first in range(0, len(plan.views), size))
 
     def states(self, model: DiffusionLM, plans: Sequence[Plan]) -> Tensor:
-        row = PackedRow()
+        # A GPU waits for the host, so fewer positions would not repay the search, or a size that no dry run foresees.
+        row = PackedRow(merges_equal=model.device.type == "cpu" and not model.has_dropout_on)
         sources = np.concatenate([source for plan in plans for source in row.add(plan)])
         return states_at(partial(row.run, model, plans[0].response.block_size), sources, model.device)

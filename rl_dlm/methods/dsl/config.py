@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class SdeConfig(SamplerSection):
     """Denoises the soft embeddings of all response positions together."""
 
-    unused_keys = ("block_size", "steps_per_block", "order", "threshold", "cache")
+    unused_keys = ("block_size", "steps_per_block", "order", "order_temperature", "threshold", "cache")
     draws_noise = True
 
     solver: Literal["heun", "euler"] = "heun"

@@ -73,7 +73,7 @@ class MultiBlockSampler(BlockSampler):
 
         filled = candidates & ~masked
         differs = filled & (drawn.token != before)
-        edited = differs & (drawn.confidence > (self.buffer.edit_threshold or 0))
+        edited = differs & (drawn.probability > (self.buffer.edit_threshold or 0))
         if editing:
             for stored, new in (
                 (batch.tokens, drawn.token),

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class UniformSampling(SamplerSection):
     """DiffusionGemma's sampler. The keys have transformers' names, and the published model's values."""
 
-    unused_keys = ("steps_per_block", "order", "threshold", "cache")
+    unused_keys = ("steps_per_block", "order", "order_temperature", "threshold", "cache")
     draws_noise = True
     needs_mask = False
 

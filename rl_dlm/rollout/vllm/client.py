@@ -24,7 +24,7 @@ from rl_dlm.models.checkpoints.for_vllm import require_servable, write_merged_we
 from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.rollout.sampler import Request, Sampler
-from rl_dlm.rollout.vllm.protocol import ARGUMENT, Extras, cached_length, shape_of
+from rl_dlm.rollout.vllm.protocol import ARGUMENT, RULES, Extras, cached_length, shape_of
 
 logger = logging.getLogger(__name__)
 
@@ -149,7 +149,7 @@ class VllmSampler(Sampler):
 
     def _complete(self, request: Request, tag: str, version: str) -> None:
         config = self.config
-        rules = config.model_dump(include={"steps_per_block", "order", "threshold"})
+        rules = config.model_dump(include=RULES)
         body = {
             "prompt": request.prompt_ids,
             "max_tokens": request.canvas_end - len(request.prompt_ids),

@@ -1,11 +1,13 @@
 """What the vLLM client and the plugin inside the server agree on."""
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from rl_dlm.rollout.config import Order
+from rl_dlm.rollout.config import ORDER_TEMPERATURE, Order
 from rl_dlm.section import Section
 
 ARGUMENT, TAIL = "rl_dlm", "rl_dlm_tail"
+RULES = {"steps_per_block", "order", "order_temperature", "threshold"}
+"""The keys of `sampling` that travel in `Extras`."""
 _SHAPE = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_key_value_heads")
 
 
@@ -13,7 +15,8 @@ class Extras(Section):
     """A request's settings, as JSON in `vllm_xargs`. Temperature, top-p and top-k are vLLM's own."""
 
     steps_per_block: PositiveInt | None = None
-    order: Order = "confidence"
+    order: Order = "tempered"
+    order_temperature: PositiveFloat = ORDER_TEMPERATURE
     threshold: float | None = Field(None, ge=0, le=1)
     key: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] | None = None
     sample: NonNegativeInt = 0

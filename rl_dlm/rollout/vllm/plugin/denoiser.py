@@ -18,7 +18,7 @@ from rl_dlm.randomness import generator
 from rl_dlm.rollout.config import SamplingConfig
 from rl_dlm.rollout.unmasking import draw, highest, step_count, with_threshold
 from rl_dlm.rollout.vllm.plugin.worker import LEDGER
-from rl_dlm.rollout.vllm.protocol import ARGUMENT, TAIL, Extras
+from rl_dlm.rollout.vllm.protocol import ARGUMENT, RULES, TAIL, Extras
 
 
 class Canvas:
@@ -29,7 +29,7 @@ class Canvas:
         extras = Extras.model_validate_json(extra.get(ARGUMENT, "{}"))
         self.spec, self.size = spec, spec.block_size or 1
         filters = {"top_p": params.top_p, "top_k": params.top_k if params.top_k > 0 else None}
-        rules = extras.model_dump(include={"steps_per_block", "order", "threshold"})
+        rules = extras.model_dump(include=RULES)
         self.config = SamplingConfig(temperature=params.temperature, **filters, **rules)
         self.rng = generator("rollout", extras.key, extras.sample) if extras.key else np.random.default_rng()
         self.record: dict[str, Any] = {
@@ -76,8 +76,8 @@ def denoise(canvases: Sequence[Canvas], logits: Tensor) -> None:
         logits = torch.cat([torch.stack(before)[:, None], logits[:, :-1]], dim=1)
     logits = logits.flatten(0, 1).float()
     logits[:, spec.mask_id] = -torch.inf
-    token, log_prob, confidence, priority, entropy = (
-        values.view_as(masked) for values in draw(logits, token_noise.flatten(), config)
+    token, log_prob, _, confidence, priority, entropy = (
+        values.view_as(masked) for values in draw(logits, token_noise.flatten(), config, order_noise.flatten())
     )
     priority = {"random": order_noise, "left_to_right": -places.float()}.get(str(config.order), priority)
     counts = step_count(np.array(size), config.steps_per_block or size, np.array([c.block_step for c in canvases]))
