@@ -11,11 +11,12 @@ from rl_dlm.user_functions import is_own
 
 Measure = Literal["length", "repetition", "distinct", "perplexity", "rouge", "correction"]
 Measurement = Literal["rollout", "scoring", "one_pass", "step", "compiled"]
+DRAWING_KEYS = {"temperature", "top_p", "top_k", "order_temperature"}
 
 
 class EvalConfig(Section):
     sampling: dict[str, Any] = {}
-    """Keys that override `sampling` for evaluation, which is greedy unless they give a temperature."""
+    """Keys that override `sampling` for evaluation, which is greedy unless they say how to draw."""
     samples: PositiveInt = 1
     """Completions for each prompt, for pass@k."""
     stop_at_accuracy: float | None = Field(None, gt=0, le=1)
@@ -34,9 +35,9 @@ class EvalConfig(Section):
         return self
 
     def sampling_over(self, base: SamplingConfig) -> SamplingConfig:
-        """Returns the sampler of evaluation, which is greedy unless a temperature or several samples are asked for."""
+        """Returns the sampler of evaluation, which is greedy unless a way to draw, or several samples, is asked for."""
         greedy: dict[str, Any] = {}
-        if "temperature" not in self.sampling and self.samples == 1:
+        if base.temperature and self.samples == 1 and not self.sampling.keys() & DRAWING_KEYS:
             greedy = {"temperature": 0} | ({"order": "confidence"} if base.order == "random" else {})
         try:
             config = base.changed(greedy | self.sampling)

@@ -26,6 +26,7 @@ from rl_dlm.rewards.grader import Grader
 from rl_dlm.rollout.config import SamplingConfig
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.samplers import make_sampler
+from rl_dlm.section import merged
 from rl_dlm.training import ranks
 from rl_dlm.training.process_group import own_device
 
@@ -118,17 +119,17 @@ def _save(groups: Groups, folder: Path, label: str) -> dict[str, str | None]:
 
 def _samplings(recipe: Recipe, sweep: Sweep | None) -> list[tuple[dict[str, Any], SamplingConfig]]:
     """Lists each setting to evaluate, with its label."""
-    base = recipe.eval.sampling_over(recipe.sampling)
     if sweep is None:
-        return [({}, base)]
+        return [({}, recipe.eval.sampling_over(recipe.sampling))]
     key, values = sweep
     settings = []
     for value in values:
         change = reduce(lambda inner, name: {name: inner}, reversed(key.removeprefix("sampling.").split(".")), value)
+        changed = recipe.eval.model_copy(update={"sampling": merged(recipe.eval.sampling, change)})
         try:
-            settings.append(({"swept": key, "value": value}, base.changed(change)))
+            settings.append(({"swept": key, "value": value}, changed.sampling_over(recipe.sampling)))
         except ValueError as error:
-            raise UserError(f"--sweep {key}={value}: {error}") from None
+            raise UserError(f"--sweep {key}={value}: {str(error).removeprefix('eval.sampling: ')}") from None
     return settings
 
 

@@ -93,4 +93,4 @@ def read_arguments(arguments: Mapping[str, Any]) -> Settings:
         logger.warning("This is the recipe's starting model. For what it has trained, add peft=RUN/final.")
     recipe = load_recipe_or_model(own.pretrained, [f"model.{key}={json.dumps(value)}" for key, value in model.items()])
     size = {"block_size": model["block_size"]} if "block_size" in model else {}
-    return Settings(own, recipe.model, recipe.eval.sampling_over(recipe.sampling), size | trees["sampling"])
+    return Settings(own, recipe.model, recipe.sampling.changed(recipe.eval.sampling), size | trees["sampling"])

@@ -18,6 +18,7 @@ from rl_dlm.recipe import Recipe, load_recipe
 from rl_dlm.terminal import printable
 from rl_dlm.training import launch
 from rl_dlm.training.from_recipe import Verb, resolve
+from rl_dlm.training.migrations import stored_defaults
 from rl_dlm.training.run_folder import RunFolder, dotted_keys
 
 MAX_RUNS = 1000
@@ -57,6 +58,16 @@ def _arm_settings(grid: Sequence[tuple[str, Sequence[Any]]], overrides: Sequence
     return list(map(list, product(*([f"{key}={_as_yaml(value)}" for value in values] for key, values in grid))))
 
 
+def _run_folder(sweep: Path, settings: list[str], seed: int) -> Path:
+    return sweep / "_".join(filter(None, [_folder_name(settings), f"seed-{seed}"]))
+
+
+def _kept_defaults(recipe: Recipe, started: dict[str, Any] | None) -> list[str]:
+    """Returns the overrides that give all of an arm's runs the defaults of one that has been started."""
+    kept = stored_defaults(recipe, started) if started else {}
+    return [f"{name}.{key}={_as_yaml(value)}" for name in kept for key, value in kept[name].items()]
+
+
 def plan(
     name: str,
     verb: Verb,
@@ -67,12 +78,15 @@ def plan(
 ) -> list[PlannedRun]:
     """Checks every recipe and folder before anything runs. A seed's runs come together, to pair up early."""
     arms: dict[str, list[str]] = {}
+    kept: dict[str, list[str]] = {}
     recipes: dict[str, Recipe] = {}
     seen: dict[frozenset[tuple[str, str]], str] = {}
     for settings in _arm_settings(grid, overrides, len(seeds)):
         label = ", ".join(settings) or Path(name).stem
         try:
-            recipe = resolve(load_recipe(name, [*overrides, *settings]), verb)
+            started = (RunFolder(_run_folder(folder, settings, seed)).read_recipe() for seed in seeds)
+            kept[label] = _kept_defaults(load_recipe(name, [*overrides, *settings]), next(filter(None, started), None))
+            recipe = resolve(load_recipe(name, [*overrides, *settings, *kept[label]]), verb)
         except UserError as error:
             raise UserError(f"With {label}: {error}" if settings else str(error)) from None
         if (curve := frozenset(curve_settings(dotted_keys(recipe.resolved())).items())) in seen:
@@ -80,8 +94,14 @@ def plan(
         seen[curve], arms[label], recipes[label] = label, settings, recipe
     runs = []
     for seed, (label, settings) in product(seeds, arms.items()):
-        run = folder / "_".join(filter(None, [_folder_name(settings), f"seed-{seed}"]))
-        own = [*overrides, *settings, f"training.seed={seed}", f"training.output_dir={_as_yaml(str(run))}"]
+        run = _run_folder(folder, settings, seed)
+        own = [
+            *overrides,
+            *settings,
+            *kept[label],
+            f"training.seed={seed}",
+            f"training.output_dir={_as_yaml(str(run))}",
+        ]
         runs.append(PlannedRun(label, run, own, _is_done(RunFolder(run), recipes[label])))
     return runs
 

@@ -113,12 +113,13 @@ class EstimatorConfig(Section):
 
     def for_rl(self, sampler_cache: Cache) -> "EstimatorConfig":
         """Fills in what RL implies: the sampler's cache, and a shared mirrored pair if no estimator is named."""
-        implied: dict[str, Any] = {"cache": sampler_cache} if self.estimator.blockwise else {}
-        if "name" not in self.model_fields_set:
-            implied |= {"shared": True, "options": dict(PAIR_OPTIONS)}
         given = {key: getattr(self, key) for key in self.model_fields_set}
+        settings = ({"cache": sampler_cache} if self.estimator.blockwise else {}) | given
+        if "name" not in given:
+            pair = PAIR_OPTIONS | {"mirrored": "views" not in self.options or self.resolved_options["views"] % 2 == 0}
+            settings = {"shared": True} | settings | {"options": pair | self.options}
         # The implied keys still count as not given, so that a resumed run can keep its own.
-        return EstimatorConfig.model_construct(_fields_set=set(given), **implied | given)
+        return EstimatorConfig.model_construct(_fields_set=set(given), **settings)
 
     def check_sampling(self, sampling: "SamplingConfig") -> None:
         """Raises an error if this estimator cannot score what was sampled with these settings."""

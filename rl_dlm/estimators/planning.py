@@ -59,7 +59,9 @@ def _function_for(config: EstimatorConfig, spec: DiffusionSpec) -> Callable[...,
         raise UserError(f"This model has no mask token, so its estimators are {known}, and not {config.name}.")
     taken = config.options.keys() & inspect.signature(function).parameters.keys()
     # RL's default is filled in before the model is known, so what it says of masks is no mistake of the user's.
-    if config.options != PAIR_OPTIONS and (refused := sorted(config.options.keys() - taken)):
+    if refused := sorted(
+        key for key in config.options.keys() - taken if config.options[key] not in (PAIR_OPTIONS.get(key), False)
+    ):
         raise UserError(f"estimator.options.{refused[0]} is about masks, and this model has no mask token. Remove it.")
     return partial(function, **{key: config.resolved_options[key] for key in taken})
 

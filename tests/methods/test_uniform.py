@@ -265,7 +265,7 @@ def test_what_one_network_cannot_hold_is_refused(gemma, tmp_path):
     ("verb", "setting", "message"),
     [
         ("train", "estimator=random_block", "its estimators are full_block and trajectory"),
-        ("train", "estimator.options={views: 2, mirrored: true}", "mirrored is about masks"),
+        ("train", "estimator.options={views: 2, stratified: true}", "stratified is about masks"),
         ("train", "sampling.threshold=0.9", "no use for `threshold`"),
         ("train", "model.mask_token=5", "denoises uniform noise"),
         ("sft", "objective=multi_tf", "Set objective=denoising"),

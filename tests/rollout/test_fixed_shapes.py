@@ -111,7 +111,7 @@ def test_a_compiled_run_follows_its_updates_without_compiling_again(tmp_path, mo
 
     monkeypatch.setattr("rl_dlm.rollout.passes.pack", spy)
     trainer_for(tmp_path / "compiled", sampling={"compile": True}, **settings).train()
-    assert counters["stats"]["unique_graphs"] == graphs + 1
+    assert counters["stats"]["unique_graphs"] == graphs + 2  # one step that samples, and evaluation's greedy one
     assert len(addresses) == 1
     assert max(line.get("sampler_gap", 0) for line in metrics(tmp_path / "compiled")) < 1e-4
     torch.testing.assert_close(weights(tmp_path / "compiled/final"), weights(tmp_path / "eager/final"))

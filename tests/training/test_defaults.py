@@ -9,6 +9,7 @@ import yaml
 from oracles import make_model
 from rl_dlm import DiffusionGRPOConfig
 from rl_dlm.analysis.config import EvalConfig
+from rl_dlm.analysis.sweep import plan
 from rl_dlm.errors import UserError
 from rl_dlm.recipe import load_recipe
 from rl_dlm.rollout.config import SamplingConfig
@@ -42,7 +43,8 @@ def test_the_shortest_runs_warn_of_nothing(workshop, tmp_path, caplog):
     [
         ({}, "full_block_views2_mirrored_focus0.4_shared_dual"),
         ({"cache": "exact", "shared": False}, "full_block_views2_mirrored_focus0.4"),
-        ({"options": {"views": 3}}, "full_block_views3_shared_dual"),
+        ({"options": {"views": 3}}, "full_block_views3_focus0.4_shared_dual"),
+        ({"options": {"focus": 0}}, "full_block_views2_mirrored_shared_dual"),
         ("full_block", "full_block_dual"),
         ("trajectory", "trajectory_dual"),
         ("sequence", "sequence"),
@@ -71,9 +73,14 @@ def test_evaluation_is_greedy_unless_asked(workshop, tmp_path, order):
     assert first_evaluation(0, "eval.sampling.temperature=1") != first_evaluation(1, "eval.sampling.temperature=1")
 
 
-def test_several_samples_keep_the_training_sampler():
-    sampling = SamplingConfig(temperature=0.7, order="random")
-    assert EvalConfig(samples=4).sampling_over(sampling) == sampling
+@pytest.mark.parametrize("asked", [{"samples": 4}, {"sampling": {"top_p": 0.5}}, {"sampling": {"top_k": 2}}])
+def test_asking_for_draws_keeps_the_training_sampler(asked):
+    sampling = EvalConfig(**asked).sampling_over(SamplingConfig(temperature=0.7, order="random"))
+    assert (sampling.temperature, sampling.order) == (0.7, "random")
+
+
+def test_a_sampler_that_is_at_temperature_0_keeps_its_order():
+    assert EvalConfig().sampling_over(SamplingConfig(temperature=0, order="random")).order == "random"
 
 
 def test_the_order_temperature_goes_with_its_order():
@@ -124,3 +131,30 @@ def test_so_does_a_program(tmp_path, kind, cache):
     folder = as_format_2(tmp_path / "unbroken", tmp_path / "resumed")
     trainer(folder).train(resume_from_checkpoint=True)
     assert_same_run(folder, tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("options", [{}, {"views": 2}])
+def test_options_that_name_no_estimator_are_not_filled_up_on_a_resume(tmp_path, options):
+    def trainer(folder, **settings):
+        return trainer_for(folder, max_steps=2, save_steps=1, **settings)
+
+    trainer(tmp_path / "unbroken", **EARLIER | {"estimator": EARLIER["estimator"] | {"options": options}}).train()
+    folder = as_format_2(tmp_path / "unbroken", tmp_path / "resumed")
+    with pytest.raises(UserError, match="stratified"):
+        trainer(folder, estimator={"options": {"stratified": True}}).train(resume_from_checkpoint=True)
+    trainer(folder, estimator={"options": options}).train(resume_from_checkpoint=True)
+    assert_same_run(folder, tmp_path / "unbroken")
+
+
+def test_a_sweep_gives_an_arms_new_seeds_the_defaults_of_its_earlier_ones(workshop, tmp_path):
+    def planned(folder, seeds):
+        grid = [("estimator.name", ["full_block", "trajectory"])]
+        return plan(str(workshop / "recipe.yaml"), "train", [], grid, seeds, tmp_path / folder)
+
+    for run, any_order in zip(planned("sweep", [0]), ("true", "false"), strict=True):
+        earlier = [run.arm, "sampling.order=confidence", f"estimator.any_order={any_order}"]
+        as_format_2(train(workshop, tmp_path / any_order, *earlier), run.folder)
+    recipes = [load_recipe(workshop / "recipe.yaml", run.overrides) for run in planned("sweep", [0, 1])]
+    assert [recipe.estimator.any_order for recipe in recipes] == [True, False] * 2
+    assert {(each.sampling.order, each.eval.sampling["temperature"]) for each in recipes} == {("confidence", 1)}
+    assert load_recipe(workshop / "recipe.yaml", planned("new", [0])[0].overrides).sampling.order == "tempered"
