@@ -13,7 +13,7 @@ CASES = [("block_causal", "exact"), ("block_causal_shifted", "exact"), ("bidirec
 CASES += [("bidirectional", "prefix"), ("bidirectional_shifted", "dual")]
 
 
-@pytest.mark.parametrize("order", ["confidence", "random"])
+@pytest.mark.parametrize("order", ["tempered", "random"])
 @pytest.mark.parametrize(("kind", "cache"), CASES)
 def test_four_times_the_steps_add_no_host_wait_or_blocking_upload(stand_in, kind, cache, order):
     model = make_model(kind, block_size=8).to(stand_in.DEVICE)
@@ -44,7 +44,9 @@ def test_attention_shapes_stop_growing_on_gsm8k(stand_in, shared, tmp_path, repo
     model = load_model(write_checkpoint(family, tmp_path), device=stand_in.DEVICE, block_size=8)
     stop_at_random(model)
     lines = (shared / "data/gsm8k/train.jsonl").read_text().splitlines()
-    config, totals = SamplingConfig(max_new_tokens=16, steps_per_block=2, cache=cache, batch_size=8), []
+    # The order changes no shape, only the batch in which rows first stop early enough to meet a smaller bucket.
+    config = SamplingConfig(max_new_tokens=16, steps_per_block=2, order="confidence", cache=cache, batch_size=8)
+    totals = []
     with stand_in.counting() as counts:
         for batch in np.split(np.array(lines[:48]), 8):
             generate(model, [json.loads(line)["question"] for line in batch], config, samples=2)
