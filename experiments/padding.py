@@ -48,7 +48,7 @@ LAB_BLOCKS = {"block_causal_4": 16, "bidirectional": 4}
 PAPER_BLOCK_SIZES = (32, 64)
 COMPLETIONS = 8
 # A block of the answer has nearly all of the variance, so it gets more masks than one of padding.
-ANSWER_VIEWS, PADDING_VIEWS = 16, 2
+SORTING_VIEWS, GSM8K_VIEWS, PADDING_VIEWS = 16, 8, 2
 
 
 def padded_model(experiment: Experiment, name: str) -> Path:
@@ -59,14 +59,14 @@ def padded_model(experiment: Experiment, name: str) -> Path:
     )
 
 
-def _parts(scorer: Scorer, response: Response, index: int) -> tuple[float, float, float]:
+def _parts(scorer: Scorer, response: Response, index: int, answer_views: int) -> tuple[float, float, float]:
     """Estimates one completion's C W and C V without bias, and its loss a token of padding."""
-    every = plan_group(EstimatorConfig(options={"views": ANSWER_VIEWS}), [response], (0, 0, index))[0]
+    every = plan_group(EstimatorConfig(options={"views": answer_views}), [response], (0, 0, index))[0]
     is_padding = [(response.tokens[block] == response.spec.stop_ids[0]).all() for block in response.blocks]
-    counts = np.where(is_padding, PADDING_VIEWS, ANSWER_VIEWS)
-    views = [view for b, count in enumerate(counts) for view in every.views[b * ANSWER_VIEWS :][:count]]
+    counts = np.where(is_padding, PADDING_VIEWS, answer_views)
+    views = [view for b, count in enumerate(counts) for view in every.views[b * answer_views :][:count]]
     scores = scorer([replace(every, views=views)])
-    terms = np.bincount(scores.view, scores.weights * scores.log_probs * ANSWER_VIEWS)
+    terms = np.bincount(scores.view, scores.weights * scores.log_probs * answer_views)
     by_block = np.split(terms, counts.cumsum()[:-1])
     means, variances = np.array([[each.mean(), each.var(ddof=1)] for each in by_block]).T
     padding = -means[is_padding].mean() / response.block_size if any(is_padding) else np.nan
@@ -76,7 +76,7 @@ def _parts(scorer: Scorer, response: Response, index: int) -> tuple[float, float
 
 def variance_parts(experiment: Experiment, name: str, block_size: int, blocks: int) -> Row:
     recipe = load_recipe(f"{RECIPE}-sft", [FIXED_CANVAS, f"sampling.max_new_tokens={block_size * blocks}"])
-    return _shares(recipe, experiment.folder / f"padded-{name}", block_size)
+    return _shares(recipe, experiment.folder / f"padded-{name}", block_size, SORTING_VIEWS)
 
 
 def _gsm8k(experiment: Experiment, canvas: int) -> list[str]:
@@ -94,11 +94,11 @@ def gsm8k_model(experiment: Experiment) -> Path:
 
 def gsm8k_parts(experiment: Experiment, block_size: int) -> Row:
     recipe = load_recipe("smollm2-gsm8k-sft", _gsm8k(experiment, 4 * block_size))
-    return _shares(recipe, gsm8k_model(experiment), block_size)
+    return _shares(recipe, gsm8k_model(experiment), block_size, GSM8K_VIEWS)
 
 
 @torch.no_grad()
-def _shares(recipe: Recipe, run: Path, block_size: int) -> Row:
+def _shares(recipe: Recipe, run: Path, block_size: int, answer_views: int) -> Row:
     """Measures W, V and `full_block`'s share of the variance on the first held-out answers that fit the canvas."""
     model = load_model(run / "final")
     sampler = make_sampler(model, recipe.sampling.model_copy(update={"block_size": block_size}))
@@ -106,7 +106,9 @@ def _shares(recipe: Recipe, run: Path, block_size: int) -> Row:
     laid_out = (reference_response(sampler, prompt, reference_text(row)) for row, prompt in examples)
     responses = list(islice(filter(None, laid_out), COMPLETIONS))
     scorer = Scorer(model, positions_per_pass=2048)
-    within, between, padding = np.array([_parts(scorer, each, index) for index, each in enumerate(responses)]).T
+    within, between, padding = np.array(
+        [_parts(scorer, each, index, answer_views) for index, each in enumerate(responses)]
+    ).T
 
     def share(within: np.ndarray, between: np.ndarray) -> float:
         return within.sum() / (within + between).sum()
