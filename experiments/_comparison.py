@@ -98,7 +98,8 @@ class Comparison:
         falls = [max(run["validation"]) - run["validation"][-1] for run in ours.values()]
         start = self.experiment.finished(before, self.recipe)
         means = {arm: figures["accuracy"]["mean"] for arm, figures in arms.items()}
-        return {"before": start and start["accuracy"], **means, "largest_fall": max(falls, default=None), "arms": arms}
+        summary = {"seeds": list(ours), "before": start and start["accuracy"]}
+        return {**summary, **means, "largest_fall": max(falls, default=None), "arms": arms}
 
 
 @rc_context(STYLE)

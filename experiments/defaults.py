@@ -4,8 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-import numpy as np
-
 from experiments._harness import Experiment, Row, evaluations, over_seeds, start, training_seconds
 from rl_dlm.analysis.runs import read_metrics
 
@@ -29,14 +27,9 @@ ARMS = {
     "constant_rate": ["training.lr_scheduler_type=constant"],
     "half_batch": ["training.prompts_per_step=16"],
     "unscaled": ["objective.advantage=mean"],
-    "dipod": [f"objective.advantage={__file__}:dipod"],
+    "dipod": ["objective.advantage=dipod"],
     "kl": ["objective.kl_weight=0.01"],
 }
-
-
-def dipod(rewards: np.ndarray) -> np.ndarray:
-    """On-policy, these advantages give the gradient of GRPO with DiPOD's term (arXiv 2606.13795)."""
-    return rewards - rewards.mean() + 0.05
 
 
 def warm_start(experiment: Experiment) -> Path:

@@ -12,6 +12,7 @@ from rl_dlm.user_functions import Choice, call, describe_result, is_own, name_of
 # Rewards closer than this share of their size differ only by float32's rounding, which standardising would blow up.
 TIE = 4 * float(np.finfo(np.float32).eps)
 DEVIATION_FLOOR = 1e-4  # TRL's
+DIPOD_WEIGHT = 0.05  # its authors', for rewards between 0 and 1
 
 
 def has_spread(rewards: np.ndarray) -> bool:
@@ -38,8 +39,13 @@ def leave_one_out(rewards: np.ndarray) -> np.ndarray:
     return mean(rewards) * (len(rewards) / max(1, len(rewards) - 1))
 
 
+def dipod(rewards: np.ndarray) -> np.ndarray:
+    """Raises every completion's ELBO a little, which shrinks its gap, as in https://arxiv.org/abs/2606.13795."""
+    return mean(rewards) + DIPOD_WEIGHT
+
+
 ADVANTAGES: dict[Choice, Callable[[np.ndarray], np.ndarray]] = {
-    each.__name__: each for each in (standardized, mean, leave_one_out)
+    each.__name__: each for each in (standardized, mean, leave_one_out, dipod)
 }
 
 

@@ -9,7 +9,7 @@ from rl_dlm.section import Section
 from rl_dlm.user_functions import Choice, check_choice, function_of, is_own, name_of, options_model, resolve_options
 
 LOSS_NAMES = ("grpo", "token_grpo", "spg", "wd1")
-ADVANTAGE_NAMES = ("standardized", "mean", "leave_one_out")
+ADVANTAGE_NAMES = ("standardized", "mean", "leave_one_out", "dipod")
 
 _CLIPPED = ("grpo", "token_grpo", "dapo", "dr_grpo")
 _GRPO = (*_CLIPPED, "cispo", "sapo")
@@ -139,6 +139,8 @@ class ObjectiveConfig(Section):
                 raise ValueError(f"{loss} has no use for `{key}`, which belongs to {', '.join(readers)}")
         if self.name == "token_grpo" and self.importance_sampling_level == "sequence":
             raise ValueError("token_grpo has a ratio for each token. For one a completion, set name: grpo")
+        if self.advantage == "dipod" and (self.scale_rewards in ("group", "batch") or self.name == "wd1"):
+            raise ValueError("dipod adds a constant, which scale_rewards would blow up and wd1 cancel: keep one")
         if self._is_set("max_sampling_rounds") and not self.dynamic_sampling:
             raise ValueError("max_sampling_rounds belongs to dynamic sampling: set dynamic_sampling too")
         self.resolved_options  # noqa: B018

@@ -147,3 +147,11 @@ def test_extreme_scores_give_finite_gradients(settings):
 def test_senseless_pairs_are_refused(objective, estimator, message):
     with pytest.raises(UserError, match=message):
         DiffusionGRPOConfig(objective=objective, estimator=estimator)
+
+
+def test_dipod_also_raises_completions_whose_rewards_are_all_equal():
+    config = ObjectiveConfig(advantage="dipod")
+    assert group_advantages(np.array([0, 0, nan, 3]), config) == pytest.approx([-0.95, -0.95, 0, 2.05])
+    assert group_advantages(np.ones(3), config) == pytest.approx([0.05] * 3)
+    with pytest.raises(ValueError, match="scale_rewards would blow up"):
+        ObjectiveConfig(advantage="dipod", scale_rewards="group")
