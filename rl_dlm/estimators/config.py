@@ -114,7 +114,7 @@ class EstimatorConfig(Section):
     def for_rl(self, sampler_cache: Cache) -> "EstimatorConfig":
         """Fills in what RL implies: the sampler's cache, and a shared mirrored pair if no estimator is named."""
         given = {key: getattr(self, key) for key in self.model_fields_set}
-        settings = ({"cache": sampler_cache} if self.estimator.blockwise else {}) | given
+        settings: dict[str, Any] = ({"cache": sampler_cache} if self.estimator.blockwise else {}) | given
         if "name" not in given:
             pair = PAIR_OPTIONS | {"mirrored": "views" not in self.options or self.resolved_options["views"] % 2 == 0}
             settings = {"shared": True} | settings | {"options": pair | self.options}
