@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+from experiments._comparison import ARMS as ESTIMATORS
 from experiments._harness import Experiment, Row, evaluations, over_seeds, start, training_seconds
 from rl_dlm.analysis.runs import read_metrics
 
@@ -21,9 +22,7 @@ ARMS = {
     "top_probability": ["sampling.order=top_probability"],
     "confidence": ["sampling.order=confidence"],
     "one_view": ["estimator=full_block"],
-    "random_block": ["estimator={name: random_block, shared: true, options: {views: 2}}"],
-    "trajectory": ["estimator=trajectory"],
-    "trajectory_by_entropy": ["estimator={name: trajectory, options: {steps: 1, by_entropy: true}}"],
+    **{arm: ESTIMATORS[arm] for arm in ("random_block", "trajectory", "trajectory_by_entropy")},
     "constant_rate": ["training.lr_scheduler_type=constant"],
     "half_batch": ["training.prompts_per_step=16"],
     "unscaled": ["objective.advantage=mean"],

@@ -14,7 +14,9 @@ import numpy as np
 import torch
 from scipy.special import logsumexp
 
+from experiments._comparison import warm_start
 from experiments._harness import Experiment, Row, start
+from experiments.pretrained import RECIPE
 from rl_dlm import generate, load_model
 from rl_dlm.analysis.intervals import mean_interval
 from rl_dlm.analysis.runs import read_metrics
@@ -26,7 +28,6 @@ from rl_dlm.estimators.planning import plan_group
 from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.recipe import load_recipe
 
-RECIPE = "smollm2-sorting"
 STEPS, EVERY, COMPLETIONS = 20, 10, 16
 SETTINGS = [
     "sampling.order=random",
@@ -74,17 +75,13 @@ def _measure(folder: Path) -> Row:
     return {name: mean_interval([row[name] for row in rows])._asdict() for name in rows[0]}
 
 
-def _warm_start(experiment: Experiment) -> Path:
-    return experiment.train("sft", f"{RECIPE}-sft", "warm-start", 0)
-
-
 def before(experiment: Experiment) -> Row:
-    return _measure(_warm_start(experiment) / "final")
+    return _measure(warm_start(experiment, RECIPE) / "final")
 
 
 def one_run(experiment: Experiment, arm: str, seed: int) -> Row:
     folder = experiment.train(
-        "train", RECIPE, f"{arm}-{seed}", seed, *SETTINGS, *ARMS[arm], model=_warm_start(experiment)
+        "train", RECIPE, f"{arm}-{seed}", seed, *SETTINGS, *ARMS[arm], model=warm_start(experiment, RECIPE)
     )
     lines = read_metrics(folder)
     curves = {key: [round(line[key], 3) for line in lines] for key in ("reward", "accuracy", "entropy", "grad_norm")}

@@ -48,8 +48,10 @@ class PackedRow(Row):
 
     def _place(self, ids: np.ndarray, before: np.ndarray, is_view: bool, border: int) -> np.ndarray:
         """Returns the places of a segment that follows the clean places `before`, whose last identifies them all."""
+        if not self.merges_equal:
+            return self.append(ids, len(before), is_view, border)
         key = (*before[-1:].tolist(), ids.tobytes(), is_view, border)
-        if not (self.merges_equal and key in self.segment_places):
+        if key not in self.segment_places:
             self.segment_places[key] = self.append(ids, len(before), is_view, border)
         return self.segment_places[key]
 
