@@ -17,7 +17,7 @@ from pydantic.fields import FieldInfo
 
 from rl_dlm.cli.main import app
 from rl_dlm.data.config import SourceConfig
-from rl_dlm.recipe import Recipe
+from rl_dlm.recipe.config import Recipe
 
 DOCS = Path(__file__).parent
 REFERENCE = DOCS / "reference.md"

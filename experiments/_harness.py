@@ -13,10 +13,11 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from rl_dlm.analysis.intervals import mean_interval
 from rl_dlm.analysis.runs import elapsed, read_metrics
-from rl_dlm.recipe import load_recipe
-from rl_dlm.training.from_recipe import Verb, run
+from rl_dlm.evaluation.intervals import mean_interval
+from rl_dlm.recipe.load import load_recipe
+from rl_dlm.recipe.resolve import Verb
+from rl_dlm.training.from_recipe import run
 
 Row = dict[str, Any]
 
@@ -45,7 +46,7 @@ class Experiment:
         return folder
 
     def evaluate(self, recipe: str, model: Path, seed: int, *overrides: str, sweep: Any = None) -> list[Row]:
-        from rl_dlm.analysis.evaluation import evaluate
+        from rl_dlm.evaluation.evaluate import evaluate
 
         loaded = load_recipe(recipe, [f"model={model / 'final'}", f"training.seed={seed}", *overrides])
         return evaluate(loaded, model / "eval", sweep=sweep)

@@ -14,8 +14,12 @@ from transformers import TrainerCallback
 from experiments._harness import Experiment, Row, over_seeds, start
 from rl_dlm.analysis.runs import read_metrics
 from rl_dlm.data.load import load_rows
-from rl_dlm.recipe import load_recipe
-from rl_dlm.training.from_recipe import make_parts, resolve
+from rl_dlm.recipe.load import load_recipe
+from rl_dlm.recipe.resolve import resolve
+from rl_dlm.training.build import build_algorithm, run_record
+from rl_dlm.training.runtime import Runtime
+from rl_dlm.training.setup import Rows
+from rl_dlm.training.trainer import Trainer
 
 TIMED_STEPS = 4
 ARMS = {"lora": [], "all_weights": ["lora=null"]}
@@ -37,13 +41,12 @@ class Clock(TrainerCallback):
 
 def _timed_run(folder: Path, grader_seconds: float, *settings: str) -> tuple[float, float]:
     """Returns the seconds of a whole step, and of its update."""
-    from rl_dlm.training.trainer import DiffusionTrainer
-
     rewards = f"rewards=[{{name: '{__file__}:waits', options: {{seconds: {grader_seconds}}}}}]"
     fixed = [f"training.output_dir={folder}", f"training.max_steps={TIMED_STEPS + 1}", "training.eval_steps=null"]
     recipe = resolve(load_recipe("sudoku-tiny", [*fixed, rewards, "data.max_train_rows=200", *settings]), "train")
-    parts = make_parts(recipe, "train", (load_rows(recipe.data, "train"), []), recipe.model)
-    DiffusionTrainer(*parts, [clock := Clock()]).train(overwrite=True)
+    rows = Rows(load_rows(recipe.data, "train"), {})
+    algorithm = build_algorithm(recipe, "train", rows, Runtime(recipe.model))
+    Trainer(algorithm, run_record(recipe, rows), [clock := Clock()]).train(overwrite=True)
     update = fmean(line["seconds/update"] for line in read_metrics(folder)[1:])
     return (clock.step_ends[-1] - clock.step_ends[0]) / TIMED_STEPS, update
 

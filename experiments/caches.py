@@ -8,8 +8,8 @@ from math import ceil
 from pathlib import Path
 
 from experiments._harness import Experiment, Row, evaluations, over_seeds, start, training_seconds
-from rl_dlm.analysis.variance_lab import run_lab
-from rl_dlm.recipe import load_recipe
+from rl_dlm.analysis.variance.lab import run_lab
+from rl_dlm.recipe.load import load_recipe
 
 PAIR = "name: full_block, shared: true, options: {views: 2, mirrored: true, focus: 0.4}"
 TRAJECTORY = "name: trajectory"

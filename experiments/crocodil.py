@@ -11,7 +11,7 @@ from experiments._harness import Experiment, Row, evaluations, over_seeds, start
 from rl_dlm import Rollout, SamplingConfig, decode_latents, encode_latents, generate, load_model
 from rl_dlm.data.load import load_rows
 from rl_dlm.data.toy_texts import valid_motif
-from rl_dlm.recipe import load_recipe
+from rl_dlm.recipe.load import load_recipe
 
 SAMPLES = 1000
 STEPS = (1, 2, 4, 8, 32)

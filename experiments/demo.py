@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from experiments._harness import Experiment, Row, evaluations, over_seeds, start, training_seconds
+from rl_dlm.analysis.demo import run_demo
 from rl_dlm.analysis.runs import read_metrics
-from rl_dlm.demo import run_demo
+from rl_dlm.recipe.resolve import Verb
 from rl_dlm.rewards.grader import Grader
-from rl_dlm.training.from_recipe import Verb
 
 
 def shuffled(completions: list[str], puzzle: list[str], trainer_state: Any, **_: Any) -> list[float | None]:

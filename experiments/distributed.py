@@ -14,12 +14,12 @@ from typing import Any
 
 import psutil
 import torch
+from peft import LoraConfig
 from transformers import TrainerCallback
 
 from experiments._harness import Row
 from rl_dlm import DiffusionGRPOConfig, DiffusionGRPOTrainer
-from rl_dlm.models.config import LoraSettings, ModelConfig
-from rl_dlm.training import ranks
+from rl_dlm.distributed import ranks
 from rl_dlm.training.dry_run.memory import state_bytes
 
 COMMAND = [sys.executable, "-m", "rl_dlm"]
@@ -105,9 +105,12 @@ def sizes_on_this_rank(folder: Path, stage: str, lora: str) -> None:
         "sampling": {"max_new_tokens": 4},
         "objective": {"group_size": 2},
     }
-    config = DiffusionGRPOConfig(output_dir=folder / "sizes", deepspeed=f"zero{stage}", **settings)
-    model, watch = ModelConfig(**SMOLLM2, dtype="bfloat16"), _Sizes()
-    peft_config = LoraSettings() if lora == "lora" else None
+    loading = {key: value for key, value in SMOLLM2.items() if key != "name"}
+    config = DiffusionGRPOConfig(
+        folder / "sizes", deepspeed=f"zero{stage}", bf16=True, model_init_kwargs=loading, **settings
+    )
+    model, watch = SMOLLM2["name"], _Sizes()
+    peft_config = LoraConfig(r=16, lora_alpha=16, target_modules="all-linear") if lora == "lora" else None
     watch.trainer = DiffusionGRPOTrainer(
         model, lengths, config, [{"prompt": "One, two"}], callbacks=[watch], peft_config=peft_config
     )
@@ -154,7 +157,12 @@ def long_run(folder: Path) -> Row:
     )
     rows = [{"prompt": str(number**3)} for number in range(1000)]
     DiffusionGRPOTrainer(
-        folder / "start/final", lengths, config, rows, callbacks=[Watch()], peft_config=LoraSettings()
+        folder / "start/final",
+        lengths,
+        config,
+        rows,
+        callbacks=[Watch()],
+        peft_config=LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"),
     ).train(overwrite=True)
     return resident
 

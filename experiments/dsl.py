@@ -7,12 +7,12 @@ import torch
 
 from experiments._harness import Experiment, Row, evaluations, over_seeds, pick, start
 from rl_dlm import load_model
-from rl_dlm.analysis import text_measures
 from rl_dlm.data.load import load_rows
 from rl_dlm.estimators.plan import Plan
 from rl_dlm.estimators.scorer import Scorer
+from rl_dlm.evaluation import text_measures
 from rl_dlm.methods.dsl.correction import laid_out, ordinary_ids
-from rl_dlm.recipe import load_recipe
+from rl_dlm.recipe.load import load_recipe
 
 RECIPE = "dsl-tiny"
 PASSES = (5, 9, 17)

@@ -18,15 +18,15 @@ from experiments._comparison import warm_start
 from experiments._harness import Experiment, Row, start
 from experiments.pretrained import RECIPE
 from rl_dlm import generate, load_model
-from rl_dlm.analysis.intervals import mean_interval
 from rl_dlm.analysis.runs import read_metrics
 from rl_dlm.data.load import load_rows
-from rl_dlm.episodes import encode_rows
+from rl_dlm.episodes.examples import encode_rows
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.plan import Plan, Response
 from rl_dlm.estimators.planning import plan_group
 from rl_dlm.estimators.scorer import Scorer
-from rl_dlm.recipe import load_recipe
+from rl_dlm.evaluation.intervals import mean_interval
+from rl_dlm.recipe.load import load_recipe
 
 STEPS, EVERY, COMPLETIONS = 20, 10, 16
 SETTINGS = [

@@ -25,8 +25,8 @@ from transformers import AutoModelForCausalLM
 
 from experiments._harness import Row
 from rl_dlm import load_model
-from rl_dlm.analysis.bench_workload import Workload
-from rl_dlm.analysis.config import BenchConfig
+from rl_dlm.analysis.bench.config import BenchConfig
+from rl_dlm.analysis.bench.workload import Workload
 from rl_dlm.analysis.meter import measure
 from rl_dlm.estimators.config import PAIR_OPTIONS
 from rl_dlm.models.checkpoints.backbone import stock_config
@@ -34,7 +34,8 @@ from rl_dlm.models.checkpoints.shapes import SHAPES
 from rl_dlm.models.config import LoraSettings
 from rl_dlm.models.lora import add_lora, lora_config
 from rl_dlm.models.tiny import MASK, tiny_tokenizer
-from rl_dlm.recipe import load_recipe
+from rl_dlm.recipe.load import load_recipe
+from rl_dlm.recipe.resolve import resolve
 from rl_dlm.training.dry_run.report import dry_run_report
 
 RELEASE, PROMPT_TOKENS = "ae7e6fa", 128
@@ -129,7 +130,7 @@ def scoring_memory(folder: Path) -> Row:
     model = load_model(**recipe.model.model_dump())
     add_lora(model, lora_config(model, LoraSettings()))
     # Random completions have no uncertainty to focus on.
-    estimator = recipe.rl_config().estimator.model_copy(update={"options": PAIR_OPTIONS | {"focus": 0}})
+    estimator = resolve(recipe, "train").estimator.model_copy(update={"options": PAIR_OPTIONS | {"focus": 0}})
     sizes = {"prompts": 1, "group_size": 8, "prompt_tokens": PROMPT_TOKENS, "new_tokens": 256, "steps_per_block": 16}
     peaks = {}
     for limit, blocks in product((2048, 4096, 8192), (4, 16)):

@@ -19,16 +19,17 @@ from experiments._comparison import warm_start
 from experiments._harness import Experiment, Row, start
 from experiments.pretrained import RECIPE
 from rl_dlm import load_model
-from rl_dlm.analysis.variance_lab import run_lab
+from rl_dlm.analysis.variance.lab import run_lab
 from rl_dlm.data.load import load_rows
-from rl_dlm.episodes import encode_rows, reference_text
+from rl_dlm.episodes.examples import encode_rows, reference_text
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.plan import Response
 from rl_dlm.estimators.planning import plan_group
 from rl_dlm.estimators.references import reference_response
 from rl_dlm.estimators.scorer import Scorer
-from rl_dlm.recipe import Recipe, load_recipe
-from rl_dlm.samplers import make_sampler
+from rl_dlm.recipe.config import Recipe
+from rl_dlm.recipe.load import load_recipe
+from rl_dlm.rollout.sampler import make_sampler
 
 FIXED_CANVAS = "sampling.stop_at_eos=false"
 # The overrides of each model's training. A bidirectional one takes any block size.

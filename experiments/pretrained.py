@@ -11,7 +11,7 @@ from statistics import fmean
 from experiments._comparison import ARMS, Comparison, plot
 from experiments._harness import start
 from rl_dlm.data.load import load_rows
-from rl_dlm.recipe import load_recipe
+from rl_dlm.recipe.load import load_recipe
 
 RECIPE = "smollm2-sorting"
 RATES = (5e-4, 1e-3)

@@ -8,10 +8,10 @@ import yaml
 
 from experiments._harness import Experiment, Row, evaluations, start
 from rl_dlm import decode_latents, encode_latents, load_model
-from rl_dlm.analysis.evaluation import evaluate
-from rl_dlm.analysis.intervals import mean_interval
 from rl_dlm.data.load import load_rows
-from rl_dlm.recipe import load_recipe
+from rl_dlm.evaluation.evaluate import evaluate
+from rl_dlm.evaluation.intervals import mean_interval
+from rl_dlm.recipe.load import load_recipe
 
 METHODS = {
     "dsl": {

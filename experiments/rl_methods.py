@@ -9,7 +9,7 @@ from pathlib import Path
 from experiments._harness import Experiment, Row, evaluations, over_seeds, start, training_seconds
 from rl_dlm import SamplingConfig, generate, load_model
 from rl_dlm.data.load import load_rows
-from rl_dlm.recipe import load_recipe
+from rl_dlm.recipe.load import load_recipe
 
 ATTENTION = {
     "justgrpo-gsm8k": "bidirectional",

@@ -20,7 +20,8 @@ from rl_dlm.estimators.plan import Response
 from rl_dlm.estimators.planning import plan_group
 from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.models.checkpoints.export import export_model
-from rl_dlm.recipe import Recipe, load_recipe
+from rl_dlm.recipe.config import Recipe
+from rl_dlm.recipe.load import load_recipe
 
 STEPS, TOKENS = (50, 200), 10_240
 LIKE_8B = ["model.dtype=bfloat16", "lora={r: 128, alpha: 64}", "training.learning_rate=3e-6", "training.max_steps=200"]

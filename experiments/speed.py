@@ -11,13 +11,13 @@ from unittest.mock import patch
 
 from experiments._harness import Row
 from rl_dlm import load_model
-from rl_dlm.analysis.bench import run_bench
-from rl_dlm.analysis.bench_workload import Workload
-from rl_dlm.analysis.config import BenchConfig
+from rl_dlm.analysis.bench.config import BenchConfig
+from rl_dlm.analysis.bench.measurements import run_bench
+from rl_dlm.analysis.bench.workload import Workload
 from rl_dlm.analysis.meter import Work, measure
 from rl_dlm.data.config import DataConfig
 from rl_dlm.data.load import load_rows
-from rl_dlm.episodes import encode_rows
+from rl_dlm.episodes.examples import encode_rows
 from rl_dlm.models.config import LoraSettings
 from rl_dlm.models.lora import add_lora, lora_config
 
@@ -96,7 +96,7 @@ def merging() -> Row:
             work.rollout()
 
     def unmerged() -> None:
-        with patch("rl_dlm.analysis.bench_workload.lora_merged", nullcontext):
+        with patch("rl_dlm.analysis.bench.workload.lora_merged", nullcontext):
             work.rollout()
 
     read = measure(work.model, {"stochastic": work.rollout, "nearest": nearest, "unmerged": unmerged}, 5)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from experiments._harness import Experiment, Row, over_seeds, start
 from rl_dlm.analysis.plots import plot_variance
-from rl_dlm.analysis.variance_lab import run_lab
-from rl_dlm.recipe import load_recipe
+from rl_dlm.analysis.variance.lab import run_lab
+from rl_dlm.recipe.load import load_recipe
 
 PAIR = {"views": 2, "mirrored": True}
 FEW = [

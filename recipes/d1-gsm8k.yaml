@@ -1,4 +1,4 @@
-# d1's diffu-GRPO on GSM8K. Not run at full size; docs/estimators.md lists the departures from its paper.
+# d1's diffu-GRPO on GSM8K. Not run at full size; docs/objectives.md lists the departures from its paper.
 model: {name: GSAI-ML/LLaDA-8B-Instruct, dtype: bfloat16}
 lora: {r: 128, alpha: 64}
 data: {task: gsm8k}

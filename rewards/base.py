@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+from rl_dlm.errors import RewardError
+
 from .cells import Row
-from .errors import RewardError
 
 Problem = TypeVar("Problem")
 

@@ -6,7 +6,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-Row = Mapping[str, Any]
+Row = dict[str, Any]
+
+
+def is_chat(prompt: Any) -> bool:
+    """Tells a list of messages from a text and from a list of ids."""
+    return isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
 def cell(row: Row, *names: str) -> Any:

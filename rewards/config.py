@@ -6,38 +6,32 @@ from collections.abc import Callable
 from typing import Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     Field,
     SkipValidation,
-    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from .errors import did_you_mean
+from rl_dlm.errors import suggest
+from rl_dlm.section import Section, validated
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class NoOptions(_Settings):
+class NoOptions(Section):
     """The options of a reward that takes none."""
 
 
-class SudokuOptions(_Settings):
+class SudokuOptions(Section):
     partial: bool = False
     """Reward the fraction of blank cells that are right. A changed clue still earns zero."""
 
 
-class MatchOptions(_Settings):
+class MatchOptions(Section):
     partial: bool = False
     """Reward the fraction of positions that hold the right character."""
 
 
-class FormatOptions(_Settings):
+class FormatOptions(Section):
     style: Literal["any", "boxed", "answer_tag", "hashes"] = "any"
     """How the answer must be marked. `any` is a box or an `<answer>` tag, and `hashes` is GSM8K's `####`."""
     pattern: str | None = None
@@ -59,7 +53,7 @@ class FormatOptions(_Settings):
         return self
 
 
-class CodeOptions(_Settings):
+class CodeOptions(Section):
     sandbox: Literal["bubblewrap", "limits_only"] = "bubblewrap"
     """`limits_only` runs programs without isolating them from your files or the network."""
     memory_mb: int = Field(1024, ge=64)
@@ -72,7 +66,7 @@ class CodeOptions(_Settings):
     """Programs that run at once. By default, one per core."""
 
 
-class RewardModelOptions(_Settings):
+class RewardModelOptions(Section):
     model: Any
     """A sequence classifier's folder or hub id, or in Python the model."""
     revision: str | None = None
@@ -112,12 +106,12 @@ class RewardModelOptions(_Settings):
         return self
 
 
-class ReasoningGymOptions(_Settings):
+class ReasoningGymOptions(Section):
     partial: bool = False
     """Pay reasoning-gym's own score, which gives some wrong answers a part. Only a full one is correct."""
 
 
-OPTIONS: dict[str, type[_Settings]] = {
+OPTIONS: dict[str, type[Section]] = {
     "math": NoOptions,
     "countdown": NoOptions,
     "sudoku": SudokuOptions,
@@ -131,7 +125,7 @@ OPTIONS: dict[str, type[_Settings]] = {
 _WITHOUT_TIMEOUT = ("countdown", "sudoku", "match", "format", "speed", "reward_model")
 
 
-class RewardConfig(_Settings):
+class RewardConfig(Section):
     """One entry of `rewards`. A bare string stands for its name."""
 
     name: SkipValidation[str | Callable[..., Any]]
@@ -158,7 +152,7 @@ class RewardConfig(_Settings):
             raise ValueError(f"A reward's name is text, not {self.name!r}.")
         if self.name not in OPTIONS:
             raise ValueError(
-                f"Unknown reward {self.name!r}. {did_you_mean(self.name, OPTIONS)} "
+                f"Unknown reward {self.name!r}.{suggest(self.name, OPTIONS)} "
                 "Name your own as file.py:function or package.module:function, and a classifier as "
                 "{name: reward_model, options: {model: FOLDER_OR_HUB_ID}}."
             )
@@ -166,18 +160,5 @@ class RewardConfig(_Settings):
             raise ValueError(f"`verdict` is for your own functions, and {self.name} is built in: remove it.")
         if self.timeout is not None and self.name in _WITHOUT_TIMEOUT:
             raise ValueError(f"The {self.name} reward takes no timeout: remove it.")
-        known = OPTIONS[self.name].model_fields
-        for key in self.options:
-            if key not in known:
-                raise ValueError(f"The {self.name} reward has no option {key!r}. {did_you_mean(key, known)}")
-        try:
-            OPTIONS[self.name](**self.options)
-        except ValidationError as error:
-            raise ValueError(f"Bad option for the {self.name} reward: {explain(error)}") from None
+        validated(OPTIONS[self.name], self.options, f"options of the {self.name} reward: ")
         return self
-
-
-def explain(error: ValidationError) -> str:
-    """Describes pydantic's first validation error on one line."""
-    first = error.errors()[0]
-    return ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])

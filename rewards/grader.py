@@ -4,23 +4,22 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from statistics import fmean
 from typing import Any, Literal, Self
 
-from pydantic import ValidationError
+from rl_dlm.errors import RewardError, excerpt
+from rl_dlm.section import validated
+from rl_dlm.user_functions import load_function
 
 from .base import Failure, Reward, RewardInputs, Score, TaskGrader
 from .cells import Row
 from .code.grader import CodeGrader
-from .config import OPTIONS, RewardConfig, explain
-from .errors import RewardError, excerpt
+from .config import OPTIONS, RewardConfig
 from .formatting import FormatReward
 from .matching import MatchGrader
 from .math.grader import MathGrader
 from .planning.countdown import CountdownGrader
 from .planning.sudoku import SudokuGrader
-from .plugins import load_function
 from .plugins.function import FunctionReward
 from .reasoning_gym.grader import ReasoningGymGrader
 from .reward_model import RewardModel
@@ -77,22 +76,12 @@ class Grader:
         rewards: Sequence[Entry],
         on_error: Literal["stop", "skip"] = "stop",
         warn: bool = True,
-        weights: Sequence[float] | None = None,
     ) -> None:
-        if not rewards:
-            raise RewardError("There is no reward: name at least one.")
-        if on_error not in ("stop", "skip"):
-            raise RewardError(f"on_error is {on_error!r}: choose 'stop' or 'skip'.")
         self._stop = on_error == "stop"
         self._rewards: dict[str, tuple[Reward, float]] = {}
-        self.choices: list[Any] = []
-        """Each reward's name or callable, as it was given."""
         self._warn, self._warned = warn, set[str]()
-        if weights is not None and len(weights) != len(rewards):
-            raise RewardError(
-                f"reward_weights has {len(weights)} weights for {len(rewards)} rewards. Give one for each."
-            )
-        built = [self._build(entry, weight) for entry, weight in zip_longest(rewards, weights or ())]
+        configs = [validated(RewardConfig, entry) for entry in rewards]
+        built = [(self._reward(config), config.weight) for config in configs]
         built.sort(key=lambda pair: isinstance(pair[0], SpeedReward))
         if isinstance(built[-1][0], SpeedReward) and not any(reward.gives_verdicts for reward, _ in built):
             raise RewardError(
@@ -106,16 +95,6 @@ class Grader:
                 copies += 1
                 name = f"{reward.name}_{copies}"
             self._rewards[name] = reward, weight
-
-    def _build(self, entry: Entry, weight: float | None) -> tuple[Reward, float]:
-        try:
-            config = RewardConfig.model_validate(entry)
-        except ValidationError as error:
-            raise RewardError(explain(error)) from None
-        if weight is not None and config.weight != 1:
-            raise RewardError("A reward has a `weight`, and reward_weights gives it another. Keep one.")
-        self.choices.append(config.name)
-        return self._reward(config), config.weight if weight is None else weight
 
     def _reward(self, config: RewardConfig) -> Reward:
         if isinstance(config.name, str) and config.name in OPTIONS:

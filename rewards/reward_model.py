@@ -11,10 +11,11 @@ from math import inf, isfinite
 from pathlib import Path
 from typing import Any
 
+from rl_dlm.errors import RewardError, excerpt, suggest
+
 from .base import Failure, Outcome, Reward, RewardInputs, Score
 from .cells import Row
 from .config import RewardModelOptions
-from .errors import RewardError, did_you_mean, excerpt
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ class RewardModel(Reward):
         for index, name in names.items():
             if label in (index, name):
                 return index
-        raise RewardError(f"The reward model has no label {label!r}. {did_you_mean(str(label), names.values())}")
+        raise RewardError(f"The reward model has no label {label!r}.{suggest(str(label), names.values())}")
 
     @property
     def _pad_id(self) -> int:

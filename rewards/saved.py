@@ -4,8 +4,9 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rl_dlm.errors import RewardError, excerpt
+
 from .cells import Row
-from .errors import RewardError, excerpt
 from .grader import Grader
 
 logger = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
-from .errors import RewardError
+from rl_dlm.errors import RewardError
 
 _START_SECONDS = 120.0
 _SLOW_SECONDS = 0.5  # a job this old no longer counts towards the pool's size, so that it delays no other

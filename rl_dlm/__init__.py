@@ -4,17 +4,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rl_dlm.analysis.variance import compare_estimators
+    from rl_dlm.analysis.variance.estimators import compare_estimators
+    from rl_dlm.episodes.generate import generate
     from rl_dlm.estimators.likelihood import estimate_log_likelihood
-    from rl_dlm.methods.api import decode_latents, encode_latents
+    from rl_dlm.methods.crocodil.autoencoder import decode_latents, encode_latents
     from rl_dlm.models.checkpoints.load import load_model
     from rl_dlm.models.diffusion_lm import DiffusionLM
-    from rl_dlm.rollout.config import SamplingConfig
+    from rl_dlm.recipe.sampling import SamplingConfig
     from rl_dlm.rollout.rollout import Rollout
-    from rl_dlm.samplers import generate
-    from rl_dlm.training.config import DiffusionGRPOConfig
-    from rl_dlm.training.grpo import DiffusionGRPOTrainer
+    from rl_dlm.trl.config import DiffusionGRPOConfig
+    from rl_dlm.trl.trainer import DiffusionGRPOTrainer
 
+# Imported on first use, so that `--help` and reward workers do not pay for torch.
+_MODULES = {
+    "DiffusionGRPOConfig": "trl.config",
+    "DiffusionGRPOTrainer": "trl.trainer",
+    "DiffusionLM": "models.diffusion_lm",
+    "Rollout": "rollout.rollout",
+    "SamplingConfig": "recipe.sampling",
+    "compare_estimators": "analysis.variance.estimators",
+    "decode_latents": "methods.crocodil.autoencoder",
+    "encode_latents": "methods.crocodil.autoencoder",
+    "estimate_log_likelihood": "estimators.likelihood",
+    "generate": "episodes.generate",
+    "load_model": "models.checkpoints.load",
+}
 __all__ = [
     "DiffusionGRPOConfig",
     "DiffusionGRPOTrainer",
@@ -28,21 +42,6 @@ __all__ = [
     "generate",
     "load_model",
 ]
-
-# Imported on first use, so that `--help` and reward workers do not pay for torch.
-_MODULES = {
-    "DiffusionGRPOConfig": "training.config",
-    "DiffusionGRPOTrainer": "training.grpo",
-    "DiffusionLM": "models.diffusion_lm",
-    "Rollout": "rollout.rollout",
-    "SamplingConfig": "rollout.config",
-    "compare_estimators": "analysis.variance",
-    "decode_latents": "methods.api",
-    "encode_latents": "methods.api",
-    "estimate_log_likelihood": "estimators.likelihood",
-    "generate": "samplers",
-    "load_model": "models.checkpoints.load",
-}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-OWN_METRICS = re.compile(
+RESERVED_METRICS = re.compile(
     r"step|epoch|loss|grad_norm|learning_rate|reward|reward_std|accuracy|entropy|completion_length|left_out|rows"
     r"|(truncated|no_spread)_share|(sampler|cache)_gap|sampling_rounds|staleness|tokens_per_(pass|second)|peak_memory_gb"
     r"|seconds|(reward|seconds)/.*|eval[/_].*|flops_per_second.*"
 )
-LOSS_METRICS = re.compile(f"{OWN_METRICS.pattern}|kl|clip_share")
-OWN_COLUMNS = re.compile("step|split|prompt|completion|rewards?|correct|truncated|note|advantage|denoising")
+LOSS_METRICS = re.compile(f"{RESERVED_METRICS.pattern}|kl|clip_share")
+RESERVED_COLUMNS = re.compile("step|split|prompt|completion|rewards?|correct|truncated|note|advantage|denoising")
 
 
 def without_clashes(values: Mapping[str, T], taken: re.Pattern[str], prefix: str) -> dict[str, T]:

@@ -1,10 +1,13 @@
 """The base of every recipe section, and the words for what is wrong with one."""
 
-from collections.abc import Iterable, Iterator
-from difflib import get_close_matches
-from typing import Any, get_args
+from collections.abc import Iterator
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+
+from rl_dlm.errors import UserError, suggest
+
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class Section(BaseModel):
@@ -31,13 +34,6 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, dict) and isinstance(base.get(key), dict)
     }
     return base | changes | inner
-
-
-def suggest(word: str, choices: Iterable[str]) -> str:
-    """Returns a sentence, with a space before it, that names the closest choice or else all of them."""
-    choices = list(choices)
-    close = get_close_matches(word, choices, n=1)
-    return f" Did you mean {close[0]!r}?" if close else f" The choices are: {', '.join(choices) or 'none'}."
 
 
 def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
@@ -79,3 +75,11 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
         key = ".".join(map(str, mistake["loc"]))
         lines.append(f"{key}: {text}" if key else text)
     return "\n".join(lines)
+
+
+def validated(section: type[Model], values: Any, context: str = "") -> Model:
+    """Builds a section, or raises a UserError with the `context` and a line for each mistake."""
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        raise UserError(context + explain(error, section)) from None

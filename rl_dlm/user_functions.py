@@ -1,22 +1,75 @@
-"""Loads, names and calls a user's own estimator, loss, advantage or unmasking order."""
+"""Loads, names and calls a user's own reward, estimator, loss, advantage or unmasking order."""
 
+import hashlib
+import importlib
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any, get_type_hints
 
-from pydantic import BaseModel, SkipValidation, ValidationError, create_model
+from pydantic import BaseModel, SkipValidation, create_model
 
-from rl_dlm.errors import UserError
-from rl_dlm.rewards.plugins import load_function
-from rl_dlm.section import Section, explain, suggest
+from rl_dlm.errors import UserError, suggest
+from rl_dlm.section import Section, validated
 
 Function = Callable[..., Any]
 Choice = Annotated[str | Function, SkipValidation]
 """A built-in name, `file.py:name`, `package.module:name`, or in Python a callable. `check_choice` validates it."""
+
+
+def load_function(reference: str) -> Callable[..., Any]:
+    """Imports the callable that `reference` names. A file runs once, however many of its functions are used."""
+    source, _, name = reference.rpartition(":")
+    if not source or not name:
+        raise UserError(f"Cannot load {reference!r}: write it as file.py:name or package.module:name.")
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserError(f"Cannot load {reference!r}: importing it raised {type(error).__name__}: {error}") from error
+    if not hasattr(module, name):
+        public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise UserError(f"{source} has no function {name!r}.{suggest(name, public)}")
+    function = getattr(module, name)
+    if not callable(function):
+        raise UserError(f"{reference} is a {type(function).__name__}, not a function.")
+    return function
+
+
+def _import_module(name: str) -> ModuleType:
+    _append_to_path(Path.cwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.expanduser().resolve()
+    if not path.is_file():
+        raise UserError(f"There is no file {path}.")
+    # Keyed by path and content: a file named math.py shadows nothing, and an edited file is read again.
+    source = path.read_bytes()
+    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    if name not in sys.modules:
+        _append_to_path(path.parent)
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _append_to_path(folder: Path) -> None:
+    """Puts a folder last on `sys.path`, so that the user's code can import its neighbours but hides no package."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
 
 
 @cache
@@ -25,7 +78,7 @@ def _load(reference: str, working_folder: Path) -> Function:
     return load_function(reference)
 
 
-def is_own(choice: Choice) -> bool:
+def is_custom(choice: Choice) -> bool:
     return callable(choice) or ":" in choice
 
 
@@ -77,10 +130,7 @@ class _AnyOptions(_Options, extra="allow"):
 
 def resolve_options(name: str, model: type[BaseModel], given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns every option of the function `name`, or raises a ValueError that names a wrong one."""
-    try:
-        return dict(model(**given))
-    except ValidationError as error:
-        raise ValueError(f"options of {name}: {explain(error, model)}") from None
+    return dict(validated(model, given, f"options of {name}: "))
 
 
 def call(kind: str, choice: Choice, /, *inputs: Any, **options: Any) -> Any:

@@ -11,8 +11,13 @@ from safetensors.torch import load_file
 
 from oracles import PROMPTS, make_model
 from rl_dlm import DiffusionGRPOConfig, DiffusionGRPOTrainer
-from rl_dlm.recipe import load_recipe
+from rl_dlm.data.load import load_rows
+from rl_dlm.recipe.load import load_recipe
+from rl_dlm.training.build import build_algorithm, run_record
 from rl_dlm.training.from_recipe import run
+from rl_dlm.training.runtime import Runtime
+from rl_dlm.training.setup import Rows
+from rl_dlm.training.trainer import Trainer
 
 COMMAND = [sys.executable, "-m", "rl_dlm"]
 
@@ -91,3 +96,14 @@ def assert_same_run(folder, expected):
     torch.testing.assert_close(weights(folder / "final"), weights(expected / "final"), atol=0, rtol=0)
     assert metrics(folder) == metrics(expected)
     assert lines(folder / "samples.jsonl") == lines(expected / "samples.jsonl")
+
+
+def trained_turns(trainer):
+    return [turn for turn in trainer._algorithm.batch.turns if turn.is_trained]
+
+
+def trainer_of(recipe, verb, callbacks=(), model=None):
+    rows = Rows(load_rows(recipe.data, "train"), {})
+    return Trainer(
+        build_algorithm(recipe, verb, rows, Runtime(recipe.model, model)), run_record(recipe, rows), callbacks
+    )

@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from rl_dlm.distributed import ranks
+from rl_dlm.distributed.launch import LAUNCH_FOLDER
 from rl_dlm.objectives.config import ObjectiveConfig
-from rl_dlm.recipe import load_recipe
-from rl_dlm.training import ranks
+from rl_dlm.recipe.load import load_recipe
 from rl_dlm.training.from_recipe import run
-from rl_dlm.training.launch import LAUNCH_FOLDER
 from runs import finish
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from rl_dlm.data.tasks.table import TASKS
 from rl_dlm.estimators.config import ESTIMATORS
-from rl_dlm.recipe import bundled_names, load_recipe
+from rl_dlm.recipe.load import bundled_names, load_recipe
 from rl_dlm.training.from_recipe import run
 from runs import lines, train
 

@@ -7,8 +7,9 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rl_dlm.errors import RewardError, excerpt
+
 from ..cells import parse_cell
-from ..errors import RewardError, excerpt
 
 INPUT_KEYS = ("input", "inputs", "stdin", "test_input")
 OUTPUT_KEYS = ("output", "outputs", "stdout", "expected_output", "test_output", "expected")

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from rl_dlm.errors import RewardError
+
 from ..base import PASS, Failure, Outcome, Score, TaskGrader
 from ..cells import Row
 from ..config import CodeOptions
-from ..errors import RewardError
 from ..workers import Pool, cores
 from .extraction import assemble, find_program
 from .sandbox.launch import start_worker

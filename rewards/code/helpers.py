@@ -17,7 +17,7 @@ class Statement(NamedTuple):
     source: str
     binds: set[str]
     fills: set[str]
-    """By a method, or by assigning to an item."""
+    """The names whose value it changes, by a method or by assigning to an item."""
     needs: set[str]
 
 

@@ -11,8 +11,9 @@ from functools import lru_cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from rl_dlm.errors import RewardError, excerpt
+
 from ..cells import Row, cell, parse_cell
-from ..errors import RewardError, excerpt
 from .cases import Case, call_cases, function_name, stream_cases, unpacked
 from .extraction import fenced_blocks
 from .syntax import bound_names, parse

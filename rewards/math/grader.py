@@ -4,10 +4,11 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from rl_dlm.errors import RewardError, excerpt
+
 from ..answers import final_answer
 from ..base import FAIL, PASS, Failure, Outcome, Score, TaskGrader
 from ..cells import Row, cell
-from ..errors import RewardError, excerpt
 from ..workers import Pool, Worker, cores
 from .expressions import (
     choice_and_value,

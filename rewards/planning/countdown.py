@@ -6,10 +6,11 @@ import re
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from rl_dlm.errors import RewardError, excerpt
+
 from ..answers import final_answer, without_special_tokens
 from ..base import FAIL, PASS, Outcome, TaskGrader
 from ..cells import Row, cell
-from ..errors import RewardError, excerpt
 
 _MAX_LENGTH = 500
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}

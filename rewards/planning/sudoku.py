@@ -7,11 +7,12 @@ from itertools import islice
 from math import isqrt
 from operator import itemgetter, ne
 
+from rl_dlm.errors import RewardError, excerpt
+
 from ..answers import final_answer, without_special_tokens
 from ..base import FAIL, PASS, Outcome, Score, TaskGrader
 from ..cells import Row, cell
 from ..config import SudokuOptions
-from ..errors import RewardError, excerpt
 from .sudoku_solver import is_consistent, solutions
 
 _SEPARATORS = re.compile(r"""[\s,;|+&'"`$*\[\](){}-]""")

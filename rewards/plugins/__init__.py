@@ -1,5 +1,1 @@
-"""Users' functions: loading one by name, and calling it as a reward under a timeout."""
-
-from .loading import load_function
-
-__all__ = ["load_function"]
+"""Calls a user's function as a reward, under a timeout."""

@@ -1,9 +1,7 @@
 """Calls a user's reward function as TRL does. If a call fails, finds the samples that cause it."""
 
-import ast
 import inspect
 import math
-import textwrap
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
@@ -11,9 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rl_dlm.errors import RewardError, excerpt, suggest
+from rl_dlm.rewards.cells import is_chat
+
 from ..base import Failure, Outcome, Reward, RewardInputs, Score
 from ..cells import Row
-from ..errors import RewardError, did_you_mean, excerpt
 from .deadline import RewardTimeout, call_with_timeout, start_coroutine
 
 MAX_REWARD = 1e12  # its square, summed over a group, must fit a float32
@@ -59,8 +59,8 @@ class FunctionReward(Reward):
             if key in _TRAINER_ARGUMENTS:
                 raise RewardError(f"The reward {self.name} gets {key!r} from the trainer, so it cannot be an option.")
             misspelt = get_close_matches(key, set(known) - set(options), cutoff=0.8)
-            if key not in known and (misspelt or not has_kwargs or _ignores_kwargs(function)):
-                raise RewardError(f"The reward {self.name} has no option {key!r}. {did_you_mean(key, known)}")
+            if key not in known and (misspelt or not has_kwargs):
+                raise RewardError(f"The reward {self.name} has no option {key!r}.{suggest(key, known)}")
 
     def _build(self, factory: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
         """Calls a class, or a factory such as TRL's `get_repetition_penalty_reward`, with the options."""
@@ -81,8 +81,8 @@ class FunctionReward(Reward):
         for name, parameter in self._parameters.items():
             if rows and parameter.default is parameter.empty and name not in given:
                 raise RewardError(
-                    f"The reward {self.name} needs {name!r}, which is neither a column nor one of its options. "
-                    + did_you_mean(name, given)
+                    f"The reward {self.name} needs {name!r}, which is neither a column nor one of its options."
+                    + suggest(name, given)
                 )
         return [True] * len(rows)
 
@@ -178,9 +178,7 @@ class FunctionReward(Reward):
             **self._options,
             "prompts": prompts,
             "completions": [
-                [{"role": "assistant", "content": inputs.texts[index]}]
-                if isinstance(prompt, list) and any(isinstance(message, dict) for message in prompt[:1])
-                else inputs.texts[index]
+                [{"role": "assistant", "content": inputs.texts[index]}] if is_chat(prompt) else inputs.texts[index]
                 for index, prompt in zip(indices, prompts, strict=True)
             ],
             "completion_ids": None if inputs.ids is None else [list(inputs.ids[index]) for index in indices],
@@ -196,17 +194,6 @@ def _parameters(function: Callable[..., Any]) -> tuple[dict[str, inspect.Paramet
         return {}, True
     named = {each.name: each for each in found if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
     return named, any(each.kind is each.VAR_KEYWORD for each in found)
-
-
-def _ignores_kwargs(function: Callable[..., Any]) -> bool:
-    """Returns whether the function's source never mentions its `**kwargs`, as is true of most rewards."""
-    if not inspect.isfunction(function) or not (name := inspect.getfullargspec(function).varkw):
-        return False
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function.__code__)))
-    except (OSError, SyntaxError):  # it has no source file, or is a lambda inside a longer statement
-        return False
-    return not any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(tree))
 
 
 def _describe(error: BaseException) -> str:

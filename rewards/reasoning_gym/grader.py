@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from rl_dlm.errors import RewardError, excerpt
+
 from ..answers import marked_answer, without_special_tokens
 from ..base import PASS, Failure, Outcome, Score, TaskGrader
 from ..cells import Row, cell, parse_cell
 from ..config import ReasoningGymOptions
-from ..errors import RewardError, excerpt
 from .problems import Problem, digest_of, make_pool, refuse_unsafe
 
 

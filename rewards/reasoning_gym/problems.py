@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from ..errors import RewardError, did_you_mean
+from rl_dlm.errors import RewardError, suggest
+
 from ..workers import Pool, Worker, cores
 
 VERSION = "0.1.25"
@@ -42,7 +43,7 @@ class Problem(NamedTuple):
     """The task's settings, as JSON."""
     seed: int
     digest: str
-    """Of the question, to see that the rebuilt item is the same."""
+    """A digest of the question, to see that the rebuilt item is the same."""
 
 
 Drawn = tuple[Problem, str, str | None]
@@ -89,11 +90,11 @@ def _tasks() -> dict[str, list[str]]:
 def _check(name: str, config: Mapping[str, Any]) -> None:
     refuse_unsafe(name)
     if name not in (tasks := _tasks()):
-        raise RewardError(f"reasoning-gym has no task {name!r}. {did_you_mean(name, tasks.keys() - RUN_THE_ANSWER)}")
+        raise RewardError(f"reasoning-gym has no task {name!r}.{suggest(name, tasks.keys() - RUN_THE_ANSWER)}")
     known = set(tasks[name]) - {"seed", "size"}
     for key in config.keys() - known:
-        advice = "Set seed and train_rows beside `config`." if key in ("seed", "size") else did_you_mean(key, known)
-        raise RewardError(f"reasoning-gym's {name} has no setting {key!r} here. {advice}")
+        advice = " Set seed and train_rows beside `config`." if key in ("seed", "size") else suggest(key, known)
+        raise RewardError(f"reasoning-gym's {name} has no setting {key!r} here.{advice}")
 
 
 def problems(name: str, config: Mapping[str, Any], first: int) -> Generator[Drawn | None, None, None]:

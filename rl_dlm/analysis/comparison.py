@@ -7,10 +7,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rl_dlm.analysis.intervals import mean_interval
 from rl_dlm.analysis.runs import Arms, Lines, default_metrics, known_metric, read_metrics, series, stored_keys
 from rl_dlm.errors import UserError
-from rl_dlm.training.run_folder import RunFolder
+from rl_dlm.evaluation.intervals import mean_interval
+from rl_dlm.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

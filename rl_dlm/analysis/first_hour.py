@@ -8,11 +8,13 @@ import torch
 
 from rl_dlm.analysis import verdicts
 from rl_dlm.analysis.runs import read_metrics
-from rl_dlm.recipe import Recipe, load_recipe
+from rl_dlm.recipe.config import Recipe
+from rl_dlm.recipe.load import load_recipe
+from rl_dlm.recipe.resolve import resolve
 from rl_dlm.training.dry_run.report import UTILISATION, dry_run_report, findings
-from rl_dlm.training.from_recipe import resolve, run
-from rl_dlm.training.setup import placement
-from rl_dlm.training.usage import GB, peak_bytes
+from rl_dlm.training.from_recipe import run
+from rl_dlm.training.metrics.usage import GB, peak_bytes
+from rl_dlm.training.runtime import Runtime
 
 SHORT_RUN = (
     "training.max_steps=50",
@@ -58,7 +60,7 @@ def _published(recipe: Recipe, given: float | None) -> tuple[float | None, str]:
 def first_hour(recipe: Recipe, published: float | None = None, overwrite: bool = False) -> list[verdicts.Verdict]:
     """Evaluates, trains and evaluates again in this process, and judges the run. It prints what to expect first."""
     report = dry_run_report(recipe, "train", overwrite=overwrite)
-    device, dtype = placement(recipe.model)
+    device, dtype = Runtime(recipe.model).placement()
     rate = matmul_flops(device, dtype)
     print("\n".join(findings(report)))
     if "flops" in report:

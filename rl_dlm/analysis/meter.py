@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rl_dlm.heap import GLIBC, trim_heap
 from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.heap import GLIBC, trim_heap
 
 Work = Callable[[], object]
 
@@ -21,10 +21,10 @@ class Reading(NamedTuple):
     turns: list[float]
     """The seconds of each repeat. The other figures are of the first."""
     positions: int | None
-    """Through the body, forward passes only; one that is run again for the backward pass counts again."""
+    """The positions through the body in forward passes. One that is run again for the backward pass counts again."""
     head_positions: int | None
     peak_memory_mb: float | None
-    """Above what was in use at the start."""
+    """The most memory in use, above what was in use at the start."""
 
     @property
     def seconds(self) -> float:

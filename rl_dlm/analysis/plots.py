@@ -15,8 +15,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from rl_dlm.analysis.runs import PHASES, Lines, arms_of, default_metrics, elapsed, known_metric, read_metrics, series
-from rl_dlm.errors import UserError
-from rl_dlm.terminal import printable
+from rl_dlm.errors import UserError, printable
 
 GREYS = dict(zip(PHASES, ("0.25", "0.55", "0.8"), strict=True))
 # Names come from users, and a dollar sign in one is no formula.

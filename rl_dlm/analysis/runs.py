@@ -8,9 +8,10 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from rl_dlm.errors import UserError
-from rl_dlm.section import suggest
-from rl_dlm.training.run_folder import METRICS, RunFolder, dotted_keys
+from rl_dlm.errors import UserError, suggest
+from rl_dlm.runs.changes import dotted_keys
+from rl_dlm.runs.folder import RunFolder
+from rl_dlm.runs.layout import METRICS
 
 Lines = list[dict[str, Any]]
 Arms = dict[str, list[Path]]
@@ -19,8 +20,8 @@ SWEEP = "sweep.json"
 """In a sweep's folder: the names of each arm's runs, in the order of the grid."""
 MAX_LABEL_KEYS, MAX_DEPTH = 3, 3
 _NO_BEARING = re.compile(
-    r"training\.(seed|output_dir|report_to|save_.*|eval_steps|logging_steps|allow_changed_data|load_best_model_at_end"
-    r"|(extra\.)?(metric_for_best_model|greater_is_better)|extra\.(run_name|project|trackio_.*|log.*|save_strategy))"
+    r"training\.(seed|output_dir|report_to|save_.*|eval_steps|allow_changed_data|load_best_model_at_end"
+    r"|metric_for_best_model|greater_is_better|extra\.(run_name|project|trackio_.*|log.*|save_strategy))"
     r"|model\.(base|device)|rewards\.\d+\.timeout"
 )
 

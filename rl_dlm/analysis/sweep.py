@@ -13,13 +13,14 @@ import xxhash
 import yaml
 
 from rl_dlm.analysis.runs import SWEEP, Arms, curve_settings, known_metric, read_metrics
-from rl_dlm.errors import Interrupted, UserError
-from rl_dlm.recipe import Recipe, load_recipe
-from rl_dlm.terminal import printable
-from rl_dlm.training import launch
-from rl_dlm.training.from_recipe import Verb, resolve
-from rl_dlm.training.migrations import stored_defaults
-from rl_dlm.training.run_folder import RunFolder, dotted_keys
+from rl_dlm.distributed import launch
+from rl_dlm.errors import Interrupted, UserError, printable
+from rl_dlm.recipe.config import Recipe
+from rl_dlm.recipe.load import load_recipe
+from rl_dlm.recipe.resolve import Verb, resolve
+from rl_dlm.runs.changes import dotted_keys
+from rl_dlm.runs.folder import RunFolder
+from rl_dlm.runs.migrations import stored_defaults
 
 MAX_RUNS = 1000
 _MAX_NAME = 100  # characters of a folder's name, before its seed
@@ -64,7 +65,7 @@ def _run_folder(sweep: Path, settings: list[str], seed: int) -> Path:
 
 def _kept_defaults(recipe: Recipe, started: dict[str, Any] | None) -> list[str]:
     """Returns the overrides that give all of an arm's runs the defaults of one that has been started."""
-    kept = stored_defaults(recipe, started) if started else {}
+    kept = stored_defaults(recipe.model_dump(exclude_unset=True), started)
     return [f"{name}.{key}={_as_yaml(value)}" for name in kept for key, value in kept[name].items()]
 
 

@@ -3,14 +3,12 @@
 from typing import Annotated, Any
 
 import typer
-from pydantic import ValidationError
 
-from rl_dlm.analysis.config import BenchConfig
+from rl_dlm.analysis.bench.config import BenchConfig
 from rl_dlm.cli.common import AsJson, print_json, print_table, quiet_stdout
-from rl_dlm.errors import UserError
 from rl_dlm.models.config import Dtype
 from rl_dlm.models.spec import Attention
-from rl_dlm.section import explain
+from rl_dlm.section import validated
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
@@ -56,13 +54,10 @@ def bench(
 ) -> None:
     """Time rollout, scoring and the whole step, each beside a plain baseline."""
     settings = {key: value for key, value in locals().items() if key != "as_json" and value is not None}
-    try:
-        config = BenchConfig(**settings)
-    except ValidationError as error:
-        raise UserError(explain(error, BenchConfig)) from None
+    config = validated(BenchConfig, settings)
     rows = []
     with quiet_stdout():
-        from rl_dlm.analysis.bench import run_bench
+        from rl_dlm.analysis.bench.measurements import run_bench
 
         for row in run_bench(config):
             rows.append(row)

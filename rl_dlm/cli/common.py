@@ -11,10 +11,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from rl_dlm.errors import UserError
+from rl_dlm.distributed import launch
+from rl_dlm.errors import UserError, printable
 from rl_dlm.logs import json_line
-from rl_dlm.terminal import printable
-from rl_dlm.training import launch
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a bundled recipe.")]
 RecipeOrModel = Annotated[str, typer.Argument(metavar="RECIPE_OR_MODEL", help="A recipe, a model folder or a hub id.")]
@@ -33,13 +32,9 @@ def hand_over_to_workers(processes: int) -> None:
         raise typer.Exit(launch.launch(processes))
 
 
-def is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
 def values_of(text: str, flag: str, example: str) -> tuple[str, list[Any]]:
     """Reads KEY=A,B,C, whose values are YAML."""
-    from rl_dlm.recipe_tree import parse_yaml
+    from rl_dlm.recipe.tree import parse_yaml
 
     key, _, raw = text.partition("=")
     values = parse_yaml(f"[{raw}]", flag)

@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from rl_dlm.cli.common import AsJson, Overrides, RecipeOrModel, print_json, quiet_stdout
-from rl_dlm.errors import UserError
-from rl_dlm.terminal import printable
+from rl_dlm.errors import UserError, printable
 
 MAX_BYTES = 10_000_000
 
@@ -34,14 +33,14 @@ def correct(
     as_json: AsJson = False,
 ) -> None:
     """Mend wrong tokens with a DSL model. The text goes to standard output, and the changes to standard error."""
-    from rl_dlm.recipe import load_recipe_or_model
+    from rl_dlm.recipe.load import load_recipe_or_model
 
     if (text is None) == (file is None):
         raise UserError("Give either --text or --file.")
     lines = (_read(file) if file else str(text)).removesuffix("\n").split("\n")
     recipe = load_recipe_or_model(source, overrides or ())
     with quiet_stdout():
-        from rl_dlm.episodes import as_model_prompts
+        from rl_dlm.episodes.examples import as_model_prompts
         from rl_dlm.methods.dsl.correction import apply_changes, correct_lines
         from rl_dlm.models.checkpoints.load import load_model
 

@@ -11,14 +11,13 @@ from rl_dlm.cli.common import (
     Processes,
     RecipeName,
     hand_over_to_workers,
-    is_first_process,
     print_json,
     print_table,
     quiet_stdout,
     values_of,
 )
-from rl_dlm.errors import UserError
-from rl_dlm.terminal import printable
+from rl_dlm.distributed.launch import is_first_process
+from rl_dlm.errors import UserError, printable
 
 _NOT_SHOWN = ("n", "samples", "value", "pass@1")
 
@@ -29,7 +28,7 @@ def _label(report: dict[str, Any]) -> str:
 
 
 def _print(reports: list[dict[str, Any]]) -> None:
-    from rl_dlm.analysis.intervals import describe
+    from rl_dlm.evaluation.intervals import describe
 
     last = reports[-1]
     figures = [name for name, value in last.items() if isinstance(value, int | float) and name not in _NOT_SHOWN]
@@ -65,7 +64,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Evaluate on the recipe's held-out rows."""
-    from rl_dlm.recipe import load_recipe_to_evaluate
+    from rl_dlm.recipe.load import load_recipe_to_evaluate
 
     loaded = load_recipe_to_evaluate(recipe, overrides or ())
     swept = None if sweep is None else values_of(sweep, "--sweep", "threshold=0.5,0.7,0.9")
@@ -74,11 +73,9 @@ def evaluate(
     folder = output_dir or Path(loaded.training.output_dir).expanduser() / "eval"
     hand_over_to_workers(processes)
     with quiet_stdout():
-        from rl_dlm.analysis.evaluation import evaluate
-        from rl_dlm.training import ranks
-        from rl_dlm.training.process_group import join_to_evaluate
+        from rl_dlm.distributed import ranks
+        from rl_dlm.evaluation.evaluate import evaluate
 
-        join_to_evaluate(loaded.model.device)
         reports = evaluate(loaded, folder, trained or (), swept)
         ranks.leave()
     if not is_first_process():

@@ -25,8 +25,8 @@ def first_hour(
         raise UserError("first-hour runs in one process. Start it without a launcher.")
     with quiet_stdout():
         from rl_dlm.analysis.first_hour import first_hour, short_recipe
-        from rl_dlm.analysis.intervals import describe
-        from rl_dlm.training import ranks
+        from rl_dlm.distributed import ranks
+        from rl_dlm.evaluation.intervals import describe
 
         verdicts = first_hour(short_recipe(recipe, overrides or ()), published, overwrite)
         ranks.leave()

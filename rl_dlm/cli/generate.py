@@ -7,9 +7,8 @@ from rich.console import Console
 from rich.text import Text
 
 from rl_dlm.cli.common import AsJson, RecipeOrModel, print_json, quiet_stdout
-from rl_dlm.errors import UserError
+from rl_dlm.errors import UserError, printable
 from rl_dlm.rollout.rollout import Rollout
-from rl_dlm.terminal import printable
 
 
 def show_steps(rollout: Rollout, model: Any) -> None:
@@ -40,15 +39,15 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Complete prompts, with the recipe's `model`, `sampling` and `data.chat`."""
-    from rl_dlm.recipe import load_recipe_or_model
+    from rl_dlm.recipe.load import load_recipe_or_model
 
     if steps and as_json:
         raise UserError("--show-steps cannot go with --json, whose `reveal_steps` says the same.")
     recipe, prompt = load_recipe_or_model(source, overrides or ()), prompt or [""]
     with quiet_stdout():
-        from rl_dlm.episodes import as_model_prompts
+        from rl_dlm.episodes.examples import as_model_prompts
+        from rl_dlm.episodes.generate import generate
         from rl_dlm.models.checkpoints.load import load_model
-        from rl_dlm.samplers import generate
 
         model = load_model(**recipe.model.model_dump())
         prompts = as_model_prompts(prompt, model.tokenizer, recipe.data.chat)

@@ -23,7 +23,7 @@ such as dtype, steps_per_block and threshold. docs/lm-eval.md describes them. lm
 
 def _with_defaults(arguments: list[str]) -> list[str]:
     """Puts our defaults before the arguments of a run, unless its --config file has that key."""
-    from rl_dlm.recipe_tree import parse_yaml
+    from rl_dlm.recipe.tree import parse_yaml
 
     if not arguments or arguments[0] in ("ls", "validate"):
         return arguments
@@ -44,8 +44,8 @@ def lm_eval(context: typer.Context, processes: Processes = 1) -> None:
     hand_over_to_workers(processes)
     from lm_eval.__main__ import cli_evaluate
 
-    import rl_dlm.analysis.lm_eval_model  # noqa: F401 (registers the model)
-    from rl_dlm.training import ranks
+    import rl_dlm.evaluation.lm_eval_model  # noqa: F401 (registers the model)
+    from rl_dlm.distributed import ranks
 
     sys.argv = ["rl-dlm lm-eval", *_with_defaults(context.args)]
     if not context.args or {"-h", "--help"} & set(context.args):

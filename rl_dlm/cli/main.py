@@ -9,7 +9,6 @@ import traceback
 import typer
 
 from rl_dlm.cli import (
-    analyse,
     bench,
     correct,
     evaluate,
@@ -21,11 +20,10 @@ from rl_dlm.cli import (
     score,
     serve,
     train,
+    variance,
 )
-from rl_dlm.errors import Interrupted, UserError
-from rl_dlm.rewards.errors import RewardError
-from rl_dlm.terminal import printable
-from rl_dlm.training import launch
+from rl_dlm.distributed import launch
+from rl_dlm.errors import Interrupted, UserError, printable
 
 app = typer.Typer(
     help="RL post-training for masked diffusion language models.",
@@ -43,7 +41,7 @@ for command in (
     correct.correct,
     score.score,
     export.export,
-    analyse.variance,
+    variance.variance,
     runs.sweep,
     runs.compare,
     runs.plot,
@@ -73,7 +71,7 @@ def main() -> None:
     gc.set_threshold(50_000)  # torch and transformers make a million lasting objects as they import
     try:
         app(prog_name="rl-dlm")
-    except (UserError, RewardError) as error:
+    except UserError as error:
         _fail(f"Error: {error}", 1)
     except Interrupted as stop:
         _fail(str(stop), 128 + stop.signal_number)

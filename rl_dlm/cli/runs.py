@@ -6,8 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from rl_dlm.cli.common import AsJson, Overrides, Processes, RecipeName, print_json, print_table, quiet_stdout, values_of
-from rl_dlm.errors import UserError
-from rl_dlm.terminal import printable
+from rl_dlm.errors import UserError, printable
 
 Folders = Annotated[list[Path], typer.Argument(help="Run folders, or folders that hold some.")]
 Metrics = Annotated[
@@ -16,7 +15,7 @@ Metrics = Annotated[
 
 
 def _print_comparison(rows: list[dict[str, Any]]) -> None:
-    from rl_dlm.analysis.intervals import describe
+    from rl_dlm.evaluation.intervals import describe
 
     def cells(row: dict[str, Any]) -> list[str]:
         fewer = f" ({row['pairs']} paired)" if row.get("pairs", row["seeds"]) != row["seeds"] else ""
@@ -53,7 +52,7 @@ def sweep(
     """Train on every combination of the grid's values and seeds, then compare. The same command resumes it."""
     from rl_dlm.analysis import comparison
     from rl_dlm.analysis.sweep import arms_in, plan, run_all
-    from rl_dlm.recipe import load_recipe
+    from rl_dlm.recipe.load import load_recipe
 
     axes, overrides = [values_of(text, "--grid", "objective.group_size=4,8") for text in grid or ()], overrides or []
     folder = output_dir or Path(f"{Path(load_recipe(recipe).training.output_dir).expanduser()}-sweep")
@@ -110,7 +109,7 @@ def report(
     max_samples: Annotated[int, typer.Option(min=1, help="Of more samples, keep evenly spaced steps.")] = 20_000,
 ) -> None:
     """Write one self-contained HTML page with a run's curves, recipe and samples."""
-    from rl_dlm.analysis.report import write_report
+    from rl_dlm.analysis.report.page import write_report
 
     output = output or run / "report.html"
     write_report(run, output, max_samples)

@@ -19,6 +19,7 @@ def score(
     ] = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds for a sample, or for a call of your function.")] = None,
     verdict: Annotated[bool, typer.Option("--verdict", help="Count 1 or more from your function as correct.")] = False,
+    decimal_comma: Annotated[bool | None, typer.Option(help="Whether a table writes 1,5 for 1.5.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON line for each row.")] = False,
 ) -> None:
     """Grade saved completions with the rewards that training uses."""
@@ -30,7 +31,7 @@ def score(
     from rl_dlm.rewards.saved import grade_saved
 
     columns = {name: column_name(path) for name, path in _pairs(column, "--column").items()}
-    rows = [row for _, row in with_columns(read_located(file), columns, "--column")]
+    rows = [row for _, row in with_columns(read_located(file, decimal_comma), columns, "--column")]
     options = {key: _value(text) for key, text in _pairs(option, "--option").items()}
     with redirect_stdout(stderr):  # a user's reward may print
         entry = {"name": reward, "options": options, "timeout": timeout, "verdict": verdict or None}

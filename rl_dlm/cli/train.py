@@ -7,18 +7,10 @@ from typing import Annotated, Literal
 
 import typer
 
-from rl_dlm.cli.common import (
-    AsJson,
-    Overrides,
-    Processes,
-    RecipeName,
-    hand_over_to_workers,
-    is_first_process,
-    print_json,
-    quiet_stdout,
-)
-from rl_dlm.terminal import printable
-from rl_dlm.training import launch
+from rl_dlm.cli.common import AsJson, Overrides, Processes, RecipeName, hand_over_to_workers, print_json, quiet_stdout
+from rl_dlm.distributed import launch
+from rl_dlm.distributed.launch import is_first_process
+from rl_dlm.errors import printable
 
 Resume = Annotated[bool, typer.Option("--resume", help="Continue from the output folder's newest checkpoint.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that the output folder holds.")]
@@ -35,19 +27,19 @@ def _run(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    from rl_dlm.recipe import load_recipe, load_recipe_to_resume
-    from rl_dlm.training.from_recipe import resolve, run
+    from rl_dlm.recipe.load import load_recipe, load_recipe_to_resume
+    from rl_dlm.training.from_recipe import resolve_in_folder, run
 
     overrides = overrides or []
     recipe, stored = load_recipe_to_resume(name, overrides) if resume else (load_recipe(name, overrides), None)
     if stored and not launch.is_worker() and is_first_process():
         typer.echo(f"Continuing with the run's stored recipe, {printable(str(stored))}, plus the overrides.", err=True)
-    recipe = resolve(recipe, verb, resume)
+    resolved = resolve_in_folder(recipe, verb, resume)  # a mistake shows before any worker starts
     if dry_run:
         from rl_dlm.training.dry_run.report import describe, dry_run_report
 
         with quiet_stdout():
-            report = dry_run_report(recipe, verb, processes, resume, overwrite)
+            report = dry_run_report(resolved, verb, processes, resume, overwrite)
         if as_json:
             print_json([report])
         else:
@@ -56,7 +48,7 @@ def _run(
     hand_over_to_workers(processes)
     with quiet_stdout():
         folder = run(recipe, verb, resume, overwrite)
-    from rl_dlm.training import ranks
+    from rl_dlm.distributed import ranks
 
     ranks.leave()
     if not is_first_process():
@@ -103,7 +95,7 @@ def demo(
     """Warm-start a tiny model on 4x4 Sudoku, then improve it with GRPO. Overrides go to the RL recipe."""
     # Before torch loads. On so small a model threads gain little, and beside another job they wait for each other.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    from rl_dlm.demo import run_demo
+    from rl_dlm.analysis.demo import run_demo
 
     with quiet_stdout():
         summary = run_demo(output_dir, seed, overwrite, overrides or ())

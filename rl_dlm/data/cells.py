@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from rl_dlm.data.rows import Row, is_blank
+from rl_dlm.data.rows import is_blank
 from rl_dlm.errors import UserError
+from rl_dlm.rewards.cells import Row
 
 
 def required_cell(row: Row, name: str, *aliases: str) -> Any:

@@ -18,7 +18,8 @@ _SHAREGPT_ROLES = {
 }
 
 
-def is_chat(value: Any) -> bool:
+def holds_messages(value: Any) -> bool:
+    """Tells whether a cell is meant as a chat, also if it is malformed or was saved as text."""
     if isinstance(value, str):
         return bool(_CHAT_AS_TEXT.match(value))
     return isinstance(value, list | dict)

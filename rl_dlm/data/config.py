@@ -4,12 +4,12 @@ import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from rl_dlm.data.rows import column_name
 from rl_dlm.data.tasks.base import Task
 from rl_dlm.data.tasks.table import GENERATED_TASKS, TASKS, WITHOUT_ROWS
-from rl_dlm.section import Section, suggest
+from rl_dlm.section import Section, validated
 
 
 def is_hub_id(name: str, folder: Path) -> bool:
@@ -46,6 +46,8 @@ class SourceConfig(Section):
     """A system message. It makes every prompt a chat."""
     prefill: bool | None = None
     """Whether a chat's closing assistant message is the start of the reply, and not the `completion`."""
+    decimal_comma: bool | None = None
+    """Whether a table writes 1.250,5 for 1250.5. A table that may do so is refused until this is set."""
     options: dict[str, Any] = Field(default={})
     """Settings of a generated task."""
     holdout: int | None = Field(default=None, ge=1)
@@ -132,16 +134,7 @@ class SourceConfig(Section):
             if self.options:
                 raise ValueError(f"only the generated tasks take `options`: {', '.join(GENERATED_TASKS)}")
             return
-        known = list(TASKS[self.task].model_fields)
-        for key in self.options:
-            if key not in known:
-                raise ValueError(f"{self.task} has no option {key!r}.{suggest(key, known)}")
-        try:
-            self.build_task()
-        except ValidationError as error:
-            first = error.errors()[0]
-            key = ".".join(["options", *map(str, first["loc"][:1])])
-            raise ValueError(f"{key}: {first['msg'].removeprefix('Value error, ')}") from None
+        known = type(validated(TASKS[self.task], self.options, f"options of {self.task}: ")).model_fields
         replaced = {"train_rows", "validation_rows"} if self.train else set()
         if self.eval:
             replaced |= set(known) - {"bare", "name"} if self.train else {"test_rows"}

@@ -9,22 +9,19 @@ import glob
 import gzip
 import io
 import json
-import logging
 import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from datetime import datetime, time
-from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from rl_dlm.data.rows import MAX_ROW_CHARACTERS, Located, Row, tidy_rows, too_long, usual_columns
-from rl_dlm.data.tables import MAX_TITLE_LINES, Record, table_rows, with_decimal_points
+from rl_dlm.data.rows import MAX_ROW_CHARACTERS, Located, tidy_rows, too_long
+from rl_dlm.data.tables import Record, read_commas, table_rows
 from rl_dlm.errors import UserError
-
-logger = logging.getLogger(__name__)
+from rl_dlm.rewards.cells import Row
 
 MAX_FILE_CHARACTERS = 1_000_000_000
 _EXCEL_HINT = "sep="  # a first line that only names the separator
@@ -39,24 +36,26 @@ def read_rows(path: str | Path) -> list[Row]:
     return [row for _, row in read_located(path)]
 
 
-def read_located(path: str | Path) -> list[Located]:
+def read_located(path: str | Path, decimal_comma: bool | None = None) -> list[Located]:
     """Reads a file, or all that match a pattern, as `read_rows` does, and pairs each row with its location."""
     path = Path(path).expanduser()
     if not is_pattern(path):
-        return _read_file(path)
+        return _read_file(path, decimal_comma)
     folder = next(parent for parent in path.parents if parent.is_dir())  # its own name may hold brackets
     if not (names := sorted(glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True))):  # noqa: PTH207
         raise UserError(f"{path}: no file matches this pattern.")
-    return [row for name in names for row in _read_file(folder / name)]
+    return [row for name in names for row in _read_file(folder / name, decimal_comma)]
 
 
-def _read_file(path: Path) -> list[Located]:
+def _read_file(path: Path, decimal_comma: bool | None) -> list[Located]:
     suffix = Path(re.sub(r"\.(gz|zst)$", "", path.name.lower())).suffix
-    if suffix not in _READERS:
-        raise UserError(f"{path}: cannot read this kind of file. Use one of {', '.join(_READERS)}.")
+    if suffix not in _READERS | _TABLES:
+        raise UserError(f"{path}: cannot read this kind of file. Use one of {', '.join(_READERS | _TABLES)}.")
     try:
         if path.stat().st_size > MAX_FILE_CHARACTERS:
             raise _too_large(path)
+        if suffix in _TABLES:
+            return tidy_rows(_TABLES[suffix](path, decimal_comma))
         return tidy_rows(_READERS[suffix](path))
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, as 'CSV UTF-8').") from None
@@ -118,39 +117,34 @@ def _read_json(path: Path) -> Iterator[tuple[str, Any]]:
         return
     document = _parse_json(text, path, 1)
     if isinstance(document, dict):
-        document = _rows_of_object(document, path)
+        try:
+            document = _rows_of_object(document)
+        except (KeyError, TypeError, ValueError):
+            raise UserError(
+                f"{path} is an object with the keys {list(document)!r:.100}, and it is unclear what its rows are. "
+                "Save them as a list of objects."
+            ) from None
     for number, record in enumerate(document if isinstance(document, list) else [document], 1):
         yield f"{path}, row {number}", record
 
 
-def _rows_of_object(document: Row, path: Path) -> list[Any]:
-    """Reads an object that holds a list of rows, or rows in one of pandas' layouts, or columns, or is one row."""
+def _rows_of_object(document: Row) -> list[Any]:
+    """Reads an object that is one row, or a table in one of pandas' layouts, or that holds one list of rows."""
     values = list(document.values())
-    tables = {key: value for key, value in document.items() if _is_table(value)}
-    lists = all(isinstance(value, list) and not _is_chat(value) for value in values)
-    if isinstance(names := document.get("columns"), list) and isinstance(document.get("data"), list) and not tables:
-        if not all(isinstance(cells, list) and len(cells) == len(names) for cells in document["data"]):
-            raise UserError(f"{path}: each row of `data` must have a cell for each of `columns`.")
-        return [dict(zip(map(str, names), cells, strict=True)) for cells in document["data"]]
-    if values and all(isinstance(value, dict) for value in values):
-        if all(map(str.isdigit, document)) or usual_columns(values[0]) > usual_columns(document):
-            return values
-        if all(value.keys() == values[0].keys() for value in values):
-            return [{name: column[index] for name, column in document.items()} for index in values[0]]
-    if lists and (not tables or usual_columns(document.keys() - tables.keys())) and len(set(map(len, values))) == 1:
+    if any(isinstance(document.get(name), str) for name in ("prompt", "question", "problem", "completion")):
+        return [document]
+    if document.keys() - {"index"} == {"columns", "data"}:
+        return [dict(zip(map(str, document["columns"]), cells, strict=True)) for cells in document["data"]]
+    if all(map(str.isdigit, document)):
+        return values
+    if all(isinstance(value, dict) and all(map(str.isdigit, value)) for value in values):
+        return [{name: column[index] for name, column in document.items()} for index in values[0]]
+    tables = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if len(tables) == 1 and "messages" not in document:
+        return tables[0]
+    if not tables and all(isinstance(value, list) for value in values):
         return [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]
-    if len(tables) > 1:
-        raise UserError(f"{path} holds several lists of rows ({', '.join(tables)}). Save each in its own file.")
-    return next(iter(tables.values()), [document])
-
-
-def _is_chat(value: list[Any]) -> bool:
-    return bool(value) and isinstance(value[0], dict) and ("role" in value[0] or {"from", "value"} <= value[0].keys())
-
-
-def _is_table(value: Any) -> bool:
-    """Returns whether a value is a list of objects, other than a chat."""
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and not _is_chat(value)
+    raise ValueError
 
 
 def _records(path: Path, delimiter: str, **options: Any) -> Iterator[Record]:
@@ -169,26 +163,13 @@ def _records(path: Path, delimiter: str, **options: Any) -> Iterator[Record]:
         ) from error
 
 
-def _read_table(path: Path) -> list[Located]:
-    delimiters = "\t,;" if ".tsv" in path.name.lower() else ",;\t"
-    lines = list(islice(filter(str.strip, _lines(path)), MAX_TITLE_LINES)) or [""]
-    # Under a title, the header is the line with usual names.
-    counts = [usual_columns(re.split('[,;\t"]', line)) for line in lines]
-    header_line = lines[0 if counts[0] else next((at for at, count in enumerate(counts) if count > 1), 0)]
-    delimiter = max(delimiters, key=header_line.count)
-    advice = f", and a cell that holds {delimiter!r} needs quotes"
-    try:
-        # Spaces after separators are layout only if the header has them too: elsewhere they may indent code.
-        rows = list(table_rows(_records(path, delimiter, skipinitialspace=f"{delimiter} " in header_line), advice))
-    except UserError as error:
-        if delimiter != "\t" or not isinstance(error.__cause__, csv.Error):
-            raise
-        rows = list(table_rows(_records(path, delimiter, quoting=csv.QUOTE_NONE)))  # plain TSV has no quoting
-    for location, row in rows if delimiter == "\t" else ():
-        if any("\t" in cell and "\n" in cell for cell in row.values()):
-            logger.warning("%s: a quoted cell holds tabs and line breaks. Has a stray quote joined rows?", location)
-            break
-    return with_decimal_points(rows) if delimiter == ";" else rows
+def _read_table(path: Path, decimal_comma: bool | None) -> Iterator[Located]:
+    header = next(filter(str.strip, _lines(path)), "")
+    delimiter = max("\t,;" if ".tsv" in path.name.lower() else ",;\t", key=header.count)
+    # Spaces after separators are layout only if the header has them too: elsewhere they may indent code.
+    records = _records(path, delimiter, skipinitialspace=f"{delimiter} " in header)
+    rows = table_rows(records, f", and a cell that holds {delimiter!r} needs quotes")
+    return read_commas(rows, decimal_comma, is_ambiguous=delimiter == ";")  # as spreadsheets with such commas save
 
 
 def _cell_text(value: Any) -> str:
@@ -206,7 +187,7 @@ def _sheets(path: Path, data_only: bool) -> dict[str, list[list[str]]]:
         return {sheet.title: [list(map(_cell_text, row)) for row in sheet.values] for sheet in book.worksheets}
 
 
-def _read_spreadsheet(path: Path) -> list[Located]:
+def _read_spreadsheet(path: Path, decimal_comma: bool | None) -> Iterator[Located]:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(each.file_size for each in archive.infolist()) > MAX_FILE_CHARACTERS:
@@ -220,10 +201,10 @@ def _read_spreadsheet(path: Path) -> list[Located]:
     rows = next(iter(filled.values()), [])
     for number, (values, written) in enumerate(zip(rows, formulas.get(next(iter(filled), ""), []), strict=True), 1):
         if any(formula.startswith("=") and not value for value, formula in zip(values, written, strict=True)):
-            logger.warning("%s, row %d: a formula has no stored value. Open the file, and save it again.", path, number)
-            break
+            raise UserError(f"{path}, row {number}: a formula has no stored value. Open the file, and save it again.")
     width = max(map(len, rows), default=0)
-    return list(table_rows((f"{path}, row {n}", row + [""] * (width - len(row))) for n, row in enumerate(rows, 1)))
+    records = ((f"{path}, row {number}", row + [""] * (width - len(row))) for number, row in enumerate(rows, 1))
+    return read_commas(table_rows(records), decimal_comma, is_ambiguous=True)  # only a cell of text can hold a comma
 
 
 def _read_text(path: Path) -> Iterator[tuple[str, Any]]:
@@ -264,10 +245,10 @@ _READERS: dict[str, Callable[[Path], Iterable[tuple[str, Any]]]] = {
     ".jsonl": _read_jsonl,
     ".ndjson": _read_jsonl,
     ".json": _read_json,
-    ".csv": _read_table,
-    ".tsv": _read_table,
-    ".xlsx": _read_spreadsheet,
     ".parquet": _read_batches,
     ".arrow": _read_batches,
     ".txt": _read_text,
 }
+
+
+_TABLES = {".csv": _read_table, ".tsv": _read_table, ".xlsx": _read_spreadsheet}

@@ -8,11 +8,12 @@ from typing import Literal
 
 from rl_dlm.data.config import DataConfig, HubSource, SourceConfig
 from rl_dlm.data.prompts import ends_with_reply, template_fields, with_prompt
-from rl_dlm.data.rows import Located, Row, with_columns
+from rl_dlm.data.rows import Located, with_columns
 from rl_dlm.data.sources import is_local, read_source
 from rl_dlm.data.splits import Split, digest
 from rl_dlm.data.tasks.base import GeneratedTask, Task, UngradableRow
 from rl_dlm.errors import UserError
+from rl_dlm.rewards.cells import Row
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +87,8 @@ def _prompted_rows(source: SourceConfig, task: Task, split: Split) -> list[Row]:
 def _task_rows(source: SourceConfig, task: Task, split: Split) -> list[Located]:
     default = HubSource(**task.hub[split]) if split in task.hub else None
     if origin := (source.eval if split == "test" else source.train) or default:
-        return _convert_rows(with_columns(read_source(origin, split), source.columns, "data.columns"), task.read)
+        rows = read_source(origin, split, source.decimal_comma)
+        return _convert_rows(with_columns(rows, source.columns, "data.columns"), task.read)
     if not isinstance(task, GeneratedTask):
         return []
     # The one time that a split reads the other's source: generated rows must avoid the problems of an eval file.

@@ -6,9 +6,10 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from rl_dlm.data.cells import required_cell
-from rl_dlm.data.chats import Chat, as_chat, is_chat
-from rl_dlm.data.rows import Row, cell_at, column_name, has_cell, is_blank
+from rl_dlm.data.chats import Chat, as_chat, holds_messages
+from rl_dlm.data.rows import cell_at, column_name, has_cell, is_blank
 from rl_dlm.errors import UserError
+from rl_dlm.rewards.cells import Row
 
 _CHAT_COLUMNS = ("messages", "conversations")
 # The first branch skips LaTeX arguments: filling in \boxed{answer} would put the gold in the prompt.
@@ -44,19 +45,19 @@ def _is_ids(prompt: Any) -> bool:
 def ends_with_reply(row: Row) -> bool:
     """Whether the column `prompt` holds a chat that closes with an assistant message."""
     prompt = row.get("prompt")
-    return is_chat(prompt) and not _is_ids(prompt) and as_chat(prompt)[-1]["role"] == "assistant"
+    return holds_messages(prompt) and not _is_ids(prompt) and as_chat(prompt)[-1]["role"] == "assistant"
 
 
 def with_prompt(row: Row, template: str | None, fields: Collection[str], system: str | None, prefill: bool) -> Row:
     """Returns the row with its final `prompt`, and its `completion` as text. `fields` are the template's columns."""
-    has_chat = is_chat(next(filter(None, map(row.get, ("prompt", *_CHAT_COLUMNS))), None))
+    has_chat = holds_messages(next(filter(None, map(row.get, ("prompt", *_CHAT_COLUMNS))), None))
     built_from_columns = template and "prompt" not in fields and not has_chat
     given = "" if built_from_columns else required_cell(row, "prompt", *_CHAT_COLUMNS)
     completion = row.get("completion")
     prompt: Any
     if _is_ids(given) and not template and not system:
         prompt = list(given)
-    elif is_chat(given):
+    elif holds_messages(given):
         prompt = as_chat(given)
         if prompt[-1]["role"] == "assistant" and not prefill:
             reply = prompt.pop()["content"]
@@ -71,7 +72,7 @@ def with_prompt(row: Row, template: str | None, fields: Collection[str], system:
     row = row | {"prompt": _with_system(prompt, system) if system else prompt}
     if is_blank(completion):
         row.pop("completion", None)
-    elif is_chat(completion):
+    elif holds_messages(completion):
         row["completion"] = "".join(message["content"] for message in as_chat(completion))
     else:
         row["completion"] = str(completion)

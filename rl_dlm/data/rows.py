@@ -6,24 +6,17 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rl_dlm.errors import UserError
-from rl_dlm.rewards.cells import parse_cell
+from rl_dlm.rewards.cells import Row, parse_cell
 
-Row = dict[str, Any]
 Located = tuple[str, Row]
 """A row's location for error messages, such as `train.csv, line 7`, and the row."""
 
 MAX_ROW_CHARACTERS = 4_000_000
-USUAL_COLUMNS = {"prompt", "question", "problem", "messages", "answer", "solution", "completion", "chosen", "rejected"}
-"""Names that tell a header from a title, and columns from rows."""
 VERL_GOLD = "reward_model.ground_truth"
 
 
 def column_name(name: str) -> str:
     return name.strip().lower()
-
-
-def usual_columns(names: Iterable[str]) -> int:
-    return len(USUAL_COLUMNS.intersection(map(column_name, names)))
 
 
 def is_blank(cell: Any) -> bool:

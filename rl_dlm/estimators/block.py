@@ -1,4 +1,7 @@
-"""Unbiased estimators of the block ELBO (docs/estimators.md defines it)."""
+"""Unbiased estimators of the block ELBO (docs/estimators.md defines it).
+
+"See Every Block Once" is https://arxiv.org/abs/2611.17754.
+"""
 
 from dataclasses import dataclass, replace
 from itertools import combinations

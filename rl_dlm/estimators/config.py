@@ -1,21 +1,19 @@
 """The recipe's `estimator` section, and the table of built-in estimators."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, model_validator
 
 from rl_dlm.errors import UserError
-from rl_dlm.estimators import block, published, trajectory
+from rl_dlm.estimators import block, published, trajectory, uniform
 from rl_dlm.estimators.plan import View
+from rl_dlm.rollout.config import BaseSamplingConfig
 from rl_dlm.rollout.rollout import Cache
-from rl_dlm.section import Section
+from rl_dlm.section import Section, validated
 from rl_dlm.user_functions import call, check_choice, function_of, options_model, resolve_options
-
-if TYPE_CHECKING:
-    from rl_dlm.rollout.config import SamplingConfig
 
 BLOCK_ELBO = "block ELBO"
 PAIR_OPTIONS = {"views": 2, "mirrored": True, "focus": 0.4}
@@ -32,10 +30,12 @@ class Estimator(NamedTuple):
     """Whether it is known to give each token a log-probability. An ELBO only estimates their sum."""
     replays: bool = False
     """Whether its views are steps that the sampler recorded."""
+    for_uniform_noise: Callable[..., list[View]] | None = None
+    """The function that takes its place for a model that has no mask token, if there is one."""
 
 
 ESTIMATORS = {
-    "full_block": Estimator(block.full_block, BLOCK_ELBO),
+    "full_block": Estimator(block.full_block, BLOCK_ELBO, for_uniform_noise=uniform.denoising_surrogate),
     "random_block": Estimator(block.random_block, BLOCK_ELBO),
     "exact": Estimator(block.exact, BLOCK_ELBO),
     "sequence": Estimator(published.sequence, "sequence ELBO", blockwise=False),
@@ -43,7 +43,9 @@ ESTIMATORS = {
     "mean_field": Estimator(published.mean_field, "mean field", blockwise=False, per_token=True),
     "coupled": Estimator(published.coupled, "coupled score", blockwise=False, per_token=True),
     "spg_block": Estimator(published.spg_block, "SPG's score", blockwise=False),
-    "trajectory": Estimator(trajectory.trajectory, "trajectory", per_token=True, replays=True),
+    "trajectory": Estimator(
+        trajectory.trajectory, "trajectory", per_token=True, replays=True, for_uniform_noise=uniform.trajectory
+    ),
     "high_entropy": Estimator(trajectory.high_entropy, "part of the trajectory", per_token=True, replays=True),
     "fallbacks": Estimator(trajectory.fallbacks, "part of the trajectory", per_token=True, replays=True),
 }
@@ -57,22 +59,6 @@ def _find(name: str) -> tuple[Estimator, type[BaseModel]]:
     if len(inspect.signature(function := function_of(name)).parameters) < 2:
         raise ValueError(f"{name} must take (response, rng) and return a list of views")
     return Estimator(partial(call, "estimator", name), "the user's own"), options_model(function, 2)
-
-
-def settings_not_taken(name: str, section: Mapping[str, Any]) -> list[str]:
-    """Lists the dotted keys of an `estimator` section for which the estimator `name` has no use."""
-    estimator, options = _find(name)
-    given = section.get("options") or {}
-    takes_any = options.model_config.get("extra") == "allow"
-    unused = [f"options.{key}" for key in given if key not in options.model_fields and not takes_any]
-    unused += ["shared"] * (bool(section.get("shared")) and not _draws_masks(name))
-    if section.get("any_order") and estimator.quantity != BLOCK_ELBO:
-        unused.append("any_order")
-    return unused + ["cache"] * (section.get("cache", "exact") != "exact" and not estimator.blockwise)
-
-
-def _draws_masks(name: str) -> bool:
-    return name != "exact" and not _find(name)[0].replays
 
 
 class EstimatorConfig(Section):
@@ -96,7 +82,7 @@ class EstimatorConfig(Section):
         options = self.resolved_options
         if self.name == "full_block" and options["mirrored"] and options["views"] % 2:
             raise ValueError("mirrored views come in pairs: set options.views to 2, or another even number")
-        if self.shared and not _draws_masks(self.name):
+        if self.shared and (self.name == "exact" or self.estimator.replays):
             raise ValueError(f"{self.name} draws no masks, so there are none to share: remove `shared`")
         if self.name == "trajectory" and options["most_uncertain"] and options["steps"] is None:
             raise ValueError("most_uncertain chooses among a block's steps: set options.steps too, or remove it")
@@ -106,29 +92,28 @@ class EstimatorConfig(Section):
             raise ValueError(f"any_order is about the block ELBO, which {self.name} does not estimate: remove it")
         if self.cache != "exact" and not self.estimator.blockwise:
             raise ValueError(
-                f"{self.name} masks beyond one block, which the {self.cache} cache cannot score. Set estimator.cache "
-                "to exact, or use full_block, random_block or trajectory"
+                f"{self.name} masks beyond one block, which the {self.cache} cache cannot score. Set "
+                "sampling.cache=exact, or use full_block, random_block or trajectory"
             )
         return self
 
     def for_rl(self, sampler_cache: Cache) -> "EstimatorConfig":
         """Fills in what RL implies: the sampler's cache, and a shared mirrored pair if no estimator is named."""
         given = {key: getattr(self, key) for key in self.model_fields_set}
-        settings: dict[str, Any] = ({"cache": sampler_cache} if self.estimator.blockwise else {}) | given
+        settings: dict[str, Any] = {"cache": sampler_cache} | given
         if "name" not in given:
             pair = PAIR_OPTIONS | {"mirrored": "views" not in self.options or self.resolved_options["views"] % 2 == 0}
             settings = {"shared": True} | settings | {"options": pair | self.options}
-        # The implied keys still count as not given, so that a resumed run can keep its own.
-        return EstimatorConfig.model_construct(_fields_set=set(given), **settings)
+        return validated(EstimatorConfig, settings, "estimator: ")
 
-    def check_sampling(self, sampling: "SamplingConfig") -> None:
+    def check_sampling(self, sampling: BaseSamplingConfig) -> None:
         """Raises an error if this estimator cannot score what was sampled with these settings."""
         if self.cache not in ("exact", sampling.cache):
             raise UserError(
                 f"estimator.cache is {self.cache}, but sampling.cache is {sampling.cache}, so rollouts would be "
                 f"scored through a cache that did not draw them. Set estimator.cache={sampling.cache}"
             )
-        if self.name == "fallbacks" and (sampling.threshold is None or sampling.engine != "builtin"):
+        if self.name == "fallbacks" and (sampling.threshold is None or sampling.section.is_remote):
             raise UserError("the fallbacks estimator needs a sampling.threshold, and the built-in engine")
 
     @property

@@ -10,7 +10,6 @@ import numpy as np
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import ESTIMATORS, PAIR_OPTIONS, EstimatorConfig
 from rl_dlm.estimators.plan import Plan, Response, View
-from rl_dlm.methods.sections import ESTIMATORS_WITHOUT_MASK
 from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.randomness import Key, generator
 
@@ -45,8 +44,8 @@ def _check(name: str, response: Response, views: object) -> None:
             )
 
 
-def _function_for(config: EstimatorConfig, spec: DiffusionSpec) -> Callable[..., list[View]]:
-    """Returns the estimator with its options, as it is defined for this model."""
+def function_for(config: EstimatorConfig, spec: DiffusionSpec) -> Callable[..., list[View]]:
+    """Returns the estimator with its options, as it is defined for this model. Refuses one that is not."""
     if spec.mask_id is not None:
         if spec.causal_prefix and not config.estimator.blockwise:
             raise UserError(
@@ -54,8 +53,8 @@ def _function_for(config: EstimatorConfig, spec: DiffusionSpec) -> Callable[...,
                 "noisy. Use full_block, random_block or trajectory."
             )
         return partial(config.estimator.function, **config.resolved_options)
-    if (function := ESTIMATORS_WITHOUT_MASK.get(config.name)) is None:
-        known = " and ".join(ESTIMATORS_WITHOUT_MASK)
+    if (function := config.estimator.for_uniform_noise) is None:
+        known = " and ".join(name for name, each in ESTIMATORS.items() if each.for_uniform_noise)
         raise UserError(f"This model has no mask token, so its estimators are {known}, and not {config.name}.")
     taken = config.options.keys() & inspect.signature(function).parameters.keys()
     # RL's default is filled in before the model is known, so what it says of masks is no mistake of the user's.
@@ -66,16 +65,11 @@ def _function_for(config: EstimatorConfig, spec: DiffusionSpec) -> Callable[...,
     return partial(function, **{key: config.resolved_options[key] for key in taken})
 
 
-def check_estimator(config: EstimatorConfig, spec: DiffusionSpec) -> None:
-    """Refuses an estimator that is not defined for this model."""
-    _function_for(config, spec)
-
-
 def plan_group(config: EstimatorConfig, group: Sequence[Response], key: Key) -> list[Plan]:
     """Makes a plan for each response to one prompt, with masks from the random streams of `key`."""
     if not group:
         return []
-    function = _function_for(config, group[0].spec)
+    function = function_for(config, group[0].spec)
     group = [replace(each, cache=config.cache, any_order=each.any_order or config.any_order) for each in group]
     plans = []
     for sample, response in enumerate(_pool_uncertainty(group) if config.shared else group):
@@ -85,7 +79,7 @@ def plan_group(config: EstimatorConfig, group: Sequence[Response], key: Key) -> 
             _check(config.name, response, views)
         if config.cache != "exact":  # neighbouring views of a block share its refresh pass
             views = sorted(views, key=lambda view: view.start)
-        if response.spec.mask_id is None and not any(view.method_state for view in views):
-            response = replace(response, method_state={})  # no view replays the record, which would bloat a checkpoint
+        if response.spec.noise_tokens and not config.estimator.replays:
+            response = replace(response, method_state={})  # no view reads the record, which would bloat a checkpoint
         plans.append(Plan(response, views))
     return plans

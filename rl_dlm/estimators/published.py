@@ -1,4 +1,7 @@
-"""The estimators of other RL methods. None of them estimates the block ELBO."""
+"""The estimators of other RL methods. None of them estimates the block ELBO.
+
+`mean_field` is d1's (https://arxiv.org/abs/2504.12216), and `spg_block` SPG's (https://github.com/facebookresearch/SPG).
+"""
 
 from typing import Annotated
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from pkgutil import resolve_name
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +14,10 @@ from torch.utils.checkpoint import checkpoint
 from rl_dlm.estimators.chunking import checkpointing_saving, chunk, count_positions
 from rl_dlm.estimators.packing.table import packing_of
 from rl_dlm.estimators.plan import Plan
-from rl_dlm.heap import trim_heap
 from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.heap import trim_heap
 from rl_dlm.models.transfers import upload
+from rl_dlm.rollout.config import BaseSamplingConfig
 
 DEFAULT_POSITIONS_PER_PASS = 8192
 # One call of the head makes at most this many logits: 128 MB in float32.
@@ -24,7 +27,7 @@ LEAST_LOG_PROB = -1e4  # its exponential is 0, but unlike minus infinity it leav
 
 @dataclass(frozen=True)
 class Scores:
-    """One entry for each scored token of each view, in the order of the plans."""
+    """Holds one entry for each scored token of each view, in the order of the plans."""
 
     log_probs: Tensor  # [scored]
     weights: Tensor  # [scored]
@@ -76,13 +79,15 @@ class Scorer:
     temperature: float = 1.0
     positions_per_pass: int = DEFAULT_POSITIONS_PER_PASS
     max_over_ranks: Callable[[int], int] | None = None
-    """Set if the weights are sharded, so that every rank must run the same number of passes."""
+    """Agrees on a number of passes between ranks, if sharded weights make them all run as many."""
     dropout: bool = False
     recomputed_chunk: Callable[..., Tensor] = recomputed
     """Runs a chunk whose activations are not kept. A backend may give each a backward call of its own."""
     with_entropies: bool = False
     chunks_as_checkpointed: bool = False
     """Chunk as under activation checkpointing, also without a gradient, so that scores round as the policy's do."""
+    section: Any = None
+    """The section of the sampler whose rollouts are scored, for a method's subclass."""
 
     def __call__(self, plans: Sequence[Plan]) -> Scores:
         views = [(index, plan.response, view) for index, plan in enumerate(plans) for view in plan.views]
@@ -179,3 +184,14 @@ class Scorer:
 
     def tempered(self, logits: Tensor, *targets: Tensor) -> Tensor:
         return logits if self.temperature == 1 else logits / self.temperature
+
+
+def make_scorer(
+    model: DiffusionLM,
+    config: BaseSamplingConfig,
+    positions_per_pass: int = DEFAULT_POSITIONS_PER_PASS,
+    max_over_ranks: Callable[[int], int] | None = None,
+) -> Scorer:
+    """Builds the scorer for rollouts that were sampled with `config`."""
+    section = config.for_model(model.spec).section
+    return resolve_name(section.scorer)(model, config.temperature, positions_per_pass, max_over_ranks, section=section)

@@ -1,4 +1,8 @@
-"""The estimators that score the denoising steps which the sampler recorded: all of them, or a part."""
+"""The estimators that score the denoising steps which the sampler recorded: all of them, or a part.
+
+`high_entropy` is JustGRPO's (https://arxiv.org/abs/2601.15165), and `fallbacks` ForkGRPO's
+(https://arxiv.org/abs/2609.39859).
+"""
 
 from dataclasses import replace
 from itertools import groupby

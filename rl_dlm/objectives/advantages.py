@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 from rl_dlm.errors import UserError
 from rl_dlm.objectives.config import ObjectiveConfig
-from rl_dlm.user_functions import Choice, call, describe_result, is_own, name_of
+from rl_dlm.user_functions import Choice, call, describe_result, is_custom, name_of
 
 # Rewards closer than this share of their size differ only by float32's rounding, which standardising would blow up.
 TIE = 4 * float(np.finfo(np.float32).eps)
@@ -66,7 +66,7 @@ def _own(advantage: Choice, rewards: np.ndarray) -> np.ndarray:
 
 def _of_group(rewards: np.ndarray, batch_deviation: float, config: ObjectiveConfig) -> np.ndarray:
     choice = "mean" if config.scale_rewards and config.advantage == "standardized" else config.advantage
-    values = _own(choice, rewards) if is_own(choice) else ADVANTAGES[choice](rewards)
+    values = _own(choice, rewards) if is_custom(choice) else ADVANTAGES[choice](rewards)
     if config.scale_rewards in ("group", "batch"):
         values /= (deviation(rewards) if config.scale_rewards == "group" else batch_deviation) + DEVIATION_FLOOR
     if config.name == "wd1":

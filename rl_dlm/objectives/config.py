@@ -1,15 +1,18 @@
 """The recipe's `objective` section for RL."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.section import Section
-from rl_dlm.user_functions import Choice, check_choice, function_of, is_own, name_of, options_model, resolve_options
+from rl_dlm.user_functions import Choice, check_choice, function_of, is_custom, name_of, options_model, resolve_options
 
 LOSS_NAMES = ("grpo", "token_grpo", "spg", "wd1")
 ADVANTAGE_NAMES = ("standardized", "mean", "leave_one_out", "dipod")
+
+# The names that are presets of TRL's `loss_type`, with that type and whether each token has its own ratio.
+PRESETS: dict[Any, tuple[str, bool]] = {"grpo": ("grpo", False), "token_grpo": ("dapo", True)}
 
 _CLIPPED = ("grpo", "token_grpo", "dapo", "dr_grpo")
 _GRPO = (*_CLIPPED, "cispo", "sapo")
@@ -46,10 +49,20 @@ class SamplerCorrection(Section):
         return self
 
 
-def _with_own_kl_weight(section: dict[str, Any]) -> dict[str, Any]:
+class Variant(NamedTuple):
+    """Says which variant of GRPO a section means."""
+
+    loss_type: str
+    token_ratios: bool
+    token_kl: bool
+    """Whether the KL term is k3 for each token. On a sum that an ELBO estimates, k3 is unstable."""
+    corrects_kl: bool
+
+
+def _with_custom_kl_weight(section: dict[str, Any]) -> dict[str, Any]:
     """Makes the `kl_weight` of a user's loss the section's own key, with the function's default as its default."""
     name, options = section.get("name"), section.get("options", {})
-    if not (callable(name) or (isinstance(name, str) and is_own(name))) or not isinstance(options, dict):
+    if not (callable(name) or (isinstance(name, str) and is_custom(name))) or not isinstance(options, dict):
         return section
     if (field := options_model(function_of(name), 1).model_fields.get("kl_weight")) is None:
         return section
@@ -61,6 +74,10 @@ def _with_own_kl_weight(section: dict[str, Any]) -> dict[str, Any]:
 
 
 class ObjectiveConfig(Section):
+    """Chooses the advantage and the loss of RL."""
+
+    trains_backbone: ClassVar[bool] = True
+
     name: Choice = "grpo"
     """A built-in loss, or your own."""
     options: dict[str, Any] = {}
@@ -77,7 +94,7 @@ class ObjectiveConfig(Section):
     """As in DAPO: replace each group whose rewards are all equal by one for a new prompt."""
     max_sampling_rounds: PositiveInt = 10
     kl_weight: float = Field(0.0, ge=0)
-    """Of the KL term to the policy at step 0."""
+    """The weight of the KL term to the policy at step 0."""
 
     loss_type: Literal["grpo", "dapo", "dr_grpo", "cispo", "sapo"] | None = None
     """Makes `grpo` TRL's loss of this name."""
@@ -98,7 +115,7 @@ class ObjectiveConfig(Section):
     """Multiply a token's KL term by its ratio. By default on with `loss_type`, as in TRL."""
 
     exponent: float = Field(1.5, ge=1)
-    """Of SPG's upper bound."""
+    """The exponent in SPG's upper bound."""
     upper_bound_share: float = Field(0.5, ge=0, le=1)
     """How much of a negative-advantage completion's score is that bound."""
 
@@ -110,7 +127,7 @@ class ObjectiveConfig(Section):
             return value
         if isinstance(value.get("scale_rewards"), bool):
             value = value | {"scale_rewards": "group" if value["scale_rewards"] else "none"}
-        return _with_own_kl_weight(value)
+        return _with_custom_kl_weight(value)
 
     @field_validator("name")
     @classmethod
@@ -133,7 +150,7 @@ class ObjectiveConfig(Section):
     def _check(self) -> Self:
         if self.loss_type and self.name != "grpo":
             raise ValueError(f"loss_type chooses one of TRL's losses in place of {name_of(self.name)}: keep one")
-        loss = "your own loss" if is_own(self.name) else self.loss_type or self.name
+        loss = "your own loss" if is_custom(self.name) else self.loss_type or self.name
         for key, readers in _READERS.items():
             if loss not in readers and self._is_set(key):
                 raise ValueError(f"{loss} has no use for `{key}`, which belongs to {', '.join(readers)}")
@@ -152,28 +169,35 @@ class ObjectiveConfig(Section):
     @property
     def resolved_options(self) -> dict[str, Any]:
         """The keyword arguments of the user's loss. One that takes `kl_weight` is given the section's."""
-        if not is_own(self.name):
+        if not is_custom(self.name):
             return {}
         model = options_model(function_of(self.name), 1)
         passed_on = {"kl_weight": self.kl_weight} if "kl_weight" in model.model_fields else {}
         return resolve_options(name_of(self.name), model, self.options | passed_on)
 
     @property
+    def needs_reference(self) -> bool:
+        return self.kl_weight > 0
+
+    @property
     def skips_zero_advantages(self) -> bool:
         """Whether a completion with an advantage of 0 is known to have no gradient, and so need not be scored."""
-        return not is_own(self.name) and not self.kl_weight
+        return not is_custom(self.name) and not self.kl_weight
 
-    def has_token_ratios(self, estimator: EstimatorConfig) -> bool:
-        if self.importance_sampling_level:
-            return self.importance_sampling_level == "token"
-        return self.name == "token_grpo" or bool(self.loss_type and estimator.estimator.per_token)
+    def variant(self, estimator: EstimatorConfig) -> Variant:
+        """Returns the variant of GRPO that these settings choose.
 
-    def has_token_kl(self, estimator: EstimatorConfig) -> bool:
-        """Whether the KL term is k3 for each token. On a sum that an ELBO estimates, k3 is unstable."""
-        return self.has_token_ratios(estimator) or bool(self.loss_type and estimator.estimator.per_token)
+        A `loss_type` goes by token wherever the estimator allows. A preset says itself whether it does.
+        """
+        loss_type, by_token = PRESETS.get(self.name, PRESETS["grpo"])
+        if self.loss_type:
+            loss_type, by_token = self.loss_type, estimator.estimator.per_token
+        ratios = self.importance_sampling_level == "token" if self.importance_sampling_level else by_token
+        corrects_kl = bool(self.loss_type) if self.use_bias_correction_kl is None else self.use_bias_correction_kl
+        return Variant(loss_type, ratios, token_kl=ratios or by_token, corrects_kl=corrects_kl)
 
 
-def check_pair(objective: ObjectiveConfig, estimator: EstimatorConfig) -> None:
+def check_estimator(objective: ObjectiveConfig, estimator: EstimatorConfig) -> None:
     """Refuses an objective that needs other scores than the estimator gives."""
     name, kind = estimator.name, estimator.estimator
     by_token = {
@@ -182,7 +206,7 @@ def check_pair(objective: ObjectiveConfig, estimator: EstimatorConfig) -> None:
         "top_entropy_quantile": objective.top_entropy_quantile < 1,
     }
     for key, asked in by_token.items():
-        if asked and not kind.per_token and not is_own(name):
+        if asked and not kind.per_token and not is_custom(name):
             raise ValueError(
                 f"{key} needs a log-probability for every token, but {name} only estimates their sum. "
                 "Use estimator trajectory, or leave it out for a ratio by sequence"
@@ -192,7 +216,7 @@ def check_pair(objective: ObjectiveConfig, estimator: EstimatorConfig) -> None:
             f"sampler_correction compares the sampler's own steps, which {estimator.label} does not score. "
             "Use estimator trajectory, without `merge`"
         )
-    if objective.use_bias_correction_kl and not objective.has_token_kl(estimator):
+    if objective.use_bias_correction_kl and not objective.variant(estimator).token_kl:
         raise ValueError(
             "use_bias_correction_kl corrects a KL term by token, and this one is by sequence. Remove it, "
             "or use a loss_type with estimator trajectory"

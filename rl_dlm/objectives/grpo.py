@@ -1,6 +1,9 @@
 """GRPO and its variants. Each is a choice of a ratio, a surrogate, weights, a KL term and an average.
 
 Every part works on [completions, length] tensors. What a completion has once is [completions, 1].
+
+The ratio by sequence is ESPO's (https://github.com/ML-GSAI/ESPO), and the mean over tokens DAPO's
+(https://arxiv.org/abs/2503.14476).
 """
 
 from collections.abc import Callable, Sequence
@@ -56,13 +59,13 @@ class Tokens:
             weights = (weights.to(loss) * self.counts).sum(1, keepdim=True) / counted.where(counted > 0, 1)
         return loss * weights
 
-    def gain(self, over: Scores) -> Tensor:
+    def log_ratio(self, over: Scores) -> Tensor:
         """Returns each token's log-probability now, less that in other scores."""
         return self.log_probs(over.with_log_probs(self.batch.new.log_probs - over.log_probs))
 
 
 def token_ratio(tokens: Tokens) -> Tensor:
-    return _exp(tokens.gain(tokens.batch.old))
+    return _exp(tokens.log_ratio(tokens.batch.old))
 
 
 def sequence_ratio(tokens: Tokens) -> Tensor:
@@ -79,8 +82,10 @@ class Surrogate(NamedTuple):
 def clipped(ratio: Tensor, tokens: Tokens, *, low: float, high: float, cap: float) -> Surrogate:
     """PPO's loss, with DAPO's separate upper bound, and a cap on the ratio that is not clipped."""
     advantages = tokens.batch.advantages[:, None]
-    free, held = ratio.clamp(max=cap) * advantages, ratio.clamp(1 - low, 1 + high) * advantages
-    return Surrogate(-torch.where(held < free, held, free), (held < free) | (ratio > cap) & (advantages < 0))
+    unclipped, bounded = ratio.clamp(max=cap) * advantages, ratio.clamp(1 - low, 1 + high) * advantages
+    return Surrogate(
+        -torch.where(bounded < unclipped, bounded, unclipped), (bounded < unclipped) | (ratio > cap) & (advantages < 0)
+    )
 
 
 def cispo(ratio: Tensor, tokens: Tokens, *, cap: float) -> Surrogate:
@@ -117,7 +122,7 @@ def squared_kl(tokens: Tokens, reference: Scores) -> Tensor:
 
 
 def k3(tokens: Tokens, reference: Scores) -> Tensor:
-    gap = (-tokens.gain(reference)).clamp(max=MAX_LOG_RATIO)
+    gap = (-tokens.log_ratio(reference)).clamp(max=MAX_LOG_RATIO)
     return gap.exp() - gap - 1
 
 
@@ -149,7 +154,7 @@ class Grpo:
         if batch.reference is not None:
             metrics["kl"] = tokens.total(self.kl(tokens, batch.reference))
             sums = sums + self.kl_weight * metrics["kl"]
-        # Divided by Dr. GRPO's constant, a share would be none.
+        # Metrics use the token mean: Dr. GRPO's constant would distort clip_share.
         mean = completion_mean if self.average is completion_mean else token_mean
         return self.average(sums, batch), {name: mean(values, batch) for name, values in metrics.items()}
 
@@ -160,23 +165,22 @@ def make_grpo(config: ObjectiveConfig, estimator: EstimatorConfig, max_new_token
     soft = partial(sapo, positive=config.sapo_temperature_pos, negative=config.sapo_temperature_neg)
     variants: dict[object, tuple[Callable[..., Surrogate], Callable[..., Tensor]]] = {
         "grpo": (ppo, completion_mean),
-        "token_grpo": (ppo, token_mean),
         "dapo": (ppo, token_mean),
         "dr_grpo": (ppo, lambda sums, _: sums / max_new_tokens),
         "cispo": (partial(cispo, cap=config.epsilon_high or CISPO_CAP), token_mean),
         "sapo": (soft, completion_mean),
     }
-    surrogate, average = variants[config.loss_type or config.name]
+    variant = config.variant(estimator)
+    surrogate, average = variants[variant.loss_type]
     weights: list[Callable[[Tokens], Tensor]] = [high_entropy] if config.top_entropy_quantile < 1 else []
     if config.sampler_correction:
         weights.append(partial(sampler_correction, config=config.sampler_correction))
-    corrects_kl = bool(config.loss_type) if config.use_bias_correction_kl is None else config.use_bias_correction_kl
     return Grpo(
         replayed=estimator.estimator.replays,
-        ratio=token_ratio if config.has_token_ratios(estimator) else sequence_ratio,
+        ratio=token_ratio if variant.token_ratios else sequence_ratio,
         surrogate=surrogate,
         weights=weights,
-        kl=(corrected_k3 if corrects_kl else k3) if config.has_token_kl(estimator) else squared_kl,
+        kl=(corrected_k3 if variant.corrects_kl else k3) if variant.token_kl else squared_kl,
         kl_weight=config.kl_weight,
         average=average,
     )

@@ -11,14 +11,14 @@ from rl_dlm.estimators.scorer import Scores
 
 @dataclass(frozen=True)
 class LossInputs:
-    """Some completions of a batch, scored under the policy as it is, as it sampled them, and as it was at step 0."""
+    """Holds some completions' scores under the policy as it is, as it sampled them, and as it was at step 0."""
 
     new: Scores
     old: Scores
     reference: Scores | None
     advantages: Tensor  # [completions]
     completion_count: int
-    """Of the global batch, as is `token_count`."""
+    """The completions in the global batch, whose tokens `token_count` counts."""
     token_count: int
     sampler_log_probs: Tensor | None = None  # [completions, length], for objective.sampler_correction
     high_entropy: Tensor | None = None  # [completions, length], for objective.top_entropy_quantile

@@ -1,4 +1,7 @@
-"""The policy losses without a ratio, and the choice among all losses. Each gives a loss for each completion."""
+"""The policy losses without a ratio, and the choice among all losses. Each gives a loss for each completion.
+
+They are SPG (https://github.com/facebookresearch/SPG) and wd1 (https://github.com/xiaohangt/wd1).
+"""
 
 from functools import partial
 
@@ -8,10 +11,10 @@ from torch import Tensor
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.scorer import Scores
 from rl_dlm.objectives.config import ObjectiveConfig
+from rl_dlm.objectives.custom_loss import CustomLoss
 from rl_dlm.objectives.grpo import make_grpo
 from rl_dlm.objectives.inputs import LossFunction, LossInputs, Metrics, token_mean
-from rl_dlm.objectives.own_loss import OwnLoss
-from rl_dlm.user_functions import is_own
+from rl_dlm.user_functions import is_custom
 
 
 def _upper_bound(scores: Scores, exponent: float) -> Tensor:
@@ -40,9 +43,9 @@ def wd1(batch: LossInputs) -> tuple[Tensor, Metrics]:
 
 
 def make_loss(config: ObjectiveConfig, estimator: EstimatorConfig, max_new_tokens: int) -> LossFunction:
-    if is_own(config.name):
+    if is_custom(config.name):
         options = config.resolved_options
-        return OwnLoss(config.name, options, 0.0 if "kl_weight" in options else config.kl_weight)
+        return CustomLoss(config.name, options, 0.0 if "kl_weight" in options else config.kl_weight)
     without_ratio: dict[object, LossFunction] = {
         "spg": partial(spg, exponent=config.exponent, upper_bound_share=config.upper_bound_share),
         "wd1": wd1,

@@ -1,4 +1,7 @@
-"""VRPO's loss on preference pairs."""
+"""VRPO's loss on preference pairs.
+
+The paper is LLaDA 1.5, https://arxiv.org/abs/2505.19223.
+"""
 
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -19,8 +22,8 @@ def vrpo(new: Scores, reference: Scores, config: VrpoConfig) -> tuple[Tensor, Me
     """
     elbo = new.total()
     # Subtracted token by token, the margin is exactly 0 at equal weights, in whatever order a device adds up.
-    gain = new.with_log_probs(new.log_probs - reference.log_probs).total()
-    margin = config.beta * (gain[0::2] - gain[1::2])
+    log_ratio = new.with_log_probs(new.log_probs - reference.log_probs).total()
+    margin = config.beta * (log_ratio[0::2] - log_ratio[1::2])
     loss = -logsigmoid(margin) - config.sft_weight * elbo[0::2] / new.lengths[0::2]
     return loss, {
         "margin": margin,

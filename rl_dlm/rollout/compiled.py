@@ -18,7 +18,7 @@ from torch._dynamo.exc import TorchDynamoException
 from rl_dlm.errors import UserError
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.rollout.cache import KVCache
-from rl_dlm.rollout.config import SamplingConfig
+from rl_dlm.rollout.config import BaseSamplingConfig
 from rl_dlm.rollout.packed_pass import PackedPass
 from rl_dlm.rollout.passes import Body
 from rl_dlm.rollout.step import Window, denoise
@@ -47,7 +47,7 @@ def lasting_cache(model: DiffusionLM, rows: int, length: int) -> KVCache:
 
 def _takes_cuda_graphs(model: DiffusionLM) -> bool:
     """On most GPUs, routed experts read their counts of tokens on the host, which a graph cannot record."""
-    return model.device.type == "cuda" and "moe" not in model.backbone.config.model_type
+    return model.device.type == "cuda" and not getattr(model.backbone.config, "num_experts_per_tok", None)
 
 
 @cache
@@ -57,7 +57,7 @@ def _compiled(cuda_graphs: bool) -> Callable[..., Any]:
 
 
 def compiled_denoise(
-    model: DiffusionLM, config: SamplingConfig, body: Body, window: Window, counts: Tensor, head_rows: Tensor
+    model: DiffusionLM, config: BaseSamplingConfig, body: Body, window: Window, counts: Tensor, head_rows: Tensor
 ) -> tuple[Draw, Tensor]:
     """Runs `denoise`, compiled. Its results last only until the next call."""
     assert isinstance(body, PackedPass) and body.limits is not None

@@ -1,4 +1,4 @@
-"""The recipe's `sampling` section."""
+"""The keys of the recipe's `sampling` section that all samplers share."""
 
 from typing import Any, Literal, Self, get_args
 
@@ -8,18 +8,16 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
     field_validator,
     model_validator,
 )
 
 from rl_dlm.errors import UserError
-from rl_dlm.methods.method import SamplerSection
-from rl_dlm.methods.sections import SAMPLER_SECTIONS, SAMPLER_WITHOUT_MASK, SamplerKeys
 from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.rollout.rollout import Cache
-from rl_dlm.section import Section, explain, merged
-from rl_dlm.user_functions import Choice, check_choice, is_own
+from rl_dlm.rollout.section import SamplerSection
+from rl_dlm.section import Section
+from rl_dlm.user_functions import Choice, check_choice, is_custom
 
 Order = Literal["tempered", "confidence", "top_probability", "entropy", "margin", "random", "left_to_right"]
 """The orders that every engine has."""
@@ -28,7 +26,14 @@ DEFAULT_BLOCK_SIZE = 32
 ORDER_TEMPERATURE = 0.1
 
 
-class VllmConfig(Section):
+class VllmConfig(SamplerSection):
+    """Samples on a vLLM server."""
+
+    sampler = "rl_dlm.rollout.vllm.client:VllmSampler"
+    unused_keys = ("cache", "compile", "sub_block_size")
+    is_remote = True
+    runs_sharded = False
+
     url: str = Field("http://127.0.0.1:8000", pattern=r"^https?://\S+$")
     timeout: PositiveFloat = 600.0
     """Seconds for one request."""
@@ -38,13 +43,22 @@ class VllmConfig(Section):
     weights_dir: str | None = None
     """Where the weights are left for the server, which must see the same path. By default the temporary folder."""
 
+    @property
+    def retry_seconds(self) -> float:
+        # A failed attempt also waits for the requests that began just before its first one timed out.
+        return 2 * self.timeout * (self.retries + 1) + self.pause * (2**self.retries - 1)
 
-class SamplingConfig(SamplerKeys):
-    """How completions are sampled. Each method's sampler adds a key of its own."""
+    def check_order(self, order: Choice) -> None:
+        if order not in get_args(Order):
+            raise ValueError(f"the vllm engine has only the orders {', '.join(get_args(Order))}: remove `engine`")
+
+
+class BaseSamplingConfig(Section):
+    """Says how completions are sampled. `SamplingConfig` adds a key for each method's sampler."""
 
     max_new_tokens: PositiveInt = 256
     block_size: PositiveInt | None = None
-    """By default the model's, or 32 where it has none."""
+    """The tokens in a block. By default the model's, or 32 where it has none."""
     steps_per_block: PositiveInt | None = None
     """Denoising steps; with a threshold, the most that a block may take. By default one for each token."""
     sub_block_size: PositiveInt | None = None
@@ -55,7 +69,7 @@ class SamplingConfig(SamplerKeys):
     order: Choice = "tempered"
     """Which masked positions a step reveals: an `Order`, ForkGRPO's `fork`, or your own."""
     order_temperature: PositiveFloat = ORDER_TEMPERATURE
-    """Of the `tempered` order, which nears `top_probability` as this falls, and `random` as it grows."""
+    """The `tempered` order nears `top_probability` as this falls, and `random` as it grows."""
     threshold: float | None = Field(None, ge=0, le=1)
     """Reveal every position whose probability is above this, where that is at least the step's count."""
     stop_at_eos: bool = True
@@ -66,6 +80,7 @@ class SamplingConfig(SamplerKeys):
     compile: bool = False
     """Run the denoising step under `torch.compile`, as CUDA graphs on a GPU. Its cache then stays between batches."""
     engine: Literal["builtin", "vllm"] = "builtin"
+    """Each engine but the built-in one has a section of its name."""
     vllm: VllmConfig = VllmConfig()
 
     @field_validator("order")
@@ -79,9 +94,8 @@ class SamplingConfig(SamplerKeys):
             raise ValueError("order: fork reveals what is above a threshold. Set `threshold`, such as 0.9")
         if self.order != "tempered" and self.order_temperature != ORDER_TEMPERATURE:
             raise ValueError("order_temperature belongs to order: tempered. Set that order, or remove the key")
-        if self.engine == "vllm" and self.order not in get_args(Order):
-            raise ValueError(f"the vllm engine has only the orders {', '.join(get_args(Order))}: remove `engine`")
-        if self.compile and is_own(self.order):
+        self.section.check_order(self.order)
+        if self.compile and is_custom(self.order):
             raise ValueError("your own order runs eagerly: remove `compile`")
         return self
 
@@ -92,43 +106,46 @@ class SamplingConfig(SamplerKeys):
                 f"steps_per_block ({self.steps_per_block}) is above block_size ({self.block_size}), "
                 "but every step reveals at least one token"
             )
-        if self.sub_block_size and (self.steps_per_block or self.method or self.engine == "vllm"):
-            raise ValueError(
-                "sub_block_size needs the built-in block sampler, at one token a step or under a threshold: remove it, "
-                "or steps_per_block"
-            )
-        chosen = [name for name in SAMPLER_SECTIONS if getattr(self, name) is not None]
-        if len(chosen) > 1:
-            raise ValueError(f"{' and '.join(chosen)} are different samplers: keep one")
-        if self.engine == "vllm" and (chosen or self.cache != "exact"):
-            raise ValueError(f"the vllm engine has no {(chosen or ['approximate cache'])[0]}: remove that, or `engine`")
-        if self.compile and (chosen or self.engine == "vllm"):
-            raise ValueError(
-                f"only the block sampler's step compiles, not {(chosen or ['vllm'])[0]}'s: remove `compile`"
-            )
-        if self.engine != "vllm" and self.vllm != VllmConfig():
-            raise ValueError("the `vllm` section needs engine: vllm")
-        for name in chosen:
-            for key in SAMPLER_SECTIONS[name].unused_keys:
-                # A stored recipe names an order even if its sampler has none, and older ones name this.
-                if getattr(self, key) not in (SamplingConfig.model_fields[key].default, "confidence"):
-                    raise ValueError(f"the {name} sampler has no use for `{key}`: remove it")
+        if self.sub_block_size and self.steps_per_block:
+            raise ValueError("sub_block_size needs one token a step, or a threshold: remove it, or steps_per_block")
         return self
 
-    def changed(self, changes: dict[str, Any]) -> "SamplingConfig":
-        """Returns these settings with other values for some keys. Inner sections are merged key by key."""
-        kept = self.model_dump(
-            exclude=None if changes.get("order", "tempered") == "tempered" else {"order_temperature"}
-        )
-        try:
-            return SamplingConfig.model_validate(merged(kept, changes))
-        except ValidationError as error:
-            raise ValueError(explain(error, SamplingConfig)) from None
+    @model_validator(mode="after")
+    def _check_sampler(self) -> Self:
+        fields, chosen = type(self).model_fields, self._chosen()
+        if len(chosen) > 1:
+            raise ValueError(f"{' and '.join(chosen)} are different samplers: keep one")
+        for name, section in self:
+            if isinstance(section, SamplerSection) and name not in chosen and section != fields[name].default:
+                raise ValueError(f"the `{name}` section needs engine: {name}")
+        for key in self.section.unused_keys:
+            # A stored recipe names an order even if its sampler has none, and older ones name this.
+            if getattr(self, key) not in (fields[key].default, "confidence"):
+                raise ValueError(f"the {next(iter(chosen))} sampler has no use for `{key}`: remove it")
+        return self
+
+    def _chosen(self) -> dict[str, SamplerSection]:
+        """Returns the sections that are switched on: the engine's, and any optional one that is there."""
+        return {
+            name: section
+            for name, section in self
+            if isinstance(section, SamplerSection)
+            and (name == self.engine or type(self).model_fields[name].default is None)
+        }
+
+    @property
+    def section(self) -> SamplerSection:
+        """The section of the sampler that these settings choose."""
+        return next(iter(self._chosen().values()), SamplerSection())
 
     @property
     def method(self) -> SamplerSection | None:
-        """The section of the method whose sampler is chosen, if one is."""
-        return next(filter(None, (getattr(self, key) for key in SAMPLER_SECTIONS)), None)
+        """The same section, if it is a method's and not an engine's."""
+        return next((section for name, section in self._chosen().items() if name != self.engine), None)
+
+    def for_model(self, spec: DiffusionSpec) -> Self:
+        """Returns the settings with which this model samples. A subclass knows the models that need a method."""
+        return self
 
 
 def block_size_for(spec: DiffusionSpec, asked: int | None) -> int:
@@ -148,23 +165,7 @@ def check_cache(key: str, cache: Cache, spec: DiffusionSpec, is_encoder: bool) -
         raise UserError(f"{key} is {cache}, but {reason}. Leave it out, or set it to exact.")
 
 
-def sampling_for(spec: DiffusionSpec, config: SamplingConfig) -> SamplingConfig:
-    """Returns the settings with which this model samples. One that has no mask token has a sampler of its own."""
-    if spec.mask_id is not None:
-        if config.method and not config.method.needs_mask:
-            raise UserError(f"sampling.{SAMPLER_WITHOUT_MASK} is for a model that has no mask token. Remove it.")
-        return config
-    own = {SAMPLER_WITHOUT_MASK: getattr(config, SAMPLER_WITHOUT_MASK) or {}}
-    try:
-        return SamplingConfig.model_validate(dict(config) | own)
-    except ValidationError as error:
-        cause = explain(error, SamplingConfig)
-        raise UserError(
-            f"This model has no mask token, so its sampler is sampling.{SAMPLER_WITHOUT_MASK}: {cause}."
-        ) from None
-
-
-def check_sampling(config: SamplingConfig, spec: DiffusionSpec, is_encoder: bool) -> None:
+def check_sampling(config: BaseSamplingConfig, spec: DiffusionSpec, is_encoder: bool) -> None:
     """Refuses settings that do not suit this model."""
     block_size = block_size_for(spec, config.block_size)
     if config.steps_per_block and config.steps_per_block > block_size:

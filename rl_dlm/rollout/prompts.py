@@ -7,13 +7,10 @@ from typing import Any
 from jinja2 import TemplateError
 
 from rl_dlm.errors import UserError
+from rl_dlm.rewards.cells import is_chat
 
 Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
 BATCH = 1024
-
-
-def is_chat(prompt: Prompt) -> bool:
-    return not isinstance(prompt, str) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
 def render_chat(tokenizer: Any, chat: Sequence[Mapping[str, str]]) -> str:

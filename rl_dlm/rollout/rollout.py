@@ -1,7 +1,7 @@
 """One sampled response."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 Cache = Literal["exact", "prefix", "dual"]
 
@@ -12,7 +12,7 @@ class Rollout:
 
     prompt_ids: list[int]
     completion_ids: list[int]
-    """Through the first stop token, and never past `max_new_tokens`."""
+    """The tokens up to and including the first stop token, and never past `max_new_tokens`."""
     text: str
     """The completion without its special tokens."""
     truncated: bool
@@ -34,9 +34,6 @@ class Rollout:
     """For each response token, the entropy of the distribution that it was drawn from, if the sampler records it."""
     fallbacks: list[bool] = field(default_factory=list, compare=False)
     """Under a threshold, whether each response token was revealed without passing it, if the sampler records it."""
-
-    # Every rollout can be asked for these two. The subclasses that have one make it a field.
-    prefix = path = cast(Any, None)
 
     @property
     def tokens_per_pass(self) -> float:

@@ -1,16 +1,19 @@
 """The base of every sampler, which turns prompts into rollouts."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from rl_dlm.background import already
 from rl_dlm.errors import UserError
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.randomness import Key, generator
-from rl_dlm.rollout.config import SamplingConfig, block_size_for, check_sampling
+from rl_dlm.rollout.config import BaseSamplingConfig, block_size_for, check_sampling
 from rl_dlm.rollout.rollout import Rollout
 
 
@@ -24,14 +27,22 @@ class Request(NamedTuple):
     rng: np.random.Generator
 
 
+class Started(NamedTuple):
+    """Holds the rollouts that a sampler has begun to draw."""
+
+    rollouts: Future[list[Rollout]]
+    finish: Callable[[], None]
+    """Waits for every rank's rollouts, and deletes the weights' copy. Call it on each rank's main thread."""
+
+
 @dataclass
 class Sampler:
     """Turns prompts into rollouts. A subclass implements `decode`."""
 
     model: DiffusionLM
-    config: SamplingConfig
+    config: BaseSamplingConfig
     max_over_ranks: Callable[[int], int] | None = None
-    """Set if the weights stay sharded while sampling, so that every rank must run the same number of passes."""
+    """Agrees on a number of passes between ranks, if sharded weights make them all run as many."""
     grouped: bool = False
     """Whether a prompt's samples will be compared with each other. They must then share all unscored noise."""
 
@@ -46,6 +57,10 @@ class Sampler:
         with self.model.without_dropout(), self.model.without_checkpointing():
             return self.decode(self.requests(prompts, keys, samples), samples)
 
+    def start(self, prompts: Sequence[list[int]], keys: Sequence[Key], samples: int) -> Started:
+        """Begins to sample. A remote sampler returns at once, and any other only when it is done."""
+        return Started(already(self.sample(prompts, keys, samples)), lambda: None)
+
     def requests(self, prompts: Sequence[list[int]], keys: Sequence[Key], samples: int) -> list[Request]:
         return [
             Request(prompt, self.canvas_end(len(prompt)), key, sample, generator("rollout", key, sample))
@@ -56,6 +71,11 @@ class Sampler:
     def decode(self, requests: Sequence[Request], group_size: int) -> list[Rollout]:
         """Returns a rollout for each request. It is called on every rank, also on one that has no requests."""
         raise NotImplementedError
+
+    @property
+    def steps_to_next_block(self) -> int:
+        """The passes that a dry run makes, on a model that gives only zeros, before the next block opens."""
+        return self.config.steps_per_block or self.block_size
 
     def with_largest_record(self, rollout: Rollout) -> Rollout:
         """Adds to a dry run's made-up rollout whatever else this sampler's estimators need."""
@@ -103,3 +123,14 @@ class Sampler:
             entropies=list(entropies),
             fallbacks=[] if threshold is None else (np.array(confidences, np.float32) <= threshold).tolist(),
         )
+
+
+def make_sampler(
+    model: DiffusionLM,
+    config: BaseSamplingConfig,
+    max_over_ranks: Callable[[int], int] | None = None,
+    grouped: bool = False,
+) -> Sampler:
+    """Builds the sampler that a `sampling` section asks for."""
+    config = config.for_model(model.spec)
+    return resolve_name(config.section.sampler)(model, config, max_over_ranks, grouped)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from rl_dlm.models.diffusion_lm import DiffusionLM
-from rl_dlm.rollout.config import SamplingConfig
-from rl_dlm.rollout.own_order import Step, own_priorities
+from rl_dlm.rollout.config import BaseSamplingConfig
+from rl_dlm.rollout.custom_order import Step, custom_priorities
 from rl_dlm.rollout.passes import Body
 from rl_dlm.rollout.unmasking import BLIND_ORDERS, Draw, draw, highest, with_threshold
-from rl_dlm.user_functions import is_own
+from rl_dlm.user_functions import is_custom
 
 
 class Window(NamedTuple):
@@ -45,17 +45,17 @@ def _in_first_sub_block(window: Window, size: int) -> Window:
     return window._replace(masked=window.masked & (sub_block == first))
 
 
-def blind_priority(config: SamplingConfig, window: Window) -> Tensor:
+def blind_priority(config: BaseSamplingConfig, window: Window) -> Tensor:
     return window.order_noise if config.order == "random" else -window.positions.float()
 
 
-def chooses_before_drawing(config: SamplingConfig) -> bool:
+def chooses_before_drawing(config: BaseSamplingConfig) -> bool:
     """Whether a step knows its positions without the logits, so that the head can skip the others."""
     return config.order in BLIND_ORDERS and config.threshold is None
 
 
 def draw_at(
-    model: DiffusionLM, config: SamplingConfig, body: Body, window: Window, candidates: Tensor, head_rows: Tensor
+    model: DiffusionLM, config: BaseSamplingConfig, body: Body, window: Window, candidates: Tensor, head_rows: Tensor
 ) -> Draw:
     """Runs a pass, and draws a token for each of the [rows, window] candidates. The other entries mean nothing.
 
@@ -65,18 +65,18 @@ def draw_at(
     logits = model.token_logits(body(model, window.sources.flatten()[cells]), widened=False)
     order_noise = window.order_noise.flatten()[cells]
     drawn = draw(logits, window.token_noise.flatten()[cells], config, order_noise)
-    if is_own(config.order):
+    if is_custom(config.order):
         masked = window.masked.flatten()[cells].nonzero()[:, 0]
         # Unless a sampler edits tokens, the masked cells come first, and a slice copies no logits.
         index = slice(len(masked)) if candidates is window.masked else masked
         step = Step(*(each[index] for each in (window.positions.flatten()[cells], drawn.token, order_noise, logits)))
-        priorities = own_priorities(config.order, step, window.masked.sum(1).tolist())
+        priorities = custom_priorities(config.order, step, window.masked.sum(1).tolist())
         drawn = drawn._replace(priority=priorities.new_zeros(len(cells)).index_put((masked,), priorities))
     return Draw(*(each.new_zeros(candidates.numel()).index_put((cells,), each).view_as(candidates) for each in drawn))
 
 
 def denoise(
-    model: DiffusionLM, config: SamplingConfig, body: Body, window: Window, counts: Tensor, head_rows: Tensor
+    model: DiffusionLM, config: BaseSamplingConfig, body: Body, window: Window, counts: Tensor, head_rows: Tensor
 ) -> tuple[Draw, Tensor]:
     """Runs a pass, draws tokens, and marks the [rows] `counts` positions that are revealed, or more by a threshold."""
     if config.sub_block_size:

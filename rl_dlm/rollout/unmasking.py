@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_dlm.rollout.config import SamplingConfig
+from rl_dlm.rollout.config import BaseSamplingConfig
 
 # These orders rank without the logits, so unless there is a threshold the head can skip what they pass over.
 BLIND_ORDERS = ("random", "left_to_right", "fork")
@@ -16,7 +16,7 @@ CPU_LOGITS, GPU_LOGITS = 2**19, 2**27
 
 
 class Draw(NamedTuple):
-    """One [tokens] tensor each."""
+    """Holds what was drawn at each position, as [tokens] tensors."""
 
     token: Tensor
     log_prob: Tensor
@@ -26,7 +26,7 @@ class Draw(NamedTuple):
     """What a threshold is compared with."""
     priority: Tensor
     entropy: Tensor
-    """Of the distribution that the token was drawn from, which is 0 if greedy."""
+    """The entropy of the distribution that the token was drawn from, which is 0 if greedy."""
 
 
 def step_count(tokens: np.ndarray, steps: int, step: np.ndarray) -> np.ndarray:
@@ -34,7 +34,7 @@ def step_count(tokens: np.ndarray, steps: int, step: np.ndarray) -> np.ndarray:
     return tokens // steps + (step < tokens % steps)
 
 
-def _filtered(probabilities: Tensor, config: SamplingConfig) -> Tensor:
+def _filtered(probabilities: Tensor, config: BaseSamplingConfig) -> Tensor:
     """Zeroes all but the top k, then all but the smallest set that holds top_p of those. It does not renormalise."""
     if config.top_k is None and config.top_p == 1:
         return probabilities
@@ -70,7 +70,7 @@ def _inverse_cdf(probabilities: Tensor, uniform: Tensor) -> Tensor:
     return inside.gather(1, _locate(probabilities.gather(1, inside) * (tokens < size), within)[0])
 
 
-def draw(logits: Tensor, uniform: Tensor, config: SamplingConfig, second: Tensor | None = None) -> Draw:
+def draw(logits: Tensor, uniform: Tensor, config: BaseSamplingConfig, second: Tensor | None = None) -> Draw:
     """Draws from [tokens, vocab] logits with [tokens] uniform numbers. `fork` and `tempered` need `second` ones too.
 
     Confidence and priority come from the model's own distribution, before temperature and filters, as in LLaDA.
@@ -90,7 +90,7 @@ def _entropy(weights: Tensor) -> Tensor:
     return total.log() - logs.mul_(weights).sum(-1) / total
 
 
-def _draw(logits: Tensor, uniform: Tensor, second: Tensor, config: SamplingConfig) -> Draw:
+def _draw(logits: Tensor, uniform: Tensor, second: Tensor, config: BaseSamplingConfig) -> Draw:
     plain = logits.softmax(-1)
     tempered = plain if config.temperature in (0, 1) else (logits / config.temperature).softmax(-1)
     if config.temperature:

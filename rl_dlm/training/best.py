@@ -8,10 +8,9 @@ from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerState, TrainingArguments
 
-from rl_dlm.errors import UserError
-from rl_dlm.section import suggest
-from rl_dlm.training import ranks
-from rl_dlm.training.run_folder import RunFolder
+from rl_dlm.distributed import ranks
+from rl_dlm.errors import UserError, suggest
+from rl_dlm.runs.folder import RunFolder
 
 
 @dataclass
@@ -34,7 +33,9 @@ class BestCheckpoint:
 
     @property
     def out_of_patience(self) -> bool:
-        return any(0 < each.early_stopping_patience_counter >= each.early_stopping_patience for each in self._stoppers)
+        return any(
+            each.early_stopping_patience_counter >= max(1, each.early_stopping_patience) for each in self._stoppers
+        )
 
     @property
     def _stoppers(self) -> list[EarlyStoppingCallback]:
@@ -83,7 +84,7 @@ class BestCheckpoint:
         best_by, step = self.progress()["best_by"], stored.best_global_step
         if progress.get("best_by", best_by) != best_by or step is None:
             return
-        saved = ranks.on_first(self.folder.checkpoint(step).exists)
+        saved = ranks.on_first_rank(self.folder.checkpoint(step).exists)
         if not saved and self.args.save_strategy != "no":
             ranks.warn(f"The best step so far, {step}, has no checkpoint. The next one to beat it will be kept.")
         self._set(stored.best_metric, step, saved)

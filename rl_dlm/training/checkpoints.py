@@ -14,15 +14,16 @@ import torch
 from transformers import TrainerState
 from transformers.trainer_pt_utils import safe_globals
 
-from rl_dlm.errors import UserError
+from rl_dlm.distributed import ranks
+from rl_dlm.errors import RESUME, UserError
 from rl_dlm.logs import json_line
 from rl_dlm.models.checkpoints.save import load_weights
-from rl_dlm.training import ranks
-from rl_dlm.training.backend import Backend
+from rl_dlm.runs.folder import RunFolder
+from rl_dlm.runs.integrity import read_progress, require_unchanged
+from rl_dlm.runs.layout import FINAL
+from rl_dlm.training.algorithm import Algorithm
+from rl_dlm.training.backends.base import Backend
 from rl_dlm.training.best import BestCheckpoint
-from rl_dlm.training.collector import Collector
-from rl_dlm.training.integrity import read_progress, require_unchanged
-from rl_dlm.training.run_folder import FINAL, RunFolder
 
 TRAINER_STATE = "trainer_state.json"
 
@@ -50,11 +51,11 @@ def _set_generators(states: dict[str, Any], device: torch.device) -> None:
 
 @dataclass
 class Checkpoints:
-    """Its methods are called on every rank."""
+    """Saves and restores a run. Its methods are called on every rank."""
 
     folder: RunFolder
     backend: Backend
-    collector: Collector
+    best: BestCheckpoint
     state: TrainerState
     save_model: Callable[[Path], None]
     ended_early: bool = False
@@ -62,9 +63,6 @@ class Checkpoints:
     unevaluated: dict[str, Any] | None = None
     """What the step had logged, if the run stopped before its evaluation was over. A resume evaluates it again."""
     _mark: tuple[int, dict[str, Any]] | None = None
-
-    def __post_init__(self) -> None:
-        self.best = BestCheckpoint(self.backend.args, self.state, self.folder)
 
     def mark(self) -> None:
         """Notes that a step or an evaluation begins. If it is left unfinished, a resume repeats it from here."""
@@ -78,25 +76,25 @@ class Checkpoints:
     def save_final(self) -> None:
         if self.backend.config.load_best_model_at_end:
             if self.best.path:
-                ranks.on_first(partial(require_unchanged, self.best.path))
+                ranks.on_first_rank(partial(require_unchanged, self.best.path))
                 load_weights(self.backend.policy, self.best.path)
             else:
                 ranks.warn("There is no best checkpoint to load, so the final weights are the last step's.")
         self._save_whole(FINAL, self.save_model)
 
-    def save(self) -> Path:
+    def save(self, algorithm: Algorithm) -> Path:
         """Saves the current step, unless that is already done, and returns its checkpoint."""
         checkpoint = self.folder.checkpoint(self.state.global_step)
-        if not ranks.on_first(checkpoint.exists):
-            self._save_whole(checkpoint.name, self._write)
-        ranks.on_first(lambda: self.folder.link_best(self.best.path))
+        if not ranks.on_first_rank(checkpoint.exists):
+            self._save_whole(checkpoint.name, partial(self._write, algorithm))
+        ranks.on_first_rank(lambda: self.folder.link_best(self.best.path))
         return checkpoint
 
-    def _write(self, checkpoint: Path) -> None:
+    def _write(self, algorithm: Algorithm, checkpoint: Path) -> None:
         step = self.state.global_step
         self.save_model(checkpoint)
         self.backend.save(checkpoint)
-        self.collector.save(checkpoint, step)
+        algorithm.save(checkpoint, step)
         torch.save(_generator_states(self.backend.policy.device), _generators_file(checkpoint))
         ranks.barrier()  # the checksums are of every rank's files
         if ranks.rank() == 0:
@@ -113,24 +111,24 @@ class Checkpoints:
             staged.mkdir(parents=True, exist_ok=True)
             write(staged)
             ranks.barrier()
-            ranks.on_first(lambda: self.folder.publish(name, self.backend.config.save_total_limit, self.best.path))
+            ranks.on_first_rank(lambda: self.folder.publish(name, self.backend.config.save_total_limit, self.best.path))
         except Exception as error:  # torch, safetensors and DeepSpeed each report a full disk in their own way
             shutil.rmtree(self.folder.staging, ignore_errors=True)
             raise UserError(
                 f"Could not save {self.folder.path / name}: {error}\n"
-                "Earlier checkpoints are whole. If the disk is full, free some space, then continue with --resume."
+                f"Earlier checkpoints are whole. If the disk is full, free some space, then continue with {RESUME}."
             ) from error
 
-    def resume(self, checkpoint: Path) -> bool:
+    def resume(self, algorithm: Algorithm, checkpoint: Path) -> bool:
         """Restores the run from a checkpoint, and returns whether it has any work left."""
-        max_steps = self.backend.args.max_steps
+        max_steps = self.backend.config.max_steps
         progress = read_progress(checkpoint)
         self.ended_early, self.unevaluated = progress["ended_early"], progress.get("unevaluated")
         try:
             stored = TrainerState.load_from_json(checkpoint / TRAINER_STATE)
             self.state.global_step, self.state.log_history = stored.global_step, stored.log_history
             self.best.restore(stored, progress)
-            ranks.on_first(lambda: self.folder.link_best(self.best.path))
+            ranks.on_first_rank(lambda: self.folder.link_best(self.best.path))
             if (
                 self.ended_early
                 or self.best.out_of_patience
@@ -139,7 +137,7 @@ class Checkpoints:
                 load_weights(self.backend.policy, checkpoint)
                 return False
             self.backend.load(checkpoint, progress["processes"])
-            self.collector.load(checkpoint, progress["step"])
+            algorithm.load(checkpoint, progress["step"])
             if (file := _generators_file(checkpoint)).exists():  # not if the run had fewer processes
                 with safe_globals():
                     _set_generators(torch.load(file, weights_only=True), self.backend.policy.device)

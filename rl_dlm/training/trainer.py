@@ -1,93 +1,82 @@
-"""The base of both trainers: runs the loop in a run folder, and offers what programs expect of a trainer."""
+"""The training loop, and what surrounds each step: callbacks, logs, evaluation and checkpoints."""
 
+import os
+import re
 import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl
+from transformers.integrations import get_reporting_integration_callbacks
+from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput
 
-from rl_dlm.errors import Interrupted, UserError
+from rl_dlm.distributed import ranks
+from rl_dlm.distributed.preemption import countdown
+from rl_dlm.errors import RESUME, Interrupted, UserError
 from rl_dlm.models.checkpoints.save import save_model
-from rl_dlm.training import ranks
+from rl_dlm.runs.folder import RunFolder, RunRecord
+from rl_dlm.runs.layout import FINAL
+from rl_dlm.training.algorithm import Algorithm
+from rl_dlm.training.best import BestCheckpoint
 from rl_dlm.training.checkpoints import Checkpoints
-from rl_dlm.training.collector import Collector
-from rl_dlm.training.evaluator import Evaluator
-from rl_dlm.training.guards import StopOnSignal
-from rl_dlm.training.loop import run_loop
-from rl_dlm.training.objective import Objective
-from rl_dlm.training.preemption import countdown
-from rl_dlm.training.progress import ProgressDisplay
-from rl_dlm.training.run import Run
-from rl_dlm.training.run_folder import FINAL, RunFolder, RunRecord
-from rl_dlm.training.setup import Setup
-from rl_dlm.user_functions import name_of
+from rl_dlm.training.evaluator import held_out_rewards
+from rl_dlm.training.metrics.log import StepLog
+from rl_dlm.training.metrics.progress import ProgressDisplay
+from rl_dlm.training.metrics.usage import usage_metrics
+from rl_dlm.training.setup import NO_VERDICTS
+from rl_dlm.training.stopping import StopOnSignal
 
 
-class DiffusionTrainer(Run):
-    """A `Run` that also owns the loop's collector and objective, and the life of the run folder."""
+class Trainer:
+    """Runs an algorithm's steps in a run folder.
 
-    def __init__(
-        self,
-        setup: Setup,
-        collector: Collector,
-        objective: Objective,
-        evaluator: Evaluator,
-        callbacks: Sequence[TrainerCallback] = (),
-    ) -> None:
-        config, backend = setup.backend.config, setup.backend
-        self._collector, self._objective, self._worker = collector, objective, setup.worker
-        self._signals = StopOnSignal()
-        self._display = ProgressDisplay(config.eval_steps, evaluator.config.eval.stop_at_accuracy)
-        self.model, self.processing_class = backend.policy.backbone, backend.policy.tokenizer
-        self.accelerator = backend.accelerator
-        self.stored_recipe: Mapping[str, Any] = {"training": config.model_dump(mode="json", fallback=name_of)}
-        """What the run folder records, and a resume is checked against."""
-        self._inputs, self._eval_rows = setup.inputs, list[Mapping[str, Any]]()
-        checkpoints = Checkpoints(RunFolder(config.output_dir), backend, collector, setup.state, self.save_model)
-        super().__init__(backend, setup.state, checkpoints, evaluator, setup.meter, [*callbacks, self._signals])
-        if ranks.rank() == 0:
-            self.add_callback(self._display)
+    It raises transformers' callback events, and does what their control flags ask for. A whole run is one epoch to
+    them, since the data order needs no restart.
+    """
 
-    def __init_subclass__(cls) -> None:
-        """Warns a subclass that overrides a hook of transformers' `Trainer`, since that would silently do nothing."""
-        if cls.__module__.startswith("rl_dlm."):
-            return
-        from transformers import Trainer  # only here, since it imports datasets
+    def __init__(self, algorithm: Algorithm, record: RunRecord, callbacks: Sequence[TrainerCallback] = ()) -> None:
+        setup, config = algorithm.setup, algorithm.recipe.training
+        self._algorithm, self._record, self._backend = algorithm, record, setup.backend
+        self.args, self.state, self.policy = setup.args, setup.state, setup.backend.policy
+        self.control, self.is_in_train = TrainerControl(), False
+        self._folder = RunFolder(config.output_dir)
+        self._log, self._signals = StepLog(self._folder), StopOnSignal()
+        self._display = ProgressDisplay(config.eval_steps, algorithm.recipe.eval.stop_at_accuracy)
 
-        if hooks := vars(cls).keys() & set(dir(Trainer)) - set(dir(DiffusionTrainer)):
-            ranks.warn(f"{cls.__name__} overrides {', '.join(sorted(hooks))}, which rl-dlm's loop never calls.")
+        os.environ["TENSORBOARD_LOGGING_DIR"] = str(self._folder.path / "tensorboard")
+        callbacks = [DefaultFlowCallback, *get_reporting_integration_callbacks(config.report_to), *callbacks]
+        callbacks += [self._signals, self._display] if ranks.rank() == 0 else [self._signals]
+        self.callback_handler = CallbackHandler(callbacks, self.policy.backbone, self.policy.tokenizer, None, None)
+        self._best = BestCheckpoint(self.args, self.state, self._folder, self.callback_handler.callbacks)
+        self._checkpoints = Checkpoints(self._folder, self._backend, self._best, self.state, self.save_model)
+        self._notify("on_init_end")
 
     def train(self, resume_from_checkpoint: bool | None = False, *, overwrite: bool = False) -> TrainOutput | None:
-        """Runs to the end and writes `final/`. A resume continues from the output folder's newest checkpoint.
+        """Trains to the end and writes `final/`. A resume continues from the output folder's newest checkpoint.
 
         Returns None if that checkpoint had already reached the end.
         """
-        if not isinstance(resume_from_checkpoint, bool | None):
-            raise UserError(
-                "resume_from_checkpoint is True or False. To start from a checkpoint, pass it as the model."
-            )
-        self._checkpoints.best.check_callbacks()
-        record, flags = (
-            RunRecord(self.stored_recipe, self._inputs, self._eval_rows),
-            (bool(resume_from_checkpoint), overwrite),
-        )
+        resume = bool(resume_from_checkpoint)
+        self._best.check_callbacks()
         try:
-            for change in ranks.on_first(lambda: self._folder.check(record.recipe, *flags)):
+            for change in ranks.on_first_rank(lambda: self._folder.check(self._record.recipe, resume, overwrite)):
                 ranks.warn(f"Resuming with {change}")
             self._backend.prepare()
-            checkpoint = ranks.on_first(lambda: self._folder.open(record, *flags))
+            checkpoint = ranks.on_first_rank(lambda: self._folder.open(self._record, resume, overwrite))
             self.state.global_step, self.state.log_history = 0, []
-            self._checkpoints.best.reset()
+            self._best.reset()
             self._checkpoints.ended_early, self._checkpoints.unevaluated = False, None
-            # Ranks that share a vLLM server talk to each other while they sample.
-            countdown.may_interrupt = ranks.world_size() == 1 or not self._uses_vllm()
+            # Ranks that share a server talk to each other while they sample.
+            shares_server = any(sampling.section.is_remote for sampling in self._algorithm.recipe.samplings)
+            countdown.may_interrupt = ranks.world_size() == 1 or not shares_server
             with self._signals.listening():
-                result = self._run() if checkpoint is None or self._checkpoints.resume(checkpoint) else None
+                has_work = checkpoint is None or self._checkpoints.resume(self._algorithm, checkpoint)
+                result = self._loop_or_save() if has_work else None
                 if self._signals.agreed:
-                    message = f"Stopped after step {self.state.global_step}, and saved. Continue with --resume."
+                    message = f"Stopped after step {self.state.global_step}, and saved. Continue with {RESUME}."
                     raise Interrupted(message, self._signals.agreed)
                 self._checkpoints.save_final()
             return result
@@ -95,41 +84,92 @@ class DiffusionTrainer(Run):
             self.is_in_train = False
             self.policy.eval()
             self._display.close()
-            self._collector.close()
+            self._algorithm.close()
             self._folder.close()
-            if self._worker:
-                self._worker.grader.close()
+            if worker := self._algorithm.setup.worker:
+                worker.grader.close()
 
-    def _uses_vllm(self) -> bool:
-        config = self._evaluator.config
-        return "vllm" in (config.sampling.engine, config.eval.sampling_over(config.sampling).engine)
+    def _loop(self) -> TrainOutput:
+        started, state, meter, losses = time.perf_counter(), self.state, self._algorithm.setup.meter, []
+        self._begin()
+        while self._has_next_step():
+            self._notify("on_step_begin")
+            meter.reset()
+            metrics, records = self._algorithm.step(state.global_step, self._notify)
+            metrics |= usage_metrics(ranks.gather(meter.read()), metrics)
+            self._log.line |= metrics
+            self._log.records += records
+            self._log.unreported.append(metrics)
+            losses.append(metrics["loss"])
+            state.global_step += 1
+            state.epoch = state.global_step / state.max_steps
+            self._notify("on_step_end")
+            self._follow_control()
+        return self._end(time.perf_counter() - started, losses)
 
-    def _run(self) -> TrainOutput:
+    def _loop_or_save(self) -> TrainOutput:
         """Runs the loop. A failure that leaves the weights intact is saved before it is raised."""
-        started = time.perf_counter()
         try:
-            self.begin()
-            self._finish_evaluation()
-            run_loop(self._collector, self._objective, self._backend, self)
-            summary = self.end(started)
+            return self._loop()
         except ranks.Halt as halt:
             checkpoint = self._save_last_whole_step()
             if isinstance(halt, ranks.Preempted):
-                saved = f"and saved {checkpoint}. Continue with --resume" if checkpoint else "before any update"
+                saved = f"and saved {checkpoint}. Continue with {RESUME}" if checkpoint else "before any update"
                 raise Interrupted(f"Stopped in the middle of a step, {saved}.", signal.SIGTERM) from None
-            saved = f"\nSaved {checkpoint}. Mend the cause, then continue with --resume." if checkpoint else ""
+            saved = f"\nSaved {checkpoint}. Mend the cause, then continue with {RESUME}." if checkpoint else ""
             raise UserError(f"{halt}{saved}") from None
+
+    def _notify(self, event: str, *arguments: Any) -> None:
+        self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control, *arguments)
+
+    def _begin(self) -> None:
+        state, handler = self.state, self.callback_handler
+        state.max_steps, state.num_train_epochs = self._backend.config.max_steps, 1
+        state.epoch = state.global_step / state.max_steps
+        state.compute_steps(self.args, state.max_steps)
+        handler.optimizer, handler.lr_scheduler = self._backend.optimizer, self._backend.scheduler
+        self.control, self.is_in_train = TrainerControl(), True
+        self._notify("on_train_begin")
+        is_first_evaluation = state.global_step == 0 and self._algorithm.setup.held_out
+        if is_first_evaluation and (problem := self._best.problem_with(self.evaluate())):
+            ranks.warn(f"{problem} If the next one lacks it too, the run will stop.")
+        self._notify("on_epoch_begin")
+        if unevaluated := self._checkpoints.unevaluated:  # the run was stopped in this step's evaluation
+            self._checkpoints.unevaluated, self.control.should_evaluate = None, True
+            self._log.line, self._log.records = unevaluated["line"], unevaluated["records"]
+            self._follow_control()
+
+    def _has_next_step(self) -> bool:
+        self._checkpoints.mark()
+        self._log.write(self.state.global_step)
+        stopped = self.control.should_training_stop or self.control.should_epoch_stop
+        return not stopped and self.state.global_step < self.state.max_steps
+
+    def _end(self, seconds: float, losses: Sequence[float]) -> TrainOutput:
+        self._notify("on_epoch_end")
+        self._follow_control()
+        summary = {
+            "train_runtime": seconds,
+            "train_samples_per_second": len(losses) * self._backend.config.prompts_per_step / seconds,
+            "train_steps_per_second": len(losses) / seconds,
+            "train_loss": sum(losses) / max(1, len(losses)),
+        }
+        self.log(summary)
+        self._log.line = {}  # the summary belongs to no step
+        self._notify("on_train_end")
+        self._log.write(self.state.global_step)
         return TrainOutput(self.state.global_step, summary["train_loss"], summary)
 
-    def begin_step(self) -> bool:
-        self._checkpoints.mark()
-        return super().begin_step()
-
-    def evaluate(self, ignore_keys: Sequence[str] | None = None) -> dict[str, float]:
-        """Returns and logs the metrics on the held-out rows, but for `ignore_keys`. Call it on every rank."""
+    def _follow_control(self) -> None:
+        if self.control.should_log and self._log.unreported:
+            self._log.report(self.log)
         if self.control.should_evaluate:
-            self._checkpoints.mark()
-        return super().evaluate(ignore_keys)
+            is_best = self._best.update(self.evaluate())
+            self.control.should_save |= is_best
+        self._log.write(self.state.global_step)  # before the checkpoint, which records how long the logs are
+        if self.control.should_save:
+            self._checkpoints.save(self._algorithm)
+            self._notify("on_save")
 
     def _save_last_whole_step(self) -> Path | None:
         """Saves the run as it was before the step or the evaluation that was cut short."""
@@ -137,59 +177,56 @@ class DiffusionTrainer(Run):
             return None
         self._checkpoints.rewind()
         if self.control.should_evaluate:
-            self._checkpoints.unevaluated = {"line": self._line, "records": self._records}
+            self._checkpoints.unevaluated = {"line": self._log.line, "records": self._log.records}
         else:
-            self.write_line()
-        checkpoint = self._checkpoints.save()
-        self.write_line()
+            self._log.write(self.state.global_step)
+        checkpoint = self._checkpoints.save(self._algorithm)
+        self._log.write(self.state.global_step)
         return checkpoint
 
-    def _finish_evaluation(self) -> None:
-        """Runs the evaluation that a resumed run was stopped in, and writes its step's line."""
-        if unevaluated := self._checkpoints.unevaluated:
-            self._checkpoints.unevaluated = None
-            self._line, self._records = unevaluated["line"], unevaluated["records"]
-            self.control.should_evaluate = True
-            self._follow_control()
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Reports metrics to the callbacks and `report_to`. During training they join the step's line too.
+
+        `start_time` is there for subclasses, which pass it on as they would to transformers' `Trainer`.
+        """
+        if self.is_in_train:
+            self._log.line |= {re.sub("^eval_", "eval/", name): value for name, value in logs.items()}
+        logs = {**logs, "epoch": self.state.epoch}
+        self.state.log_history.append(logs | {"step": self.state.global_step})
+        # The event clears this flag, which would cancel the step's own report if a callback logs first.
+        should_log = self.control.should_log
+        self._notify("on_log", logs)
+        self.control.should_log = should_log
+
+    def evaluate(self, ignore_keys: Sequence[str] | None = None) -> dict[str, float]:
+        """Returns and logs the metrics on the held-out rows, but for `ignore_keys`. Call it on every rank."""
+        if not self._algorithm.setup.held_out:
+            raise UserError("There are no held-out rows to evaluate on. Pass an eval_dataset.")
+        if self.control.should_evaluate:
+            self._checkpoints.mark()
+        started = time.perf_counter()
+        measured, records = held_out_rewards(self._algorithm.setup)
+        measured |= self._algorithm.held_out_losses()
+        if (target := self._algorithm.recipe.eval.stop_at_accuracy) is not None:
+            if "accuracy" not in measured:  # such a reward is there, but gave none
+                raise UserError(NO_VERDICTS.format("eval.stop_at_accuracy"))
+            if self.state.global_step and measured["accuracy"] >= target:
+                self._checkpoints.ended_early = self.control.should_training_stop = self.control.should_save = True
+        metrics = {f"eval_{name}": value for name, value in measured.items() if name not in (ignore_keys or ())}
+        metrics["eval_seconds"] = time.perf_counter() - started
+        if self.is_in_train:
+            self._log.records += records
+        self.log(metrics)
+        self._notify("on_evaluate", metrics)
+        return metrics
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         """Writes a folder that `load_model` reads; by default `final/`. Call it on every rank."""
         tensors = self._backend.state_dict()
         if ranks.rank() == 0:
-            if not all(tensors[name].isfinite().all() for name, p in self.model.named_parameters() if p.requires_grad):
+            trained = (name for name, parameter in self.policy.backbone.named_parameters() if parameter.requires_grad)
+            if not all(tensors[name].isfinite().all() for name in trained):
                 raise UserError("The weights have overflowed, and are not saved. Lower training.learning_rate.")
             folder = Path(output_dir or self._folder.path / FINAL)
             is_staged = folder.parent == self._folder.staging
             save_model(self.policy, folder, tensors, self._folder.path / folder.name if is_staged else None)
-
-    def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
-        self.callback_handler.add_callback(callback)
-
-    def pop_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> TrainerCallback | None:
-        return self.callback_handler.pop_callback(callback)
-
-    def remove_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
-        self.callback_handler.remove_callback(callback)
-
-    def is_local_process_zero(self) -> bool:
-        return self.state.is_local_process_zero
-
-    def is_world_process_zero(self) -> bool:
-        return self.state.is_world_process_zero
-
-    @property
-    def optimizer(self) -> Any:
-        """None until `train` makes it, as is `lr_scheduler`. One that is assigned before then is used in its place."""
-        return self._backend.optimizer
-
-    @optimizer.setter
-    def optimizer(self, optimizer: Any) -> None:
-        self._backend.optimizer = optimizer
-
-    @property
-    def lr_scheduler(self) -> Any:
-        return self._backend.scheduler
-
-    @lr_scheduler.setter
-    def lr_scheduler(self, scheduler: Any) -> None:
-        self._backend.scheduler = scheduler

@@ -3,12 +3,12 @@ import torch
 
 from oracles import PROMPTS, Plain, gradient, make_model
 from rl_dlm import SamplingConfig, estimate_log_likelihood, generate
-from rl_dlm.analysis import baselines
-from rl_dlm.analysis.baselines import block_pass, uncached_sampling
-from rl_dlm.analysis.bench import measure_model
-from rl_dlm.analysis.config import BenchConfig
+from rl_dlm.analysis.bench import baselines
+from rl_dlm.analysis.bench.baselines import block_pass, uncached_sampling
+from rl_dlm.analysis.bench.config import BenchConfig
+from rl_dlm.analysis.bench.measurements import measure_model
 from rl_dlm.analysis.meter import measure
-from rl_dlm.training import trainer
+from rl_dlm.training.rl.policy_gradient import PolicyGradient
 
 SIZES = {"prompts": 2, "group_size": 3, "prompt_tokens": 8, "new_tokens": 12, "block_size": 4, "steps_per_block": 3}
 CONFIG = BenchConfig(model="", dtype="float32", lora_rank=2, positions_per_pass=8192, repeats=1, **SIZES)
@@ -48,11 +48,13 @@ def test_counted_positions_meet_the_floor(kind):
 
 @pytest.mark.parametrize(("kind", "rank"), [("block_causal", 0), ("bidirectional", 2), ("encoder", 2)])
 def test_the_step_is_the_training_loops(kind, rank, monkeypatch):
-    steps, loop = [], trainer.run_loop
-    monkeypatch.setattr(trainer, "run_loop", lambda *parts: loop(*parts) or steps.append(parts[3].state.global_step))
+    steps, step = [], PolicyGradient.step
+    monkeypatch.setattr(
+        PolicyGradient, "step", lambda self, number, notify: steps.append(number) or step(self, number, notify)
+    )
     config = CONFIG.model_copy(update={"only": ("step",), "lora_rank": rank, "repeats": 2, "updates_per_batch": 3})
     rows = list(measure_model(make_model(kind), config))
-    assert steps == [3, 3] and [row["baseline"] for row in rows] == ["plain step", "d1 step"]
+    assert steps == [0, 1, 2] * 2 and [row["baseline"] for row in rows] == ["plain step", "d1 step"]
     assert rows[0]["cache"] == ("dual" if kind == "bidirectional" else "exact")
 
 

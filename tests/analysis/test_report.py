@@ -13,7 +13,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rl_dlm import Rollout
-from rl_dlm.episodes import Episode
+from rl_dlm.episodes.episode import Episode, Turn
+from rl_dlm.episodes.records import sample_record
 from runs import lines, train
 
 HOSTILE = "</script><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"><!-- &amp; {{7*7}}"
@@ -97,5 +98,5 @@ def test_the_logged_tokens_spell_the_text_also_where_they_split_a_character():
         ids = [token for token in ids if generator.random() < 0.9]
         text, steps = tokenizer.decode(ids, skip_special_tokens=True), list(range(len(ids)))
         rollout = Rollout([0], ids, text, True, ids, steps, [0.0] * len(ids), 4, len(ids), 1)
-        logged = Episode({"prompt": ""}, rollout, None, {}, None, None, {}).sample("train", tokenizer)["denoising"]
+        logged = sample_record(Episode({"prompt": ""}, (0, 0, 0), [Turn(rollout)]), "train", tokenizer)["denoising"]
         assert ("".join(logged["tokens"]), logged["reveal_steps"]) == (text, steps)

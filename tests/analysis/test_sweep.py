@@ -9,8 +9,7 @@ import pytest
 from matplotlib.image import imread
 from scipy import stats
 
-from rl_dlm.recipe import load_recipe
-from rl_dlm.training import launch
+from rl_dlm.distributed import launch
 from runs import faulty, finish, metrics, start, train
 
 SHORT = ["training.max_steps=2"]
@@ -127,24 +126,6 @@ def test_a_run_that_fails_leaves_the_others_and_is_tried_again(cli, workshop, st
 def test_a_faulty_grid_is_refused_before_any_run(cli, workshop, tmp_path, started, arguments, message):
     assert message in cli("sweep", workshop / "recipe.yaml", *arguments, code=1)
     assert not started and not list(tmp_path.iterdir())
-
-
-def test_another_estimator_drops_only_what_it_does_not_take(tmp_path, caplog):
-    def estimator(name, *overrides):
-        recipe = load_recipe(tmp_path / "recipe.yaml", [f"estimator.name={name}", *overrides])
-        return recipe.estimator.model_dump(exclude_defaults=True)
-
-    pair = "{name: full_block, cache: dual, shared: true, options: {views: 2, mirrored: true, focus: 0.4}}"
-    (tmp_path / "recipe.yaml").write_text(f"model: any\ndata: {{task: sudoku}}\nestimator: {pair}")
-
-    assert estimator("full_block")["options"]["mirrored"] and not caplog.messages
-    kept = {"name": "random_block", "shared": True, "cache": "dual", "options": {"views": 2}}
-    assert estimator("random_block") == kept
-    assert "no use for the recipe's estimator.options.mirrored, estimator.options.focus." in caplog.text
-    assert estimator("trajectory") == {"name": "trajectory", "cache": "dual"}
-    assert estimator("mean_field") == {"name": "mean_field", "shared": True}
-    with pytest.raises(ValueError, match="mirrored: unknown key"):
-        estimator("random_block", "estimator.options.mirrored=true")
 
 
 @pytest.mark.processes

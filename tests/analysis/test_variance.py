@@ -4,10 +4,10 @@ import torch
 
 from oracles import PROMPTS, Plain, make_model
 from rl_dlm import SamplingConfig, compare_estimators, generate
-from rl_dlm.analysis.variance import RunningVariance
-from rl_dlm.analysis.variance_lab import run_lab
+from rl_dlm.analysis.variance.estimators import RunningVariance
+from rl_dlm.analysis.variance.lab import run_lab
 from rl_dlm.errors import UserError
-from rl_dlm.recipe import load_recipe
+from rl_dlm.recipe.load import load_recipe
 
 
 def test_spread_is_the_sample_variance():

@@ -27,7 +27,7 @@ def test_a_dump_validates_to_an_equal_config(keys):
         ({"train": {"name": "a/b", "splitt": "x"}}, "train.splitt"),
         ({"task": "gsm8k", "options": {"seed": 1}}, "only the generated tasks"),
         ({"task": "sudoku", "options": {"blank": 3}}, "Did you mean 'blanks'"),
-        ({"task": "sudoku", "options": {"size": 6}}, "options.size"),
+        ({"task": "sudoku", "options": {"size": 6}}, "options of sudoku: size"),
         ({"task": "sudoku", "options": {"blanks": 13}}, "from 1 to 12"),
         ({"task": "sudoku", "options": {"blanks": [8, 4]}}, "from 1 to 12"),
         ({"task": "sudoku", "train": "a.csv", "options": {"train_rows": 5}}, "options.train_rows"),

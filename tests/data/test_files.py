@@ -25,10 +25,6 @@ SAVED = {
     "blank-rows.csv": '\nprompt,answer,,\n,,,\n"Zoë, or NA?",007,,\n\n"two\nlines","1,000",,\n \n',
     "pandas-index.csv": ',prompt,answer\n0,"Zoë, or NA?",007\n1,"two\nlines","1,000"\n',
     "tabs.tsv": 'prompt\tanswer\nZoë, or NA?\t007\n"two\nlines"\t1,000\n',
-    "title.csv": "Sums for week 3,\n,\n" + CSV,
-    "bare-title.tsv": 'Sums for week 3\nprompt\tanswer\nZoë, or NA?\t007\n"two\nlines"\t1,000\n',
-    "comma-in-title.csv": "My quiz, week 3\n" + CSV,
-    "named-rows.json": json.dumps(dict(zip("ab", ROWS, strict=True))),
     "tagged.json": json.dumps({"tags": ["a", "b"], "data": ROWS}),
     "packed.jsonl.zst": JSONL,
     "columns.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
@@ -48,7 +44,7 @@ def test_files_as_people_save_them_read_alike(tmp_path, name):
     data = SAVED[name].encode()
     data = pyarrow.compress(data, "zstd", asbytes=True) if name.endswith(".zst") else data
     (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
-    assert read_rows(tmp_path / name) == ROWS
+    assert [row for _, row in files.read_located(tmp_path / name, decimal_comma=False)] == ROWS
 
 
 @pytest.mark.parametrize("writer", ["new_file", "new_stream"])
@@ -66,7 +62,6 @@ def test_arrow_shards_are_read_in_order_by_a_pattern(tmp_path, writer):
 def test_a_spreadsheet_reads_as_it_is_shown(tmp_path):
     book = openpyxl.Workbook()
     for row in (
-        ["Week 3"],
         [],
         ["Prompt", "Answer"],
         ["a", 7],
@@ -85,22 +80,20 @@ def test_a_spreadsheet_reads_as_it_is_shown(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "cells", "warning"),
+    ("name", "text", "decimal_comma", "cells"),
     [
-        ("a.csv", "a;prompt\nx;0,5\nx;1.250,5\nx;3\nx;1,250", ["0.5", "1250.5", "3", "1.250"], "read as points"),
-        ("a.csv", "a;prompt\nx;1,250\nx;3", ["1,250", "3"], "If these are decimal commas"),
-        ("a.csv", "a;prompt\nx;1,2\nx;x+1", ["1,2", "x+1"], "If these are decimal commas"),
-        ("a.csv", "a;prompt\nx;1,5\nx;3.142", ["1,5", "3.142"], "If these are decimal commas"),
-        ("a.csv", "prompt\nfoo; bar\nanswer; question", ["foo; bar", "answer; question"], ""),
-        ("a.csv", "prompt,a\nx,1\nTotal,1", ["x", "Total"], "row of totals"),
-        ("a.tsv", 'prompt\ta\n"Hi" she said\t1\n"No\t2', ['"Hi" she said', '"No'], ""),
-        ("a.txt", "One, two\r\n\r\n007\r\n", ["One, two", "007"], ""),
+        ("a.csv", "a;prompt\nx;0,5\nx;1.250,5\nx;3\nx;1,250\nx;2.000", True, ["0.5", "1250.5", "3", "1.250", "2000"]),
+        ("a.csv", "a;prompt\nx;1,2\nx;x+1", False, ["1,2", "x+1"]),
+        ("a.csv", 'a,prompt\nx,"1,250"', None, ["1,250"]),
+        ("a.csv", "prompt\nfoo; bar\nanswer; question", None, ["foo; bar", "answer; question"]),
+        ("a.csv", "a,b,Prompt\n1,2,x\nquestion,answer,y", None, ["x", "y"]),
+        ("a.txt", "One, two\r\n\r\n007\r\n", None, ["One, two", "007"]),
+        ("a.json", '{"prompt": "add",\n "tests": [{"input": "1"}, {"input": "2"}]}', None, ["add"]),
     ],
 )
-def test_what_could_be_misread_is_read_right_or_named(tmp_path, caplog, name, text, cells, warning):
+def test_what_could_be_misread_is_read_right(tmp_path, name, text, decimal_comma, cells):
     (tmp_path / name).write_bytes(text.encode())
-    assert [row["prompt"] for row in read_rows(tmp_path / name)] == cells
-    assert warning in caplog.text and bool(warning) == bool(caplog.text)
+    assert [row["prompt"] for _, row in files.read_located(tmp_path / name, decimal_comma)] == cells
 
 
 def test_parquet_keeps_its_types(tmp_path):
@@ -136,7 +129,11 @@ def test_any_text_survives_a_table(tmp_path, delimiter):
         ("a.jsonl", b'"text"\n', "line 1: a row must be an object"),
         pytest.param("a.jsonl", b"[" * 100_000, "line 1: .* nests too deeply", id="deep"),
         ("a.json", b'[{"a": 1},\n 2]', "row 2: a row must be an object"),
-        ("a.json", b'{"train": [{"a": 1}], "test": [{"a": 1}]}', "several lists of rows"),
+        ("a.json", b'{"train": [{"a": 1}], "test": [{"a": 1}]}', "unclear what its rows are"),
+        ("a.json", b'{"prompt": ["a", "b"], "answer": [1]}', "unclear what its rows are"),
+        ("a.csv", b"Week 3,\nprompt,answer\na,1\n", "line 2: .* no title above it"),
+        ("a.csv", b"prompt;answer\nroots;1,2\n", "line 2: is the comma of 1,2 .* data.decimal_comma"),
+        ("a.tsv", b'prompt\ta\n"Hi" she said\t1\n', "line 2: .* must close"),
         ("a.jsonl.gz", b"plain", "cannot be read"),
         ("a.parquet", b"plain", "not a readable Parquet file"),
         ("a.xls", b"", "Use one of .jsonl"),

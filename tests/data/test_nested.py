@@ -9,9 +9,8 @@ from layouts import write_checkpoint
 from rl_dlm import load_model
 from rl_dlm.data.config import DataConfig, PromptConfig
 from rl_dlm.data.load import load_rows
-from rl_dlm.episodes import encode_rows
-from rl_dlm.errors import UserError
-from rl_dlm.rewards.errors import RewardError
+from rl_dlm.episodes.examples import encode_rows
+from rl_dlm.errors import RewardError, UserError
 from rl_dlm.rewards.grader import Grader
 from rl_dlm.rollout import prompts
 

@@ -158,7 +158,7 @@ def test_merge_never_joins_steps_of_two_blocks_under_a_cache():
 
 @pytest.mark.parametrize("name", ["sequence", "quadrature", "mean_field", "coupled", "spg_block"])
 def test_estimators_that_mask_beyond_a_block_are_refused(name):
-    with pytest.raises(ValueError, match=r"masks beyond one block.*estimator\.cache to exact"):
+    with pytest.raises(ValueError, match=r"masks beyond one block.*sampling\.cache=exact"):
         estimate_log_likelihood(make_model("bidirectional"), [[1]], [[2]], name, cache="dual")
 
 

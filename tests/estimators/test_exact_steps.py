@@ -11,7 +11,7 @@ from rl_dlm import SamplingConfig, estimate_log_likelihood, generate
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.plan import Response
 from rl_dlm.estimators.planning import plan_group
-from rl_dlm.recipe import load_recipe
+from rl_dlm.recipe.load import load_recipe
 from rl_dlm.rollout.unmasking import draw
 
 

@@ -15,7 +15,7 @@ from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.plan import Response
 from rl_dlm.estimators.planning import plan_group
 from rl_dlm.estimators.references import reference_response
-from rl_dlm.samplers import make_sampler
+from rl_dlm.rollout.sampler import make_sampler
 
 KINDS = ["block_causal_shifted", "first_token_apart", "causal_prefix"]
 PROMPT = [4, 1, 5, 9]

@@ -9,8 +9,8 @@ from rl_dlm import SamplingConfig, generate, load_model
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.plan import Response
 from rl_dlm.estimators.planning import plan_group
-from rl_dlm.estimators.scorer import Scorer
-from rl_dlm.samplers import make_sampler, make_scorer
+from rl_dlm.estimators.scorer import Scorer, make_scorer
+from rl_dlm.rollout.sampler import make_sampler
 
 PROMPTS = ["What is 3 + 4?", "Name a colour, and then another."]
 SAMPLING = {"max_new_tokens": 8, "steps_per_block": 2, "stop_at_eos": False}

@@ -11,9 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from layouts import END_OF_TEXT_ID, write_checkpoint
 from rl_dlm.analysis.first_hour import first_hour, short_recipe
-from rl_dlm.recipe import load_recipe
+from rl_dlm.recipe.load import load_recipe
+from rl_dlm.recipe.resolve import resolve
 from rl_dlm.training.dry_run.report import dry_run_report
-from rl_dlm.training.from_recipe import resolve, run
+from rl_dlm.training.from_recipe import run
 from runs import lines
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 3, "vocab_size": 512}

@@ -13,17 +13,16 @@ import torch
 import yaml
 
 from layouts import END_OF_TEXT_ID, VOCAB, write_checkpoint
-from rl_dlm import DiffusionGRPOTrainer, SamplingConfig, generate
-from rl_dlm.analysis.bench import run_bench
-from rl_dlm.analysis.config import BenchConfig
+from rl_dlm import SamplingConfig, generate
+from rl_dlm.analysis.bench.config import BenchConfig
+from rl_dlm.analysis.bench.measurements import run_bench
 from rl_dlm.analysis.meter import clock
-from rl_dlm.data.load import load_rows
 from rl_dlm.models.checkpoints.shapes import SHAPES, random_model
 from rl_dlm.models.checkpoints.tokenizer import load_tokenizer
-from rl_dlm.recipe import load_recipe
+from rl_dlm.recipe.load import load_recipe
+from rl_dlm.recipe.resolve import resolve
 from rl_dlm.training.dry_run.report import dry_run_report
-from rl_dlm.training.from_recipe import resolve
-from runs import lines
+from runs import lines, trainer_of
 
 GOAL_TOKENS_PER_SECOND, GOAL_UTILISATION = 5000, 0.4
 PEAK_FLOPS = {"H200": 989e12, "H100 80GB HBM3": 989e12, "H100 PCIe": 756e12, "A100": 312e12}  # dense, in bfloat16
@@ -90,8 +89,7 @@ def test_a_runs_peak_memory_beside_the_dry_runs(tmp_path, shape, device, on_gpu,
     model = random_model(shape, "bfloat16", device)
     model.tokenizer = load_tokenizer(tmp_path / "model", model.backbone.config)
     torch.accelerator.reset_peak_memory_stats(device)
-    rows = load_rows(recipe.data, "train")
-    DiffusionGRPOTrainer(model, recipe.rewards, recipe.rl_config(), rows, peft_config=recipe.lora).train()
+    trainer_of(resolve(recipe, "train"), "train", model=model).train()
     peak = (torch.accelerator.max_memory_allocated(device) - before) / 1e9
 
     step = lines(tmp_path / "run/metrics.jsonl")[-1]

@@ -5,8 +5,8 @@ from transformers import PreTrainedTokenizerFast
 
 from oracles import STOP, Plain, make_model
 from rl_dlm import SamplingConfig
-from rl_dlm.analysis import text_measures
 from rl_dlm.errors import UserError
+from rl_dlm.evaluation import text_measures
 from rl_dlm.methods.dsl.correction import apply_changes, changes_in, correct_lines, laid_out
 
 CONFIG = SamplingConfig(max_new_tokens=12)

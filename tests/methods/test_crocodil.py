@@ -9,6 +9,7 @@ from oracles import MASK, PROMPTS, counting, make_model
 from rl_dlm import SamplingConfig, decode_latents, encode_latents, generate, load_model
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.plan import Plan, Response
+from rl_dlm.estimators.scorer import make_scorer
 from rl_dlm.estimators.trajectory import trajectory
 from rl_dlm.methods.crocodil import sampler
 from rl_dlm.methods.crocodil.config import AutoencoderConfig, PriorConfig
@@ -18,7 +19,7 @@ from rl_dlm.methods.crocodil.prior import Prior, schedule, solve
 from rl_dlm.methods.crocodil.scorer import guided_states
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.tiny import tiny_tokenizer
-from rl_dlm.samplers import make_sampler, make_scorer
+from rl_dlm.rollout.sampler import make_sampler
 from runs import assert_same_run, metrics, train
 
 SMALL = {"registers": 4, "latent_width": 8, "encoder_width": 16, "encoder_layers": 1}

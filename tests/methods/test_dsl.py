@@ -141,7 +141,7 @@ def test_an_euler_rollouts_score_is_its_gaussian_steps_and_its_tokens(kind):
     config = SamplingConfig(max_new_tokens=5, temperature=0.7, sde={"solver": "euler", "passes": 4, "eta": 0.8})
     rollouts, plain, converter = generate(model, PROMPTS[:3], config), Plain(model), model.extra_weights
     responses = [Response.from_rollout(model.spec, rollout) for rollout in rollouts]
-    scores = PathScorer(model, 0.7, 30, sde=config.sde)([Plan(r, trajectory(r, None)) for r in responses])
+    scores = PathScorer(model, 0.7, 30, section=config.sde)([Plan(r, trajectory(r, None)) for r in responses])
     whitened = []
     for rollout, score in zip(rollouts, scores.total().detach(), strict=True):
         expected, path = sum(rollout.log_probs), torch.from_numpy(rollout.path)

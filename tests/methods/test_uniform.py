@@ -20,19 +20,18 @@ from transformers.models.diffusion_gemma.generation_diffusion_gemma import (
 
 from layouts import END_OF_TEXT_ID, VOCAB, write_diffusion_gemma
 from rl_dlm import SamplingConfig, estimate_log_likelihood, generate, load_model
-from rl_dlm.analysis.variance_lab import run_lab
+from rl_dlm.analysis.variance.lab import run_lab
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.plan import Response
 from rl_dlm.estimators.planning import plan_group
-from rl_dlm.estimators.scorer import Scorer
+from rl_dlm.estimators.scorer import Scorer, make_scorer
 from rl_dlm.methods.uniform.config import DenoisingConfig
 from rl_dlm.methods.uniform.objectives import DenoisingObjective
 from rl_dlm.models.checkpoints.export import export_model
 from rl_dlm.randomness import generator
-from rl_dlm.recipe import load_recipe
-from rl_dlm.rollout.sampler import Request
-from rl_dlm.samplers import make_sampler, make_scorer
+from rl_dlm.recipe.load import load_recipe
+from rl_dlm.rollout.sampler import Request, make_sampler
 from runs import metrics, train, trainer_for
 
 # The window is 6 and a canvas 4, so the longer prompts and all later canvases are past the window.

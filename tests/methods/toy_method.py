@@ -11,22 +11,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from rl_dlm.methods.method import Method, SamplerSection
-from rl_dlm.methods.table import METHODS
+from rl_dlm.methods.table import SAMPLERS
+from rl_dlm.rollout.section import SamplerSection
 
 
 class BiasConfig(SamplerSection):
     deviation: float = 1.0
     unused_keys = ("order",)
-
-    def sampler_class(self):
-        return BiasedSampler
-
-    def scorer(self, default):
-        return BiasedScorer(**vars(default))
+    sampler, scorer = "__main__:BiasedSampler", "__main__:BiasedScorer"
 
 
-METHODS.append(Method(samplers={"bias": BiasConfig}))
+SAMPLERS["bias"] = BiasConfig
 
 from rl_dlm.cli.main import main  # noqa: E402
 from rl_dlm.estimators.scorer import Scorer  # noqa: E402

@@ -4,7 +4,7 @@ import pytest
 from layouts import write_checkpoint
 from rl_dlm import load_model
 from rl_dlm.errors import UserError
-from rl_dlm.models.checkpoints.weightless import Weightless
+from rl_dlm.training.dry_run.weightless import Weightless
 
 
 def test_offline_a_cache_with_only_the_config_says_how_to_fetch_the_weights(tmp_path, monkeypatch):

@@ -17,8 +17,8 @@ from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.export import export_model
 from rl_dlm.models.checkpoints.load import load_model
 from rl_dlm.models.checkpoints.save import load_weights, save_model
-from rl_dlm.models.checkpoints.stored import fingerprint
 from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.fingerprint import fingerprint
 
 CAUSAL = {"attention": "block_causal", "block_size": 1}
 

@@ -3,6 +3,7 @@
 TRL's loss is a private method, so it is called on a stub. A new TRL may need more attributes on that.
 """
 
+import copy
 from collections import defaultdict
 from functools import partial
 from itertools import product
@@ -16,11 +17,11 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import nanstd
 
 from rl_dlm import DiffusionGRPOConfig
-from rl_dlm.estimators.scorer import Scores
+from rl_dlm.estimators.scorer import Scorer, Scores
 from rl_dlm.objectives.advantages import batch_advantages
 from rl_dlm.objectives.inputs import LossInputs
 from rl_dlm.objectives.losses import make_loss
-from runs import trainer_for
+from runs import trained_turns, trainer_for
 
 LENGTHS, LIMIT = torch.tensor([7, 1, 4, 7, 5, 2]), 9
 REAL = torch.arange(7) < LENGTHS[:, None]
@@ -95,9 +96,10 @@ def test_every_loss_equals_trls_in_value_and_gradient_however_the_batch_is_split
 
 def test_the_tokens_of_most_entropy_are_those_that_trl_keeps_of_the_whole_batch(tmp_path):
     trainer = trainer_for(tmp_path, estimator="trajectory", top_entropy_quantile=0.2, objective={"kl_weight": 0.1})
-    scorer = trainer._objective.scorer
-    samples = trainer._collector.batch_for(0).items
-    scores = type(scorer)(scorer.model, with_entropies=True)([sample.plan for sample in samples])
+    before = copy.deepcopy(trainer.policy)
+    trainer.train()
+    samples = trained_turns(trainer)
+    scores = Scorer(before, with_entropies=True)([sample.plan for sample in samples])
     real = torch.arange(scores.longest) < scores.lengths[:, None]
     expected = trl_stub({}).get_high_entropy_mask(scores.sum_by_position(scores.entropies), real, 0.8)
     assert [kept for sample in samples for kept in sample.high_entropy] == expected[real].tolist()

@@ -2,7 +2,9 @@
 
 With the release installed, from the root of this checkout:
 
-    PYTHONPATH=tests python tests/released/store.py tests/released/COMMIT.tar.xz
+    PYTHONPATH=tests python tests/released/store.py tests/released/COMMIT.tar.xz [RUN ...]
+
+Name only the runs whose files differ from the last release's.
 """
 
 import inspect
@@ -20,7 +22,7 @@ import yaml
 import rl_dlm
 from oracles import make_model
 from rl_dlm.cli.main import app
-from rl_dlm.recipe import bundled_names, load_recipe
+from rl_dlm.recipe.load import bundled_names, load_recipe
 
 ROOT = "@ROOT@"
 """Stands for the folder in the stored files."""
@@ -60,6 +62,8 @@ LATENT = "sampling.latent.prior_steps=2"
 # Each RL run's first checkpoint falls between two updates on one batch.
 RUNS = {
     "lora": ["train", "training.gradient_accumulation_steps=2"],
+    "bidirectional": ["train", BIDIRECTIONAL, "sampling.cache=dual", "estimator.cache=dual"],
+    "ahead": ["train", "training.batches_ahead=1", "estimator=trajectory", "objective.top_entropy_quantile=0.5"],
     "full": ["train", "lora=null"],
     "dropout": ["sft", "objective=null", "lora.dropout=0.3"],
     "multi-block": ["train", "sampling={max_new_tokens: 10, threshold: 0.3, multi_block: {}}", "estimator=trajectory"],
@@ -71,9 +75,28 @@ RUNS = {
     "deepspeed-adam": ["train", "training.deepspeed=adam.json"],
     "deepspeed-warmup": ["train", "training.deepspeed=warmup.json", "training.warmup_steps=3"],
     "two-ddp": ["train", "--processes=2"],
+    "two-ahead": ["train", "training.batches_ahead=1", "--processes=2"],
     "two-zero2": ["train", "training.deepspeed=zero2", "--processes=2"],
     "two-zero3": ["train", "training.deepspeed=zero3.json", "--processes=2"],
 }
+
+
+SCRIPT = """
+import sys
+from peft import LoraConfig
+from rl_dlm import DiffusionGRPOConfig, DiffusionGRPOTrainer
+from digit_rewards import digits
+
+loading = {"attention": "block_causal", "block_size": 4}
+args = DiffusionGRPOConfig(
+    sys.argv[1], max_steps=4, save_steps=1, logging_steps=2, prompts_per_step=3, learning_rate=0.01, adam_epsilon=1e-4,
+    num_generations=3, num_iterations=2, max_completion_length=10, reward_weights=[2, 1], model_init_kwargs=loading,
+)
+rows = [{"prompt": "31415926535"[:length]} for length in range(1, 8)]
+rewards = [digits, lambda completions, **_: list(map(len, completions))]
+trainer = DiffusionGRPOTrainer("causal", rewards, args, rows, rows[:3], peft_config=LoraConfig(r=2))
+trainer.train(resume_from_checkpoint=True)
+"""
 
 
 def dotted_keys(tree, prefix=""):
@@ -104,7 +127,7 @@ def replace_in_text_files(folder, old, new):
         path.write_text(path.read_text().replace(old, new))
 
 
-def store(folder):
+def store(folder, names):
     model = make_model()
     model.backbone.save_pretrained(folder / "causal")
     model.tokenizer.save_pretrained(folder / "causal")
@@ -114,19 +137,24 @@ def store(folder):
     (folder / "recipe.yaml").write_text(yaml.safe_dump(RECIPE))
     for name, content in DEEPSPEED_FILES.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
-    for name, (verb, *settings) in RUNS.items():
-        command = [sys.executable, "-m", "rl_dlm", verb, "recipe.yaml", f"training.output_dir={name}", *settings]
+    (folder / "digit_rewards.py").write_text(REWARDS)
+    (folder / "script.py").write_text(SCRIPT)
+    for name in [*names, "script"]:
+        verb, *settings = RUNS.get(name, [None])
+        recipe = ["-m", "rl_dlm", verb, "recipe.yaml", f"training.output_dir={name}", *settings]
+        command = [sys.executable, *(recipe if verb else ["script.py", name])]
         subprocess.run(command, cwd=folder, check=True)
         for later in (folder / name).glob("checkpoint-[234]"):
             shutil.rmtree(later)
     for script in folder.rglob("zero_to_fp32.py"):  # DeepSpeed's own code, which a resume does not read
         script.unlink()
+    shutil.rmtree(folder / "__pycache__", ignore_errors=True)
     (folder / "public.json").write_text(json.dumps(public_surface(), indent=1))
     replace_in_text_files(folder, str(folder), ROOT)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        store(Path(scratch).resolve())
+        store(Path(scratch).resolve(), sys.argv[2:] or RUNS)
         with tarfile.open(sys.argv[1], "w:xz") as archive:
             archive.add(scratch, ".")

@@ -7,7 +7,7 @@ import zlib
 
 import pytest
 
-from rl_dlm.rewards.errors import RewardError
+from rl_dlm.errors import RewardError
 
 DOUBLE = "assert double(4) == 8\nassert abs(double(-3) + 6) < 1e-9"
 RIGHT, WRONG = "def double(n):\n    return 2 * n\n", "def double(n):\n    return n + 2\n"

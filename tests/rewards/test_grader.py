@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from rl_dlm.rewards.errors import RewardError
+from rl_dlm.errors import RewardError, UserError
 from rl_dlm.rewards.grader import Grader
 
 ROWS = [{"prompt": f"question {number}", "level": number} for number in range(3)]
@@ -198,7 +198,7 @@ def test_format(options, expected):
     ],
 )
 def test_bad_settings_are_refused(reward, message):
-    with pytest.raises(RewardError, match=message):
+    with pytest.raises(UserError, match=message):
         Grader([reward]).check(ROWS)
 
 
@@ -206,8 +206,7 @@ def test_bad_settings_are_refused(reward, message):
     ("source", "options", "message"),
     [
         ("def mine(completions, levels, **kwargs): ...", {}, "needs 'levels'.*Did you mean 'level'"),
-        ("def mine(completions, scale=1, **kwargs): ...", {"size": 2}, "no option 'size'"),
-        ("def mine(completions, **kwargs):\n    'Ignores kwargs.'", {"size": 2}, "no option 'size'"),
+        ("def mine(completions, scale=1): ...", {"size": 2}, "no option 'size'"),
         ("def mine(completions, scale=1, **kwargs): return kwargs['x']", {"scales": 2}, "Did you mean 'scale'"),
         ("def mine(completions, level=1): ...", {"level": 2}, "both a column and an option"),
         ("def mine(text): ...", {}, "must take `completions`"),
@@ -215,5 +214,5 @@ def test_bad_settings_are_refused(reward, message):
     ],
 )
 def test_a_function_that_cannot_be_called_is_refused(plugin, source, options, message):
-    with pytest.raises(RewardError, match=message):
+    with pytest.raises(UserError, match=message):
         Grader([plugin(source, options=options)]).check(ROWS)

@@ -16,4 +16,10 @@ def test_the_rewards_import_no_torch_and_no_layer_above_them():
     modules = set(result.stdout.split())
     assert "rl_dlm.rewards.code.sandbox.judge" in modules
     assert not modules & {"torch", "sympy"}
-    assert {name.split(".")[1] for name in modules if name.startswith("rl_dlm.")} == {"background", "rewards"}
+    assert {name.split(".")[1] for name in modules if name.startswith("rl_dlm.")} == {
+        "background",
+        "errors",
+        "rewards",
+        "section",
+        "user_functions",
+    }

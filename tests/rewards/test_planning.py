@@ -5,7 +5,7 @@ from itertools import permutations, product
 import pytest
 
 from rl_dlm.data.files import read_rows
-from rl_dlm.rewards.errors import RewardError
+from rl_dlm.errors import RewardError
 from rl_dlm.rewards.grader import Grader
 from rl_dlm.rewards.planning.sudoku_solver import solutions
 

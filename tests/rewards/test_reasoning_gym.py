@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from rl_dlm.data.config import DataConfig
 from rl_dlm.data.load import load_rows
-from rl_dlm.rewards.errors import RewardError
+from rl_dlm.errors import RewardError
 from rl_dlm.rewards.grader import Grader
 from rl_dlm.rewards.reasoning_gym import problems
 from runs import lines, train
@@ -87,7 +87,7 @@ def test_the_refused_tasks_are_those_whose_source_evaluates_the_answer():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "options.name: Field required"),
+        ({}, "name: this key is required"),
         ({"name": "chain_sun"}, "Did you mean 'chain_sum'"),
         ({"name": "chain_sum", "config": {"min_term": 2}}, "Did you mean 'min_terms'"),
         ({"name": "chain_sum", "config": {"min_terms": 0}}, "min_terms must be positive"),

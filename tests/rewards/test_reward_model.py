@@ -16,10 +16,9 @@ from transformers import (
 )
 
 from rl_dlm import DiffusionGRPOConfig, DiffusionGRPOTrainer
-from rl_dlm.errors import UserError
+from rl_dlm.errors import RewardError, UserError
 from rl_dlm.models.tiny import tiny_tokenizer
-from rl_dlm.recipe import load_recipe
-from rl_dlm.rewards.errors import RewardError
+from rl_dlm.recipe.load import load_recipe
 from rl_dlm.rewards.grader import Grader
 from runs import digits, lines, metrics
 
@@ -119,7 +118,7 @@ def test_a_model_whose_score_would_be_random_is_refused(classifiers, workshop, t
         rewards(tmp_path, tokenizer=folder)
     with pytest.raises(RewardError, match="Cannot load the config"):
         rewards(tmp_path / "absent")
-    with pytest.raises(RewardError, match="model: Field required"):
+    with pytest.raises(UserError, match="model: this key is required"):
         Grader(["reward_model"])
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rl_dlm.rewards.errors import RewardError
+from rl_dlm.errors import RewardError
 from rl_dlm.rewards.grader import Grader
 
 MODES = ["bubblewrap", "limits_only"]

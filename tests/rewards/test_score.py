@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from rl_dlm.cli.score import score
-from rl_dlm.rewards.errors import RewardError
+from rl_dlm.errors import RewardError
 
 COMMAND = """
 import atexit, sys, typer

@@ -26,7 +26,7 @@ from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.lora import add_lora
 from rl_dlm.rollout.vllm.client import VllmSampler
 from rl_dlm.rollout.vllm.protocol import shape_of
-from rl_dlm.training.backend import Backend
+from rl_dlm.training.backends.base import Backend
 from runs import COMMAND, metrics, train, weights
 
 # Aligned, ending mid-block, with a stop token in the tail, and long enough for the prefix cache.
@@ -219,6 +219,7 @@ def failing_server(model, fault, healthy_batches):
                 record = {
                     "steps": [0],
                     "log_probs": [-1],
+                    "entropies": [1],
                     "passes": 1,
                     "versions": [None if broken else state["version"]],
                 }
@@ -276,7 +277,7 @@ def test_a_server_samples_during_the_update_and_its_failure_loses_no_step(worksh
     [
         (["model.attention=bidirectional"], "whole canvas"),
         (["model.block_origin=prompt_end"], "prefix cache"),
-        (["sampling={engine: vllm, multi_block: {}}"], "has no multi_block"),
+        (["sampling={engine: vllm, multi_block: {}}"], "different samplers"),
         ([], "longer than a block"),
     ],
 )

@@ -7,7 +7,6 @@ import torch
 from transformers import EarlyStoppingCallback, TrainerCallback
 
 from rl_dlm.errors import UserError
-from rl_dlm.rewards.errors import RewardError
 from rl_dlm.rewards.grader import Grader
 from runs import digits, lines, metrics, train, trainer_for, weights
 
@@ -110,5 +109,5 @@ def test_a_users_verdict_gives_accuracy_pass_at_k_and_a_stop(cli, workshop, tmp_
 
     run = train(workshop, tmp_path / "run", *settings, "training.eval_steps=1", "eval.stop_at_accuracy=0.05")
     assert metrics(run)[-1]["step"] == 1
-    with pytest.raises(RewardError, match="`verdict` is for your own functions"):
+    with pytest.raises(UserError, match="`verdict` is for your own functions"):
         Grader([{"name": "format", "verdict": True}])

@@ -10,7 +10,7 @@ PROGRAM = """
 import sys
 if {absent}:
     sys.modules.update(dict.fromkeys({optional}))
-import rl_dlm.analysis.bench, rl_dlm.estimators.likelihood, rl_dlm.training.grpo
+import rl_dlm.analysis.bench.measurements, rl_dlm.estimators.likelihood, rl_dlm.trl.trainer
 from rl_dlm.cli.main import app
 for verb, *settings in (["sft", "objective=null"], ["train"], ["train", "training.max_steps=2", "--resume"]):
     common = ["training.max_steps=1", f"training.output_dir={folder}/{{verb}}"]

@@ -190,7 +190,7 @@ def test_a_resume_takes_the_new_save_steps(tmp_path):
     assert checkpoints(tmp_path) == ["checkpoint-1", "checkpoint-2", "checkpoint-3"]
 
 
-@pytest.mark.parametrize("name", ["optimizer.pt", "rollouts.pt", "trainer_state.json"])
+@pytest.mark.parametrize("name", ["optimizer.pt", "episodes-0.pt", "trainer_state.json"])
 @pytest.mark.parametrize("damage", ["missing", "cut"])
 def test_a_damaged_checkpoint_is_named(tmp_path, name, damage):
     settings = {"objective": {"updates_per_batch": 2}}
@@ -204,7 +204,7 @@ def test_a_damaged_checkpoint_is_named(tmp_path, name, damage):
 
 
 def test_early_stopping_reads_the_best_metric(tmp_path):
-    settings = {"max_steps": 9, "eval_steps": 1, "learning_rate": 0, "extra": {"metric_for_best_model": "reward"}}
+    settings = {"max_steps": 9, "eval_steps": 1, "learning_rate": 0, "metric_for_best_model": "reward"}
     trainer = trainer_for(tmp_path, callbacks=[EarlyStoppingCallback(3)], held_out=True, **settings)
     assert trainer.train().global_step == 4  # the best is set in step 1, and never beaten
     assert trainer.state.best_metric == metrics(tmp_path)[1]["eval/reward"]
@@ -266,10 +266,16 @@ def test_tf32_and_the_reporting_keys_reach_their_readers(tmp_path, monkeypatch, 
     assert "no effect" not in caplog.text
 
 
-def test_keys_without_an_effect_are_named(tmp_path, caplog):
-    extra = {"torch_compile": True, "adam_beta1": 0.8, "label_smoothing_factor": 0.1, "lr_scheduler_kwargs": {"a": 1}}
-    trainer_for(tmp_path, extra=extra).train()
-    assert "no effect in this run: torch_compile, label_smoothing_factor, lr_scheduler_kwargs." in caplog.text
+def test_a_schedules_options_are_named_if_the_rate_is_constant(tmp_path, caplog):
+    trainer_for(tmp_path, extra={"lr_scheduler_kwargs": {"num_cycles": 1}})
+    assert "lr_scheduler_kwargs has no effect" in caplog.text
+
+
+def test_an_edit_of_the_arguments_is_refused_and_not_ignored(tmp_path):
+    trainer = trainer_for(tmp_path)
+    trainer.args.learning_rate = 0.5
+    with pytest.raises(UserError, match="Set learning_rate in the DiffusionGRPOConfig"):
+        trainer.train()
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,9 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from rl_dlm.errors import RewardError
+
 from ...config import CodeOptions
-from ...errors import RewardError
 from ...workers import Worker
 
 _SCRATCH = ["/scratch", "/dev/shm"]

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from rl_dlm.data.rows import Row
 from rl_dlm.data.splits import Split, split_of
 from rl_dlm.errors import UserError
+from rl_dlm.rewards.cells import Row
 from rl_dlm.section import Section
 
 MAX_GENERATED_ROWS = 1_000_000

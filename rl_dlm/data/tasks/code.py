@@ -1,9 +1,9 @@
 """The `code` task: rows of HumanEval, of MBPP, or with a prompt and tests."""
 
 from rl_dlm.data.cells import required_cell, required_text
-from rl_dlm.data.rows import Row, is_blank
+from rl_dlm.data.rows import is_blank
 from rl_dlm.data.tasks.base import Task
-from rl_dlm.rewards.cells import parse_cell
+from rl_dlm.rewards.cells import Row, parse_cell
 from rl_dlm.rewards.code.tests import TEST_COLUMNS
 
 

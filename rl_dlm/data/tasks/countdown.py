@@ -7,10 +7,11 @@ from typing import Any
 from pydantic import Field
 
 from rl_dlm.data.cells import required_cell
-from rl_dlm.data.rows import Row, is_blank
+from rl_dlm.data.rows import is_blank
 from rl_dlm.data.splits import Split
 from rl_dlm.data.tasks.base import GeneratedTask
 from rl_dlm.errors import UserError
+from rl_dlm.rewards.cells import Row
 
 
 class Countdown(GeneratedTask):

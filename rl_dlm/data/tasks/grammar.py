@@ -6,9 +6,9 @@ from functools import cache
 
 from pydantic import Field
 
-from rl_dlm.data.rows import Row
 from rl_dlm.data.splits import Split
 from rl_dlm.data.tasks.base import MAX_GENERATED_ROWS, GeneratedTask
+from rl_dlm.rewards.cells import Row
 
 ANIMALS = {
     "farm": ("cow", "pig", "goat", "hen"),

@@ -3,9 +3,9 @@
 import re
 
 from rl_dlm.data.cells import required_prompt, required_text
-from rl_dlm.data.rows import Row
 from rl_dlm.data.tasks.math import Math
 from rl_dlm.errors import UserError
+from rl_dlm.rewards.cells import Row
 
 
 class GSM8K(Math):

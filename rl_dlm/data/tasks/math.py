@@ -1,9 +1,10 @@
 """The `math` task: MATH's problems. Its training set has no answer column, so the gold is the solution's last box."""
 
 from rl_dlm.data.cells import required_prompt, required_text
-from rl_dlm.data.rows import Row, is_blank
+from rl_dlm.data.rows import is_blank
 from rl_dlm.data.tasks.base import Task, UngradableRow
 from rl_dlm.rewards.answers import last_box
+from rl_dlm.rewards.cells import Row
 
 
 class Math(Task):

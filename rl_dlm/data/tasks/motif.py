@@ -4,10 +4,10 @@ import random
 
 from pydantic import Field
 
-from rl_dlm.data.rows import Row
 from rl_dlm.data.splits import Split
 from rl_dlm.data.tasks.base import MAX_GENERATED_ROWS, GeneratedTask
 from rl_dlm.data.tasks.text import Text
+from rl_dlm.rewards.cells import Row
 
 _SYMBOLS, _LENGTH, _REPEATS = "01234567", 4, 8
 

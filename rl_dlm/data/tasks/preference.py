@@ -6,10 +6,11 @@ from itertools import takewhile
 from typing import Any
 
 from rl_dlm.data.cells import required_cell
-from rl_dlm.data.chats import as_chat, is_chat
-from rl_dlm.data.rows import Row, is_blank
+from rl_dlm.data.chats import as_chat, holds_messages
+from rl_dlm.data.rows import is_blank
 from rl_dlm.data.tasks.base import Task, UngradableRow
 from rl_dlm.errors import UserError
+from rl_dlm.rewards.cells import Row
 
 
 def _common_start(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
@@ -30,7 +31,7 @@ def _of_chats(prompt: Any, chosen: list[Row], rejected: list[Row]) -> tuple[Any,
     shared = _common_start(chosen[:-1], rejected[:-1])
     if any([message["role"] for message in chat[len(shared) :]] != ["assistant"] for chat in (chosen, rejected)):
         raise UngradableRow("`chosen` and `rejected` must be the same chat but for one last assistant message each.")
-    if is_chat(prompt):
+    if holds_messages(prompt):
         given = as_chat(prompt)
         shared = shared if shared[: len(given)] == given else given + shared
     elif not shared and is_blank(prompt):
@@ -43,9 +44,11 @@ class Preference(Task):
         if any(name in row and is_blank(row[name]) for name in ("chosen", "rejected")):
             raise UngradableRow("`chosen` or `rejected` is empty.")
         prompt, cells = row.get("prompt"), (required_cell(row, "chosen"), required_cell(row, "rejected"))
-        if is_chat(cells[0]) != is_chat(cells[1]):
+        if holds_messages(cells[0]) != holds_messages(cells[1]):
             raise UserError("one of `chosen` and `rejected` is a chat, and the other is text. Write both in one way.")
-        read = _of_chats(prompt, *map(as_chat, cells)) if is_chat(cells[0]) else _of_texts(prompt, *map(str, cells))
+        read = (
+            _of_chats(prompt, *map(as_chat, cells)) if holds_messages(cells[0]) else _of_texts(prompt, *map(str, cells))
+        )
         if read[1] == read[2]:
             raise UngradableRow("`chosen` and `rejected` are the same.")
         return row | dict(zip(("prompt", "chosen", "rejected"), read, strict=True))

@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from rl_dlm.data.rows import Row
 from rl_dlm.data.splits import Split
 from rl_dlm.data.tasks.base import MAX_GENERATED_ROWS, GeneratedTask
+from rl_dlm.rewards.cells import Row
 from rl_dlm.rewards.reasoning_gym.problems import problems, refuse_unsafe
 
 

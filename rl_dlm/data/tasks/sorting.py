@@ -6,10 +6,10 @@ import re
 from pydantic import Field
 
 from rl_dlm.data.cells import required_text
-from rl_dlm.data.rows import Row
 from rl_dlm.data.splits import Split
 from rl_dlm.data.tasks.base import GeneratedTask
 from rl_dlm.errors import UserError
+from rl_dlm.rewards.cells import Row
 
 
 class Sorting(GeneratedTask):

@@ -10,11 +10,12 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from rl_dlm.data.cells import required_text
-from rl_dlm.data.rows import Row, is_blank
+from rl_dlm.data.rows import is_blank
 from rl_dlm.data.splits import Split, digest, split_of
 from rl_dlm.data.tasks.base import GeneratedTask
 from rl_dlm.data.tasks.sudoku_puzzles import blank_cells, small_grids, small_puzzles
 from rl_dlm.errors import UserError
+from rl_dlm.rewards.cells import Row
 from rl_dlm.rewards.planning.sudoku_solver import is_consistent, solutions
 
 logger = logging.getLogger(__name__)

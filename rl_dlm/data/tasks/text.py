@@ -1,8 +1,8 @@
 """The `text` task: plain texts, each the completion of an empty prompt."""
 
 from rl_dlm.data.cells import required_text
-from rl_dlm.data.rows import Row
 from rl_dlm.data.tasks.base import Task
+from rl_dlm.rewards.cells import Row
 
 
 class Text(Task):

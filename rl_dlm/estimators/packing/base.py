@@ -16,15 +16,15 @@ class Cost(NamedTuple):
     """The work of one plan in a pass of its own."""
 
     positions: int = 0
-    pairs: float = 0
-    """Of a query and a key that it attends to."""
+    attention_pairs: float = 0
+    """The number of (query, key) pairs."""
     shared_positions: int = 0
     """Those of the positions that a pass runs once for all its plans with the same `key`."""
     key: Hashable = None
 
 
 class Packing(Protocol):
-    """Each method takes plans that have views."""
+    """Lays plans out for a pass of the model. Its methods take only plans that have views."""
 
     def cost(self, plan: Plan) -> Cost: ...
 

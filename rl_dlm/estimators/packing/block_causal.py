@@ -44,7 +44,7 @@ class PackedRow(Row):
         self.prompts: dict[tuple[bytes, int], np.ndarray] = {}
         self.segment_places: dict[Hashable, np.ndarray] = {}
         self.views: list[tuple[Response, View, np.ndarray]] = []
-        """Each with its places in the row."""
+        """The views in the row, each with its positions there."""
 
     def _place(self, ids: np.ndarray, before: np.ndarray, is_view: bool, border: int) -> np.ndarray:
         """Returns the places of a segment that follows the clean places `before`, whose last identifies them all."""

@@ -3,6 +3,8 @@
 For each block, the row holds the refresh pass: the canvas with this block and all after it masked, which sees only
 itself. Then come the block's views, each over the sampler's window. A view sees its own keys and values inside the
 window, and the refresh pass's outside it. So no cache is stored, and the gradient flows through both.
+
+The caches are Fast-dLLM's, https://arxiv.org/abs/2505.22618.
 """
 
 from collections.abc import Hashable, Iterator, Sequence

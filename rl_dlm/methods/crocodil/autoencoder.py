@@ -10,7 +10,7 @@ from rl_dlm.estimators.references import reference_response
 from rl_dlm.methods.crocodil.guide import Guide
 from rl_dlm.methods.crocodil.sampler import Decoder
 from rl_dlm.models.diffusion_lm import DiffusionLM
-from rl_dlm.rollout.config import SamplingConfig
+from rl_dlm.rollout.config import BaseSamplingConfig
 from rl_dlm.rollout.prompts import Prompt, encode_prompts
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.rollout.sampler import Sampler
@@ -24,7 +24,7 @@ def _prompt_ids(model: DiffusionLM, prompts: Sequence[Prompt] | None, count: int
 
 @torch.no_grad()
 def encode_latents(
-    model: DiffusionLM, texts: Sequence[str], config: SamplingConfig, prompts: Sequence[Prompt] | None = None
+    model: DiffusionLM, texts: Sequence[str], config: BaseSamplingConfig, prompts: Sequence[Prompt] | None = None
 ) -> Tensor:
     """Encodes texts as [texts, registers, latent] latents. `config` lays each out, so pass the one of training."""
     if isinstance(texts, str) or not texts:
@@ -39,7 +39,11 @@ def encode_latents(
 
 
 def decode_latents(
-    model: DiffusionLM, latents: Tensor, config: SamplingConfig, prompts: Sequence[Prompt] | None = None, seed: int = 0
+    model: DiffusionLM,
+    latents: Tensor,
+    config: BaseSamplingConfig,
+    prompts: Sequence[Prompt] | None = None,
+    seed: int = 0,
 ) -> list[Rollout]:
     """Samples a rollout under each of [texts, registers, latent] latents. Trailing registers may be left out."""
     settings = Guide.of(model).settings

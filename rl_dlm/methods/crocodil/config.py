@@ -1,40 +1,28 @@
 """CRoCoDiL's recipe sections."""
 
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from rl_dlm.errors import UserError
-from rl_dlm.estimators.config import EstimatorConfig
-from rl_dlm.methods.method import Method, ObjectiveSection, SamplerSection
-
-if TYPE_CHECKING:
-    from rl_dlm.estimators.scorer import Scorer
-    from rl_dlm.objectives.supervised import SupervisedObjective
-    from rl_dlm.rollout.sampler import Sampler
+from rl_dlm.objectives.section import ObjectiveSection
+from rl_dlm.rollout.section import SamplerSection
 
 
 class LatentConfig(SamplerSection):
     """Draws a latent from the prior, and unmasks under it."""
 
-    unused_keys = ("cache",)
+    sampler = "rl_dlm.methods.crocodil.sampler:LatentSampler"
+    scorer = "rl_dlm.methods.crocodil.scorer:GuidedScorer"
+    unused_keys = ("cache", "compile", "sub_block_size")
     draws_noise = True
+    runs_sharded = False
 
     prior_steps: PositiveInt = 32
     refresh_after: tuple[PositiveInt, ...] = ()
     """The denoising steps after which the latent is drawn again: none is ConThenDisc, any is ConWithinDisc."""
 
-    def sampler_class(self) -> "type[Sampler]":
-        from rl_dlm.methods.crocodil.sampler import LatentSampler
-
-        return LatentSampler
-
-    def scorer(self, default: "Scorer") -> "Scorer":
-        from rl_dlm.methods.crocodil.scorer import GuidedScorer
-
-        return GuidedScorer(**vars(default))
-
-    def check_rl(self, estimator: EstimatorConfig) -> None:
+    def check_rl(self, estimator: str) -> None:
         if self.refresh_after:
             raise ValueError(
                 "a refreshed latent encodes the rollout's own tokens, so a score under it is no likelihood. "
@@ -45,6 +33,8 @@ class LatentConfig(SamplerSection):
 class AutoencoderConfig(ObjectiveSection):
     """Stage 1: trains an encoder, and the demasker to read its latents."""
 
+    objective = "rl_dlm.methods.crocodil.objectives:AutoencoderObjective"
+    model_keys = ("encoder",)
     uses_estimator = True
 
     name: Literal["autoencoder"] = "autoencoder"
@@ -55,13 +45,13 @@ class AutoencoderConfig(ObjectiveSection):
     registers: PositiveInt = 8
     latent_width: int = Field(16, ge=2)
     cosine: float = Field(0.8, gt=0, le=1)
-    """Between a latent and its noised form."""
+    """The cosine similarity between a latent and its noised form."""
     full_mask_share: float = Field(0.25, ge=0, le=1)
-    """Of the examples that are masked in full, where the demasker has nothing but the latent to go by."""
+    """The fraction of examples that are fully masked, so that the demasker has only the latent to go by."""
     new_learning_rate: PositiveFloat | None = None
-    """For the registers' way into the demasker. By default training.learning_rate."""
+    """The learning rate of the weights that feed the latent in. By default training.learning_rate."""
     encoder_learning_rate: PositiveFloat | None = None
-    """By default 1e-5 for a pretrained encoder, and new_learning_rate for a new one."""
+    """The encoder's learning rate. By default 1e-5 for a pretrained encoder, and new_learning_rate for a new one."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -76,15 +66,11 @@ class AutoencoderConfig(ObjectiveSection):
     def runs_sharded(self) -> bool:
         return False
 
-    def objective_class(self) -> "type[SupervisedObjective]":
-        from rl_dlm.methods.crocodil.objectives import AutoencoderObjective
-
-        return AutoencoderObjective
-
 
 class PriorConfig(ObjectiveSection):
     """Stage 2: trains a prior over the encoder's latents."""
 
+    objective = "rl_dlm.methods.crocodil.objectives:PriorObjective"
     trains_backbone = False
 
     name: Literal["latent_prior"] = "latent_prior"
@@ -101,13 +87,3 @@ class PriorConfig(ObjectiveSection):
     @property
     def runs_sharded(self) -> bool:
         return False
-
-    def objective_class(self) -> "type[SupervisedObjective]":
-        from rl_dlm.methods.crocodil.objectives import PriorObjective
-
-        return PriorObjective
-
-
-CROCODIL = Method(
-    samplers={"latent": LatentConfig}, objectives=(AutoencoderConfig, PriorConfig), model_keys=("objective.encoder",)
-)

@@ -19,7 +19,7 @@ from rl_dlm.models.extra_weights import SUBMODULE_NAME
 from rl_dlm.randomness import generator
 from rl_dlm.rollout.batch import DecodeBatch
 from rl_dlm.rollout.block_sampler import BlockSampler
-from rl_dlm.rollout.config import SamplingConfig
+from rl_dlm.rollout.config import BaseSamplingConfig
 from rl_dlm.rollout.passes import Body
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.rollout.sampler import Request
@@ -76,7 +76,7 @@ class GuidedSampler(BlockSampler):
 class Decoder(GuidedSampler):
     """Unmasks under given [texts, registers, latent] latents."""
 
-    def __init__(self, model: DiffusionLM, config: SamplingConfig, latents: Tensor) -> None:
+    def __init__(self, model: DiffusionLM, config: BaseSamplingConfig, latents: Tensor) -> None:
         super().__init__(model, config)
         self.latents = latents
 

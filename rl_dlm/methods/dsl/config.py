@@ -1,23 +1,30 @@
 """DSL's recipe sections."""
 
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from rl_dlm.estimators.config import EstimatorConfig
-from rl_dlm.methods.method import Method, ObjectiveSection, SamplerSection
-
-if TYPE_CHECKING:
-    from rl_dlm.estimators.scorer import Scorer
-    from rl_dlm.objectives.supervised import SupervisedObjective
-    from rl_dlm.rollout.sampler import Sampler
+from rl_dlm.objectives.section import ObjectiveSection
+from rl_dlm.rollout.section import SamplerSection
 
 
 class SdeConfig(SamplerSection):
     """Denoises the soft embeddings of all response positions together."""
 
-    unused_keys = ("block_size", "steps_per_block", "order", "order_temperature", "threshold", "cache")
+    sampler = "rl_dlm.methods.dsl.sampler:SdeSampler"
+    scorer = "rl_dlm.methods.dsl.scorer:PathScorer"
+    unused_keys = (
+        "block_size",
+        "steps_per_block",
+        "order",
+        "order_temperature",
+        "threshold",
+        "cache",
+        "compile",
+        "sub_block_size",
+    )
     draws_noise = True
+    runs_sharded = False
 
     solver: Literal["heun", "euler"] = "heun"
     passes: int = Field(17, ge=3)
@@ -35,23 +42,13 @@ class SdeConfig(SamplerSection):
             raise ValueError("Heun takes two passes a step and one more, so passes is odd and at least 5")
         return self
 
-    def sampler_class(self) -> "type[Sampler]":
-        from rl_dlm.methods.dsl.sampler import SdeSampler
-
-        return SdeSampler
-
-    def scorer(self, default: "Scorer") -> "Scorer":
-        from rl_dlm.methods.dsl.scorer import PathScorer
-
-        return PathScorer(**vars(default), sde=self)
-
-    def check_rl(self, estimator: EstimatorConfig) -> None:
+    def check_rl(self, estimator: str) -> None:
         if self.solver == "heun":
             raise ValueError(
                 "Heun rollouts have no step density, since their noise goes through the second pass. "
                 "Set sampling.sde.solver=euler"
             )
-        if self.eta == 0 or estimator != EstimatorConfig(name="trajectory"):
+        if self.eta == 0 or estimator != "trajectory":
             raise ValueError(
                 "Euler rollouts are scored by their Gaussian steps: set estimator=trajectory, and eta above 0"
             )
@@ -60,6 +57,8 @@ class SdeConfig(SamplerSection):
 class DslConfig(ObjectiveSection):
     """Adapts a masked diffusion model to soft inputs, through a converter that is trained with it."""
 
+    objective = "rl_dlm.methods.dsl.objectives:DslObjective"
+
     name: Literal["dsl"] = "dsl"
     code_width: PositiveInt = 100
     beta: PositiveFloat = 1.0
@@ -67,29 +66,18 @@ class DslConfig(ObjectiveSection):
     tied: bool = False
     """Mix the backbone's own embeddings, and not a trained copy of them."""
     new_learning_rate: PositiveFloat | None = None
-    """For the converter. By default training.learning_rate."""
+    """The converter's learning rate. By default training.learning_rate."""
 
     @property
     def runs_sharded(self) -> bool:
         return not self.tied
 
-    def objective_class(self) -> "type[SupervisedObjective]":
-        from rl_dlm.methods.dsl.objectives import DslObjective
-
-        return DslObjective
-
 
 class ReplacementConfig(ObjectiveSection):
     """Masks some tokens, replaces others at random, and scores every position: the discrete baseline at correction."""
 
+    objective = "rl_dlm.methods.dsl.objectives:ReplacementObjective"
+
     name: Literal["replacement"] = "replacement"
     largest_share: float = Field(0.3, gt=0, le=1)
-    """Of the visible tokens that are replaced."""
-
-    def objective_class(self) -> "type[SupervisedObjective]":
-        from rl_dlm.methods.dsl.objectives import ReplacementObjective
-
-        return ReplacementObjective
-
-
-DSL = Method(samplers={"sde": SdeConfig}, objectives=(DslConfig, ReplacementConfig))
+    """The largest fraction of the visible tokens that are replaced."""

@@ -13,14 +13,14 @@ from rl_dlm.estimators.references import reference_response
 from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.methods.dsl.config import SdeConfig
 from rl_dlm.models.diffusion_lm import DiffusionLM
-from rl_dlm.rollout.config import SamplingConfig
+from rl_dlm.rollout.config import BaseSamplingConfig
 from rl_dlm.rollout.prompts import Prompt, encode_prompts
 from rl_dlm.rollout.sampler import Sampler
 
 
 class Change(NamedTuple):
     start: int
-    """In characters of the original text."""
+    """The offset in the original text, in characters."""
     end: int
     old: str
     new: str
@@ -73,10 +73,10 @@ def apply_changes(text: str, changes: Sequence[Change]) -> str:
     return text
 
 
-def laid_out(model: DiffusionLM, prompt: list[int], text: str, config: SamplingConfig) -> Response | None:
+def laid_out(model: DiffusionLM, prompt: list[int], text: str, config: BaseSamplingConfig) -> Response | None:
     """Lays a text out as DSL training does under these settings. With no block size, one stop token follows it."""
     size = config.max_new_tokens if isinstance(config.method, SdeConfig) else config.block_size or 1
-    layout = SamplingConfig(max_new_tokens=config.max_new_tokens, block_size=size, stop_at_eos=config.stop_at_eos)
+    layout = BaseSamplingConfig(max_new_tokens=config.max_new_tokens, block_size=size, stop_at_eos=config.stop_at_eos)
     if model.spec.block_causal:
         raise UserError("Correction needs a bidirectional model, and this one is block-causal.")
     response = reference_response(Sampler(model, layout), prompt, text)
@@ -84,7 +84,7 @@ def laid_out(model: DiffusionLM, prompt: list[int], text: str, config: SamplingC
 
 
 def correct_lines(
-    model: DiffusionLM, prompt: Prompt, lines: Sequence[str], config: SamplingConfig, margin: float
+    model: DiffusionLM, prompt: Prompt, lines: Sequence[str], config: BaseSamplingConfig, margin: float
 ) -> list[list[Change]]:
     prompt_ids, responses = encode_prompts(model.tokenizer, [prompt])[0], {}
     for number, line in enumerate(lines, 1):

@@ -1,22 +1,18 @@
 """The recipe sections of multi-block diffusion."""
 
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from rl_dlm.estimators.config import EstimatorConfig
-from rl_dlm.methods.method import Method, ObjectiveSection, SamplerSection
-
-if TYPE_CHECKING:
-    from rl_dlm.objectives.supervised import SupervisedObjective
-    from rl_dlm.rollout.sampler import Sampler
+from rl_dlm.objectives.section import ObjectiveSection
+from rl_dlm.rollout.section import SamplerSection
 
 
 class MultiBlockConfig(SamplerSection):
     """Decodes several blocks at once, with `sampling.threshold` as the fill threshold."""
 
-    unused_keys = ("steps_per_block", "cache")
-    runs_sharded = True
+    sampler = "rl_dlm.methods.multi_block.sampler:MultiBlockSampler"
+    unused_keys = ("steps_per_block", "cache", "compile", "sub_block_size")
 
     slots: PositiveInt = 2
     """Blocks in the Block Buffer."""
@@ -35,12 +31,7 @@ class MultiBlockConfig(SamplerSection):
             raise ValueError("stable_threshold belongs to editing mode: set edit_threshold too")
         return self
 
-    def sampler_class(self) -> "type[Sampler]":
-        from rl_dlm.methods.multi_block.sampler import MultiBlockSampler
-
-        return MultiBlockSampler
-
-    def check_rl(self, estimator: EstimatorConfig) -> None:
+    def check_rl(self, estimator: str) -> None:
         if self.edit_threshold is not None:
             raise ValueError(
                 "editing mode overwrites tokens, which no estimator scores. Move edit_threshold to eval.sampling"
@@ -49,6 +40,8 @@ class MultiBlockConfig(SamplerSection):
 
 class MultiTFConfig(ObjectiveSection):
     """Trains on groups of noisy blocks, as the Block Buffer will hold them."""
+
+    objective = "rl_dlm.methods.multi_block.objectives:MultiTFObjective"
 
     name: Literal["multi_tf"] = "multi_tf"
     largest_group: PositiveInt = 4
@@ -69,11 +62,3 @@ class MultiTFConfig(ObjectiveSection):
         if self.weighted and self.self_denoising:
             raise ValueError("self_denoising scores every position alike, so it cannot be `weighted`")
         return self
-
-    def objective_class(self) -> "type[SupervisedObjective]":
-        from rl_dlm.methods.multi_block.objectives import MultiTFObjective
-
-        return MultiTFObjective
-
-
-MULTI_BLOCK = Method(samplers={"multi_block": MultiBlockConfig}, objectives=(MultiTFConfig,))

@@ -1,23 +1,21 @@
 """The recipe sections of models that denoise uniform noise. Such a model gets them also if its recipe has neither."""
 
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from rl_dlm.methods.method import Method, ObjectiveSection, SamplerSection
-from rl_dlm.methods.uniform import estimators
-
-if TYPE_CHECKING:
-    from rl_dlm.estimators.scorer import Scorer
-    from rl_dlm.objectives.supervised import SupervisedObjective
-    from rl_dlm.rollout.sampler import Sampler
+from rl_dlm.objectives.section import ObjectiveSection
+from rl_dlm.rollout.section import SamplerSection
 
 
 class UniformSampling(SamplerSection):
     """DiffusionGemma's sampler. The keys have transformers' names, and the published model's values."""
 
-    unused_keys = ("steps_per_block", "order", "order_temperature", "threshold", "cache")
+    sampler = "rl_dlm.methods.uniform.sampler:UniformSampler"
+    scorer = "rl_dlm.methods.uniform.scorer:UniformScorer"
+    unused_keys = ("steps_per_block", "order", "order_temperature", "threshold", "cache", "compile", "sub_block_size")
     draws_noise = True
+    runs_sharded = False
     needs_mask = False
 
     max_denoising_steps: PositiveInt = 48
@@ -31,7 +29,7 @@ class UniformSampling(SamplerSection):
     confidence_threshold: NonNegativeFloat = 0.005
     """A canvas ends early once it is stable and its mean entropy is below this. 0 never ends one early."""
     stability_threshold: NonNegativeInt = 1
-    """It is stable if its likeliest tokens are those of so many steps before."""
+    """A canvas is stable if its likeliest tokens are those of so many steps before."""
     self_conditioning: bool = True
 
     @model_validator(mode="after")
@@ -44,39 +42,19 @@ class UniformSampling(SamplerSection):
         """Returns the temperature of a canvas's step, counted from 0."""
         return self.t_max - (self.t_max - self.t_min) * step / self.max_denoising_steps
 
-    def sampler_class(self) -> "type[Sampler]":
-        from rl_dlm.methods.uniform.sampler import UniformSampler
-
-        return UniformSampler
-
-    def scorer(self, default: "Scorer") -> "Scorer":
-        from rl_dlm.methods.uniform.scorer import UniformScorer
-
-        return UniformScorer(**vars(default))
-
 
 class DenoisingConfig(ObjectiveSection):
     """The public fine-tuning scripts' loss: the canvases' cross-entropy, plus the clean text's next-token loss."""
+
+    objective = "rl_dlm.methods.uniform.objectives:DenoisingObjective"
 
     name: Literal["denoising"] = "denoising"
     needs_mask = False
 
     self_conditioning_share: float = Field(0.5, ge=0, le=1)
-    """Of the rows, which are conditioned on the model's own first prediction."""
+    """The fraction of rows that are conditioned on the model's own first prediction."""
     next_token_weight: NonNegativeFloat = 1.0
 
     @property
     def runs_sharded(self) -> bool:
         return not self.self_conditioning_share
-
-    def objective_class(self) -> "type[SupervisedObjective]":
-        from rl_dlm.methods.uniform.objectives import DenoisingObjective
-
-        return DenoisingObjective
-
-
-UNIFORM = Method(
-    samplers={"uniform": UniformSampling},
-    objectives=(DenoisingConfig,),
-    estimators_without_mask={"full_block": estimators.denoising_surrogate, "trajectory": estimators.trajectory},
-)

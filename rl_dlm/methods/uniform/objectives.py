@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rl_dlm.estimators.plan import Plan, Response, View
 from rl_dlm.estimators.scorer import Scorer
+from rl_dlm.estimators.uniform import corrupted, stop_positions
 from rl_dlm.methods.uniform.conditioning import mean_embeddings
-from rl_dlm.methods.uniform.estimators import corrupted, stop_positions
 from rl_dlm.methods.uniform.scorer import UniformScorer
 from rl_dlm.objectives.supervised import Item, SupervisedObjective
 from rl_dlm.randomness import generator

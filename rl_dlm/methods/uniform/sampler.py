@@ -176,6 +176,10 @@ class UniformSampler(Sampler):
         record: dict[str, Any] = {name: np.array([step[name] for step in each.steps]) for name in each.steps[0]}
         return RecordedRollout(**vars(rollout), **record, stop_at_eos=self.config.stop_at_eos)
 
+    @property
+    def steps_to_next_block(self) -> int:
+        return 1
+
     def with_largest_record(self, rollout: Rollout) -> Rollout:
         canvases = np.arange(len(rollout.response_ids) // self.block_size).repeat(self.rule.max_denoising_steps)
         zeros = np.zeros((len(canvases), self.block_size), int)

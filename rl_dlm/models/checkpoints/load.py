@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from pydantic import ValidationError
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from rl_dlm.errors import UserError
@@ -33,6 +32,7 @@ from rl_dlm.models.config import TINY, ModelConfig
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.fingerprint import fingerprint
 from rl_dlm.models.spec import Attention, BlockOrigin, DiffusionSpec
+from rl_dlm.section import validated
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -93,13 +93,7 @@ def load_model(
         "stop_tokens": stop_tokens,
         "load_in_4bit": load_in_4bit,
     }
-    try:
-        settings = ModelConfig.model_validate(values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = f"`{problem['loc'][0]}` is {problem['input']!r}: " if problem["loc"] else ""
-        raise UserError(f"{key}{problem['msg']}.") from error
-    return _load(settings)
+    return _load(validated(ModelConfig, values))
 
 
 class ModelFiles(NamedTuple):

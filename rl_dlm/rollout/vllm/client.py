@@ -4,14 +4,14 @@ import json
 import logging
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from http.client import HTTPException
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 from urllib.request import Request as HttpRequest
@@ -19,11 +19,13 @@ from urllib.request import Request as HttpRequest
 import torch.distributed as dist
 
 from rl_dlm.background import in_background
+from rl_dlm.distributed import ranks
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.for_vllm import require_servable, write_merged_weights
 from rl_dlm.models.spec import DiffusionSpec
+from rl_dlm.randomness import Key
 from rl_dlm.rollout.rollout import Rollout
-from rl_dlm.rollout.sampler import Request, Sampler
+from rl_dlm.rollout.sampler import Request, Sampler, Started
 from rl_dlm.rollout.vllm.protocol import ARGUMENT, RULES, Extras, cached_length, shape_of
 
 logger = logging.getLogger(__name__)
@@ -37,12 +39,6 @@ def _meet_unless_dropped(kind: type[BaseException] | None, *_: object) -> None:
     """Waits for the other ranks, but not as a batch that was started ahead is collected as garbage."""
     if kind is not GeneratorExit:
         dist.barrier()
-
-
-class Started(NamedTuple):
-    rollouts: Future[list[Rollout]]
-    finish: Callable[[], None]
-    """Waits for every rank's rollouts, and deletes the weights' copy. Call it on each rank's main thread."""
 
 
 class VllmSampler(Sampler):
@@ -62,9 +58,9 @@ class VllmSampler(Sampler):
         with self._published() as weights:
             return self._with_retries(requests, *weights)
 
-    def start(self, requests: Sequence[Request]) -> Started:
+    def start(self, prompts: Sequence[list[int]], keys: Sequence[Key], samples: int) -> Started:
         """Writes the weights as they are now, and then samples from them in the background."""
-        stack = ExitStack()
+        stack, requests = ExitStack(), self.requests(prompts, keys, samples)
         rollouts = in_background(partial(self._with_retries, requests, *stack.enter_context(self._published())))
 
         def finish() -> None:
@@ -94,7 +90,7 @@ class VllmSampler(Sampler):
         """Writes the weights for the server on rank 0, and keeps them until every rank has its rollouts."""
         with ExitStack() as stack:
             shared: list[Any] = [None, uuid.uuid4().hex, None]
-            if not dist.is_initialized() or dist.get_rank() == 0:
+            if ranks.rank() == 0:
                 try:
                     shared[0] = stack.enter_context(TemporaryDirectory(prefix="rl-dlm-", dir=self.server.weights_dir))
                     write_merged_weights(self.model, Path(shared[0]))
@@ -142,9 +138,8 @@ class VllmSampler(Sampler):
         for request, record in zip(requests, self._call("collect", *tags), strict=True):
             if record is None or set(record["versions"]) != {version}:
                 raise StaleRollout("a rollout did not come from the weights that were sent")
-            # A server with an older plugin records no entropies.
-            ids, steps, log_probs, passes = (record[name] for name in ("ids", "steps", "log_probs", "passes"))
-            rollouts.append(self.make_rollout(request, ids, steps, log_probs, passes, record.get("entropies", ())))
+            fields = (record[name] for name in ("ids", "steps", "log_probs", "passes", "entropies"))
+            rollouts.append(self.make_rollout(request, *fields))
         return rollouts
 
     def _complete(self, request: Request, tag: str, version: str) -> None:

@@ -21,7 +21,7 @@ class Extras(Section):
     key: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] | None = None
     sample: NonNegativeInt = 0
     tag: str | None = None
-    """Under which the server keeps the rollout's record until it is collected."""
+    """The name under which the server keeps the rollout's record until it is collected."""
 
 
 def cached_length(prompt_length: int, block_size: int, logit_shift: bool) -> int:

@@ -15,14 +15,13 @@ from torch import nn
 from transformers import Adafactor
 
 from rl_dlm.models.diffusion_lm import DiffusionLM
-from rl_dlm.rollout.config import SamplingConfig
-from rl_dlm.samplers import make_sampler
-from rl_dlm.training.batch import Batch
+from rl_dlm.recipe.sampling import SamplingConfig
+from rl_dlm.rollout.sampler import make_sampler
 from rl_dlm.training.dry_run.meta_backend import MetaBackend
 from rl_dlm.training.dry_run.meta_device import LiveBytes
-from rl_dlm.training.dry_run.workload import MicroBatch, Shards, Workload
-from rl_dlm.training.usage import GB
-from rl_dlm.user_functions import is_own
+from rl_dlm.training.dry_run.workload import Pass, Shards, Workload
+from rl_dlm.training.metrics.usage import GB
+from rl_dlm.user_functions import is_custom
 
 NF4_BYTES = 0.5 + 4 / 64  # four bits, and a float32 scale for every 64 weights
 # The optimisers whose state is counted by making a step. Any other but an 8-bit one counts as AdamW.
@@ -57,14 +56,18 @@ class _EnoughPasses(Exception):
 
 @dataclass
 class MemoryEstimate:
-    """Call it inside `live`, with a backend that is prepared."""
+    """Sizes a workload. Call it inside `live`, with a backend that is prepared."""
 
     workload: Workload
     live: LiveBytes
 
     def __post_init__(self) -> None:
-        self.parts, self.config, self.processes = self.workload.parts, self.workload.config, self.workload.processes
-        self.backend = cast(MetaBackend, self.parts.setup.backend)
+        self.algorithm, self.recipe, self.processes = (
+            self.workload.algorithm,
+            self.workload.recipe,
+            self.workload.processes,
+        )
+        self.backend, self.setup = cast(MetaBackend, self.algorithm.backend), self.algorithm.setup
         self.policy, self.size, self.stage = self.backend.policy, self.backend.dtype.itemsize, self.backend.zero_stage
         self.trained = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
         self.trained_count = sum(parameter.numel() for parameter in self.trained)
@@ -74,11 +77,11 @@ class MemoryEstimate:
     def gigabytes(self) -> dict[str, float]:
         """Returns the gigabytes of each use, and the `peak`: those that last, and the largest phase."""
         held, workload = self._lasting(), self.workload
-        evaluate = partial(self._sampling, workload.eval_sampling, workload.eval_prompts(), self.config.eval.samples)
+        evaluate = partial(self._sampling, self.recipe.eval_sampling, workload.eval_prompts(), self.recipe.eval.samples)
         with self.backend.kernels.supplied(), torch.compiler.set_stance("force_eager"):
             evaluation = max(evaluate(), self._eval_losses())
             (first_rollout, first_update), (rollout, update) = map(self._step, workload.batches())
-            if self.config.sampling.compile:  # what its step keeps between batches is there in later evaluations too
+            if self.recipe.sampling.compile:  # what its step keeps between batches is there in later evaluations too
                 evaluation = max(evaluation, evaluate())
         kept = self.live.now - self._at_start
         held["optimizer"], in_step = self._optimizer()
@@ -97,9 +100,9 @@ class MemoryEstimate:
         held["weights"] -= sum(_quantised(self.policy)) * (self.size - NF4_BYTES)
         if self.processes > 1 and not self.backend.deepspeed:
             held["gradients"] *= 2  # DDP's buckets
-        if self.workload.reference_passes and self.workload.objective.reference.frozen:
+        if self.setup.reference and self.setup.reference.frozen:
             held["reference"] = held["weights"]
-        if (worker := self.parts.setup.worker) and worker.grader.weight_bytes:
+        if (worker := self.setup.worker) and worker.grader.weight_bytes:
             held["rewards"] = worker.grader.weight_bytes
         return held
 
@@ -114,13 +117,12 @@ class MemoryEstimate:
     def _sampling(self, sampling: SamplingConfig, prompts: Sequence[list[int]], samples: int) -> float:
         if not prompts:
             return 0
-        if is_own(sampling.order):  # it may read values, which are not there
+        if is_custom(sampling.order):  # it may read values, which are not there
             sampling = sampling.model_copy(update={"order": "entropy"})
         sampler = make_sampler(self.policy, sampling)
         # The widest pass is among the first two, or with a cache the one that opens the second block.
         has_cache = self.policy.spec.block_causal or sampling.cache != "exact"
-        to_next_block = 1 if self.policy.spec.mask_id is None else sampling.steps_per_block or sampler.block_size
-        passes = iter(range(2 + has_cache * to_next_block))
+        passes = iter(range(2 + sampler.steps_to_next_block if has_cache else 2))
 
         def count_pass(*_: Any) -> None:
             if next(passes, None) is None:
@@ -129,19 +131,19 @@ class MemoryEstimate:
         def sample() -> None:
             keys = [(0, 0, row) for row in range(len(prompts))]
             with self.backend.sampling_weights(sampling), suppress(_EnoughPasses):
-                if sampling.engine == "builtin":
+                if not sampling.section.is_remote:
                     self.backend.infer(partial(sampler.sample, prompts, keys, samples))
 
         self.policy.eval()
         with self.policy._stock.base_model.register_forward_pre_hook(count_pass):
             added = self._added_by(sample)
-        gathers_all = self.stage == 3 and self.config.gather_for_rollouts
+        gathers_all = self.stage == 3 and self.recipe.training.gather_for_rollouts
         return added + (self.count * self.size if gathers_all else self._in_a_pass())
 
     def _eval_losses(self) -> float:
         if not (items := self.workload.eval_items()):
             return 0
-        losses = partial(self.parts.evaluator.losses, items)
+        losses = partial(self.algorithm.eval_losses, items)
         return self._added_by(lambda: self.backend.infer(losses)) + self._in_a_pass()
 
     def _step(self, batches: Shards) -> tuple[float, float]:
@@ -149,16 +151,16 @@ class MemoryEstimate:
         if not batches:
             return 0, 0
         prompts = self.workload.rollout_prompts(batches)
-        rollout = self._sampling(self.config.sampling, prompts, self.workload.group_size)
+        rollout = self._sampling(self.recipe.sampling, prompts, self.workload.group_size)
         return rollout, max(map(self._update, self.workload.largest_micro_batches(batches)))
 
-    def _update(self, micro_batch: MicroBatch) -> float:
+    def _update(self, micro_batch: Pass) -> float:
         """Returns what a micro-batch holds beyond the gradients."""
-        (items, _, is_alone), objective = micro_batch, self.workload.objective
+        items, _, is_alone = micro_batch
 
         def forward_and_backward() -> None:
-            with self.backend.accumulating(True, objective.dropout):
-                self.backend.backward(self.backend.forward(objective, Batch(items, 1)).total)
+            with self.backend.accumulating(True, self.algorithm.dropout):
+                self.backend.backward(self.backend.forward(self.algorithm.loss, items).total)
 
         # A lone micro-batch frees its activations as it makes the gradients. A later one holds both.
         if not is_alone or self.processes > 1 or self.backend.deepspeed:

@@ -1,8 +1,9 @@
 """The backend of a dry run, whose policy is on the meta device. It joins no process group and imports no DeepSpeed."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,25 +11,29 @@ import torch
 from torch import Tensor
 from transformers import TrainingArguments
 
+from rl_dlm.distributed import ranks
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.chunking import count_positions
 from rl_dlm.models.diffusion_lm import DiffusionLM
-from rl_dlm.rollout.config import SamplingConfig
-from rl_dlm.training import ranks
-from rl_dlm.training.backend import Backend, MaxOverRanks
-from rl_dlm.training.config import TrainingConfig
+from rl_dlm.recipe.config import Recipe
+from rl_dlm.recipe.training import TrainingConfig
+from rl_dlm.training.backends.arguments import check_arguments
+from rl_dlm.training.backends.base import Backend
+from rl_dlm.training.backends.optimizer import make_optimizer
+from rl_dlm.training.backends.separate_chunk import separates_chunks
 from rl_dlm.training.dry_run.meta_device import GpuKernels
-from rl_dlm.training.optimizer import make_optimizer
-from rl_dlm.training.separate_chunk import separates_chunks
+from rl_dlm.training.dry_run.weightless import Weightless
+from rl_dlm.training.runtime import Runtime
 
 
 class MetaBackend(Backend):
     """Runs passes in the precision and the order of the recipe's own backend. Call them in `kernels.supplied()`."""
 
     def __init__(
-        self, policy: DiffusionLM, args: TrainingArguments, config: TrainingConfig, dtype: torch.dtype
+        self, policy: DiffusionLM, config: TrainingConfig, dtype: torch.dtype, args: TrainingArguments
     ) -> None:
-        super().__init__(policy, args, config, dtype)
+        super().__init__(policy, config, dtype)
+        self.args = args
         self.kernels = GpuKernels(dtype if policy.dtype != dtype else None)
         self.deepspeed = getattr(args, "hf_deepspeed_config", None)
         self.zero: dict[str, Any] = self.deepspeed.config.get("zero_optimization", {}) if self.deepspeed else {}
@@ -48,7 +53,7 @@ class MetaBackend(Backend):
             except ValueError as error:
                 raise UserError(f"training.deepspeed: {error}") from error
             self.policy.to(self.dtype)  # DeepSpeed keeps the float32 copies in its optimiser
-        self.optimizer = make_optimizer(self.policy.backbone, self.args, self.learning_rates)
+        self.optimizer = make_optimizer(self.policy.backbone, self.config, self.learning_rates)
 
     def _autocast(self) -> Any:
         return self.kernels.keeping_weights()
@@ -74,8 +79,22 @@ class MetaBackend(Backend):
         # Given a tensor, torch would switch `kernels` off for the passes that run again.
         torch.autograd.backward(torch.autograd.graph.get_gradient_edge(loss))
 
-    @contextmanager
-    def sampling_weights(self, sampling: SamplingConfig) -> Iterator[MaxOverRanks]:
-        unmerged = self.max_over_ranks or getattr(self.policy.backbone, "is_loaded_in_4bit", False)
-        with nullcontext() if unmerged else super().sampling_weights(sampling):
-            yield None
+
+@dataclass
+class MetaRuntime(Runtime):
+    """Puts the policy on the meta device, as if in one of several processes."""
+
+    settings: Weightless
+    processes: int = 1
+
+    def placement(self) -> tuple[torch.device, torch.dtype]:
+        return torch.device("meta"), self.settings.planned_dtype
+
+    def load(self) -> DiffusionLM:
+        return self.settings.load()
+
+    def arguments(self, recipe: Recipe, evaluates: bool) -> TrainingArguments:
+        return check_arguments(recipe, evaluates, self.dtype, self.processes)
+
+    def backend(self, policy: DiffusionLM, config: TrainingConfig, args: TrainingArguments) -> Backend:
+        return MetaBackend(policy, config, self.dtype, args)

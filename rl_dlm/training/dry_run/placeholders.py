@@ -7,12 +7,12 @@ import numpy as np
 
 from rl_dlm.data.config import SourceConfig
 from rl_dlm.data.tasks.table import WITHOUT_ROWS
-from rl_dlm.models.checkpoints.weightless import Unavailable, Weightless
 from rl_dlm.models.config import TINY
 from rl_dlm.objectives.config import ObjectiveConfig
-from rl_dlm.recipe import Recipe
+from rl_dlm.recipe.config import Recipe
 from rl_dlm.rewards.config import RewardConfig
-from rl_dlm.training.from_recipe import Rows
+from rl_dlm.training.dry_run.weightless import Unavailable, Weightless
+from rl_dlm.training.setup import UNNAMED, Rows
 
 # The size of a test set that could not be read.
 HELD_OUT_GUESS = 1000
@@ -36,15 +36,14 @@ def placeholder_rows(recipe: Recipe, rows: Rows | None, model: Weightless) -> Ro
     has_prompts = any(source.build_task().has_prompt for source in recipe.data.sources)
     length = recipe.data.max_prompt_tokens if has_prompts else 1
     with suppress(Unavailable):  # it is raised again once the checks that need no model have run
-        samplings = (recipe.sampling, recipe.eval.sampling_over(recipe.sampling))
         shapes = model.load()
-        room = shapes.backbone.config.max_position_embeddings - max(each.max_new_tokens for each in samplings)
+        room = shapes.backbone.config.max_position_embeddings - max(each.max_new_tokens for each in recipe.samplings)
         length = max(1, min(length, room - (shapes.spec.block_size or 0)))
-    held_out = len(rows[1]) if rows else sum(map(_held_out_guess, recipe.data.sources))
+    held_out = len(rows.held_out) if rows else sum(map(_held_out_guess, recipe.data.sources))
     train, rng = recipe.training.prompts_per_step, np.random.default_rng(0)
     replies = dict.fromkeys(("completion", "chosen", "rejected"), "")
     made = [{"prompt": ids, **replies} for ids in rng.integers(10, size=(train + held_out, length)).tolist()]
-    return made[:train], made[train:]
+    return Rows(made[:train], {UNNAMED: made[train:]})
 
 
 def _held_out_guess(source: SourceConfig) -> int:

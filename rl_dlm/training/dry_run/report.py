@@ -1,4 +1,4 @@
-"""`--dry-run`: makes the parts of the real run around a model on the meta device, and sizes the run from them.
+"""`--dry-run`: builds the real run's algorithm around a model on the meta device, and sizes the run from it.
 
 So it has no checks of its own. What is not at hand is named under `not_checked`, and the rest is still done.
 """
@@ -14,19 +14,21 @@ import yaml
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from rl_dlm.data.load import load_rows
-from rl_dlm.errors import UserError
-from rl_dlm.methods.sections import MODEL_KEYS
-from rl_dlm.models.checkpoints.weightless import Unavailable, Weightless
-from rl_dlm.recipe import Recipe
+from rl_dlm.errors import UserError, printable
+from rl_dlm.recipe.config import Recipe
+from rl_dlm.recipe.resolve import Verb
+from rl_dlm.recipe.tree import MODEL_KEYS
 from rl_dlm.rewards.grader import Grader
-from rl_dlm.rollout.config import sampling_for
-from rl_dlm.terminal import printable
+from rl_dlm.training.algorithm import Algorithm
+from rl_dlm.training.build import build_algorithm
 from rl_dlm.training.dry_run.memory import MemoryEstimate
+from rl_dlm.training.dry_run.meta_backend import MetaRuntime
 from rl_dlm.training.dry_run.meta_device import LiveBytes
 from rl_dlm.training.dry_run.placeholders import placeholder_recipe, placeholder_rows
+from rl_dlm.training.dry_run.weightless import Unavailable, Weightless
 from rl_dlm.training.dry_run.workload import workload_of
-from rl_dlm.training.from_recipe import Rows, Verb, check_folder, make_parts
-from rl_dlm.training.setup import Parts, require_verdicts
+from rl_dlm.training.from_recipe import check_folder
+from rl_dlm.training.setup import UNNAMED, Rows, Setup, require_verdicts
 
 # The hours are for this share of an H100 SXM's dense bfloat16 rate.
 UTILISATION, DEVICE_FLOPS = 0.4, 989e12
@@ -40,29 +42,29 @@ def dry_run_report(
     report: dict[str, Any] = {"recipe": recipe.resolved(), "processes": processes}
     not_checked: list[str] = []
     if rows := _rows(recipe, not_checked):
-        report["rows"] = {"train": len(rows[0]), "eval": len(rows[1])}
+        report["rows"] = {"train": len(rows.train), "eval": len(rows.held_out)}
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         live = stack.enter_context(LiveBytes())
         stack.callback(unset_hf_deepspeed_config)  # or transformers would shard the next model that is loaded
         try:
-            parts, has_prompts = _parts(recipe, verb, rows, processes, not_checked)
+            algorithm, has_prompts = _algorithm(recipe, verb, rows, processes, not_checked)
         except UserError as error:
             if not isinstance(error, Unavailable) and not _lacks_hub_model(recipe, error):
                 raise
             return report | {"no_estimate": str(error), "not_checked": [*not_checked, f"The model: {error}"]}
-        if parts.setup.worker:
-            parts.setup.worker.grader.close()
-        parts.setup.backend.prepare()
-        workload = workload_of(parts, processes)
-        lengths = [len(example.prompt_ids) for example in parts.setup.train_examples]
+        if (setup := algorithm.setup).worker:
+            setup.worker.grader.close()
+        setup.backend.prepare()
+        workload = workload_of(algorithm, processes)
+        lengths = [len(example.prompt_ids) for example in setup.train_examples]
         report["prompt_tokens"] = {"mean": round(fmean(lengths), 1), "longest": max(lengths), "of_data": has_prompts}
         report["memory_gb"] = MemoryEstimate(workload, live).gigabytes()
-    if parts.setup.meter.counts_flops:
+    if setup.meter.counts_flops:
         report["flops"], report["utilisation"], report["device_flops"] = workload.flops(), UTILISATION, DEVICE_FLOPS
         report["hours"] = report["flops"]["run"] / (processes * UTILISATION * DEVICE_FLOPS) / 3600
-    return report | {"not_checked": [*dict.fromkeys(not_checked), *_rough(recipe, parts)]}
+    return report | {"not_checked": [*dict.fromkeys(not_checked), *_rough(recipe, setup)]}
 
 
 def _lacks_hub_model(recipe: Recipe, error: UserError) -> bool:
@@ -82,37 +84,41 @@ def _rows(recipe: Recipe, not_checked: list[str]) -> Rows | None:
                 raise
             not_checked.append(f"The data: {str(error).splitlines()[0]}")
     if len(splits) == 2:
-        return splits[0], splits[1]
+        return Rows(splits[0], {UNNAMED: splits[1]})
     with Grader(recipe.rewards) if recipe.rewards else nullcontext() as grader:
         if grader:
             grader.check([])
-        require_verdicts(grader, recipe.eval)
+        require_verdicts(grader, recipe)
     return None
 
 
-def _parts(recipe: Recipe, verb: Verb, rows: Rows | None, processes: int, not_checked: list[str]) -> tuple[Parts, bool]:
-    """Makes the run's parts, and says whether their prompts are the data's. That takes the data and the tokenizer."""
-    model = Weightless(**recipe.model.model_dump(), processes=processes)
+def _algorithm(
+    recipe: Recipe, verb: Verb, rows: Rows | None, processes: int, not_checked: list[str]
+) -> tuple[Algorithm, bool]:
+    """Builds the run's algorithm, and says whether its prompts are the data's, which takes a tokenizer."""
+
+    def build(recipe: Recipe, rows: Rows, model: Weightless) -> Algorithm:
+        try:
+            return build_algorithm(recipe, verb, rows, MetaRuntime(model, processes=processes))
+        finally:
+            not_checked.extend(model.not_checked)
+
     try:
         if rows:
-            return make_parts(recipe, verb, rows, model), True
+            return build(recipe, rows, Weightless(**recipe.model.model_dump())), True
     except Unavailable as error:
         not_checked.append(f"The prompts' lengths, which need the model's tokenizer: {error}")
-    finally:
-        not_checked += model.not_checked
-    model = Weightless(**recipe.model.model_dump(), processes=processes, shapes_suffice=True)
-    parts = make_parts(placeholder_recipe(recipe), verb, placeholder_rows(recipe, rows, model), model)
-    not_checked += model.not_checked
-    return parts, False
+    model = Weightless(**recipe.model.model_dump(), shapes_suffice=True)
+    return build(placeholder_recipe(recipe), placeholder_rows(recipe, rows, model), model), False
 
 
-def _rough(recipe: Recipe, parts: Parts) -> list[str]:
+def _rough(recipe: Recipe, setup: Setup) -> list[str]:
     """Names what is sized as something else."""
     notes = []
-    samplings = (recipe.sampling, recipe.eval.sampling_over(recipe.sampling)) if parts.setup.worker else ()
-    if any(sampling_for(parts.setup.backend.policy.spec, sampling).method for sampling in samplings):
+    samplings = setup.recipe.samplings if setup.worker else ()
+    if any(sampling.method for sampling in samplings):
         notes.append("A method's sampler: its FLOPs, and the scoring of its rollouts, count as the block sampler's.")
-    if any(sampling.engine == "vllm" for sampling in samplings):
+    if any(sampling.section.is_remote for sampling in samplings):
         notes.append("The vLLM server: it was not contacted, and its memory and FLOPs are left out.")
     if any(reward.name == "reward_model" for reward in recipe.rewards):
         notes.append("The reward model: its weights are counted, and its activations and FLOPs are left out.")

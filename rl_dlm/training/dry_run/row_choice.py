@@ -6,11 +6,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from rl_dlm.recipe.training import TrainingConfig
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.rollout.sampler import Sampler
 from rl_dlm.rollout.unmasking import step_count
-from rl_dlm.training.collector import draw_rows
-from rl_dlm.training.config import TrainingConfig
+from rl_dlm.training.data_order import draw_rows
 
 T = TypeVar("T")
 MAX_DRAWS = 100_000
@@ -24,7 +24,7 @@ def dealt(rows: Sequence[T], processes: int) -> list[Sequence[T]]:
 def shards(rows: Sequence[T], config: TrainingConfig, batches: int, processes: int) -> list[Sequence[T]]:
     """Lists each process's rows in each batch of the run, whose order the seed fixes, up to `MAX_DRAWS` rows."""
     numbers = range(min(batches, MAX_DRAWS // config.prompts_per_step + 1))
-    drawn = ([rows[index] for index, _ in draw_rows(config, len(rows), number)] for number in numbers)
+    drawn = (list(draw_rows(rows, config, number).values()) for number in numbers)
     return [shard for batch in drawn for shard in dealt(batch, processes)]
 
 

@@ -1,13 +1,15 @@
 """Picks the work that a dry run sizes: the run's heaviest rows for memory, and typical ones for FLOPs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from math import ceil
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 from torch import Tensor
 
-from rl_dlm.estimators.chunking import checkpointing_saving, chunk, count_positions
+from rl_dlm.episodes.episode import Turn
+from rl_dlm.estimators.chunking import checkpointing_saving, chunk, chunk_sets, count_positions
 from rl_dlm.estimators.packing.canvases import CanvasPacking
 from rl_dlm.estimators.packing.table import packing_of
 from rl_dlm.estimators.plan import Plan, Response
@@ -15,15 +17,11 @@ from rl_dlm.estimators.planning import plan_group
 from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.objectives.inputs import LossInputs, Metrics
 from rl_dlm.objectives.supervised import Item
-from rl_dlm.rollout.config import SamplingConfig
-from rl_dlm.samplers import make_sampler
-from rl_dlm.training.batch import Batch, Sample
-from rl_dlm.training.collector import SupervisedCollector
-from rl_dlm.training.config import DiffusionGRPOConfig, TrainerConfig
+from rl_dlm.recipe.sampling import SamplingConfig
+from rl_dlm.rollout.sampler import make_sampler
+from rl_dlm.training.algorithm import Algorithm
 from rl_dlm.training.dry_run.row_choice import dealt, heaviest, longest_rollout, shards, typical
-from rl_dlm.training.preference import PreferenceCollector
-from rl_dlm.training.rollout_collector import RolloutCollector
-from rl_dlm.training.setup import Parts
+from rl_dlm.training.rl.policy_gradient import PolicyGradient
 
 Shards = Sequence[Sequence[Any]]
 """For some batches, the training rows of each process."""
@@ -37,7 +35,9 @@ def _keyed(responses: Sequence[Any]) -> list[Item]:
     return [(response, (0, 1, row)) for row, response in enumerate(responses)]
 
 
-class MicroBatch(NamedTuple):
+class Pass(NamedTuple):
+    """Holds a micro-batch with its plans."""
+
     items: list[Any]
     plans: list[Plan]
     is_alone: bool
@@ -51,8 +51,12 @@ class MicroBatch(NamedTuple):
         return rows * max(plan.response.canvas_end for plan in self.plans), not self.is_alone
 
 
-def _of_plans(plans: list[Plan]) -> MicroBatch:
-    return MicroBatch([Sample(plan, 1.0) for plan in plans], plans, is_alone=False)
+def _turn(plan: Plan) -> Turn:
+    return Turn(cast(Any, None), np.ones(1), plan=plan)  # a plain loss reads no rollout
+
+
+def _of_plans(plans: list[Plan]) -> Pass:
+    return Pass(list(map(_turn, plans)), plans, is_alone=False)
 
 
 def _cut(plan: Plan, positions: int) -> list[Plan]:
@@ -61,25 +65,31 @@ def _cut(plan: Plan, positions: int) -> list[Plan]:
     return [Plan(plan.response, plan.views[:count])] if 0 < count < len(plan.views) else []
 
 
-def _tokens(response: Response) -> int:
-    return len(response.tokens)
+def _length(row: Any) -> int:
+    """Counts the tokens of a prompt, a response or a pair."""
+    if isinstance(row, Response):
+        return len(row.tokens)
+    return sum(map(_length, row)) if isinstance(row[0], Response) else len(row)
 
 
 @dataclass
 class Workload:
     """The work of a supervised run, and of any run's evaluation, on one of `processes` ranks."""
 
-    parts: Parts
+    algorithm: Any
     processes: int
 
     def __post_init__(self) -> None:
-        setup = self.parts.setup
-        self.config, self.objective = cast(TrainerConfig, setup.backend.config), cast(Any, self.parts.objective)
+        setup = self.algorithm.setup
+        self.recipe, self.config = setup.recipe, setup.recipe.training
         self.policy, self.counter = setup.backend.policy, setup.meter.counter
-        self.eval_sampling = self.config.eval.sampling_over(self.config.sampling)
-        self.held_out = [example.prompt_ids for example in self.parts.evaluator.examples] if setup.worker else []
+        self.held_out = [example.prompt_ids for example in setup.held_out] if setup.worker else []
+        self.rows, self.held_out_targets = (
+            getattr(self.algorithm, "targets", []),
+            getattr(self.algorithm, "held_out", []),
+        )
         self.group_size = self.updates_per_batch = 1
-        self.reference_passes = int(getattr(self.objective, "reference", None) is not None)
+        self.reference_passes = int(setup.reference is not None)
 
     def batches(self) -> tuple[Shards, Shards]:
         """Returns the shards that are trained on before the optimiser has a state, and those after.
@@ -87,9 +97,9 @@ class Workload:
         The first list is empty if a later batch has as long a row, as is usual unless the run is short.
         """
         count = ceil(self.config.max_steps / self.updates_per_batch)
-        every = shards(self._rows, self.config, count, self.processes)
+        every = shards(self.rows, self.config, count, self.processes)
         first = min(self.processes, self.config.prompts_per_step) * (self.updates_per_batch == 1)
-        longest = [max(map(self._length, shard)) for shard in every]
+        longest = [max(map(_length, shard)) for shard in every]
         return every[:first] if max(longest[:first], default=0) > max(longest[first:], default=0) else [], every[first:]
 
     def rollout_prompts(self, batches: Shards) -> list[list[int]]:
@@ -98,47 +108,42 @@ class Workload:
 
     def eval_prompts(self) -> list[list[int]]:
         """Returns the heaviest held-out prompts that are decoded at once."""
-        at_once = ceil(self.eval_sampling.batch_size / self.config.eval.samples)
+        at_once = ceil(self.recipe.eval_sampling.batch_size / self.recipe.eval.samples)
         return heaviest(dealt(self.held_out, self.processes), at_once, len)
 
     def eval_items(self) -> list[Item]:
         """Returns the heaviest held-out responses whose loss is taken at once, up to a few passes' worth."""
-        references = dealt(self.parts.evaluator.references, self.processes)
-        items = _keyed(heaviest(references, self.config.sampling.batch_size, self._length))
-        return items[: sum(self.objective.micro_batch_sizes(items)[:EVAL_PASSES])]
+        references = dealt(self.held_out_targets, self.processes)
+        items = _keyed(heaviest(references, self.recipe.sampling.batch_size, _length))
+        return items[
+            : sum(chunk_sets(map(self.algorithm.plans_of, items), self.config.positions_per_pass)[:EVAL_PASSES])
+        ]
 
-    def largest_micro_batches(self, batches: Shards) -> list[MicroBatch]:
+    def largest_micro_batches(self, batches: Shards) -> list[Pass]:
         """Returns the largest micro-batch that takes one pass, and the largest that may be chunked, if there is one."""
         found, limit = self._micro_batches(batches), self.config.positions_per_pass
         whole = [each for each in found if count_positions(each.plans) <= limit]
         large = [each for each in found if count_positions(each.plans) > limit]
-        largest = [max(kind, key=MicroBatch.size) for kind in (whole, large) if kind]
+        largest = [max(kind, key=Pass.size) for kind in (whole, large) if kind]
         return self._with_early_stops(largest)
 
-    def _with_early_stops(self, largest: list[MicroBatch]) -> list[MicroBatch]:
+    def _with_early_stops(self, largest: list[Pass]) -> list[Pass]:
         return largest
 
-    def _micro_batches(self, batches: Shards) -> list[MicroBatch]:
-        steps = [self._items(heaviest(batches, self.config.prompts_per_step, self._length))]
+    def _micro_batches(self, batches: Shards) -> list[Pass]:
+        steps = [self._items(heaviest(batches, self.config.prompts_per_step, _length))]
         if not self.policy.spec.block_causal:  # short rows that are padded to a long one can take more than the limit
-            uneven = sorted(batches, key=lambda rows: min(map(self._length, rows)) - max(map(self._length, rows)))
+            uneven = sorted(batches, key=lambda rows: min(map(_length, rows)) - max(map(_length, rows)))
             steps += map(self._items, uneven[: ceil(UNEVEN_ITEMS / len(steps[0]))])
         found = []
         for items in steps:
-            split = Batch(items, 1).split(self.config.gradient_accumulation_steps, self.objective.micro_batch_sizes)
+            split = self.algorithm.micro_batches(items)
             parts = [list(micro_batch.items) for micro_batch in split if micro_batch.items]
-            found += [MicroBatch(part, self._plans_of(part), len(parts) == 1) for part in parts]
+            found += [Pass(part, self._plans_of(part), len(parts) == 1) for part in parts]
         return found
 
     def _plans_of(self, items: Sequence[Any]) -> list[Plan]:
-        return list(map(self.objective.objective.typical_plan, items))
-
-    @property
-    def _rows(self) -> Sequence[Any]:
-        return cast(SupervisedCollector, self.parts.collector).responses
-
-    def _length(self, row: Any) -> int:
-        return _tokens(row)
+        return [plan for item in items for plan in self.algorithm.plans_of(item)]
 
     def _items(self, rows: Sequence[Any]) -> list[Any]:
         return _keyed(rows)
@@ -151,17 +156,17 @@ class Workload:
         return step | {"evaluation": evaluation, "run": config.max_steps * step["step"] + evaluations * evaluation}
 
     def _step_flops(self) -> tuple[float, float]:
-        items = _keyed(typical(self._rows, self._length))
+        items = _keyed(typical(self.rows, _length))
         plans = self._plans_of(items)
         flops = self.counter.of_update(plans) + self.reference_passes * self.counter.of_scoring(plans)
         return 0.0, flops * self.config.prompts_per_step / len(items)
 
     def _eval_flops(self) -> float:
-        references = self.parts.evaluator.references
-        items = _keyed(typical(references, self._length))
+        references = self.held_out_targets
+        items = _keyed(typical(references, _length))
         scoring = (1 + self.reference_passes) * self.counter.of_scoring(self._plans_of(items))
         losses = scoring * len(references) / max(1, len(items))
-        sampling = self._flops_a_prompt(self.eval_sampling, self.held_out, self.config.eval.samples)
+        sampling = self._flops_a_prompt(self.recipe.eval_sampling, self.held_out, self.recipe.eval.samples)
         return losses + sampling * len(self.held_out)
 
     def _flops_a_prompt(self, sampling: SamplingConfig, prompts: Sequence[list[int]], samples: int) -> float:
@@ -170,41 +175,28 @@ class Workload:
         return sum(self.counter.of_rollouts(group, sampling) for group in groups) / max(1, len(chosen))
 
 
-class PreferenceWorkload(Workload):
-    """The work of a run on preference pairs."""
-
-    def _plans_of(self, items: Sequence[Any]) -> list[Plan]:
-        return [plan for item in items for plan in self.objective.plans(item)]
-
-    @property
-    def _rows(self) -> Sequence[Any]:
-        return cast(PreferenceCollector, self.parts.collector).pairs
-
-    def _length(self, row: Any) -> int:
-        return sum(map(_tokens, row))
-
-
 class RlWorkload(Workload):
     """The work of an RL run, if every completion fills its canvas and has a gradient."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        config = cast(DiffusionGRPOConfig, self.config)
-        self.rl, self.group_size = config.objective, config.objective.group_size
-        self.sampler = make_sampler(self.policy, config.sampling)
-        self.prompts = [example.prompt_ids for example in self.parts.setup.train_examples]
-        self.updates_per_batch = min(self.rl.updates_per_batch, config.max_steps)
+        objective = self.recipe.rl
+        self.group_size, self.sampler = objective.group_size, make_sampler(self.policy, self.recipe.sampling)
+        self.rows = [example.prompt_ids for example in self.algorithm.setup.train_examples]
+        self.updates_per_batch = min(objective.updates_per_batch, self.config.max_steps)
         # A method's scorer needs what its own sampler recorded, which a made-up rollout lacks.
-        self.objective = replace(self.objective, scorer=_plain(self.objective.scorer), loss=_any_loss)
+        self.algorithm.scorer, self.algorithm.policy_loss = Scorer(**vars(self.algorithm.scorer)), _any_loss
+        plain = objective.model_copy(update={"sampler_correction": None, "top_entropy_quantile": 1})
+        self.algorithm.recipe = self.recipe.model_copy(update={"objective": plain})
 
     def rollout_prompts(self, batches: Shards) -> list[list[int]]:
-        return heaviest(batches, ceil(self.config.sampling.batch_size / self.group_size), len)
+        return heaviest(batches, ceil(self.recipe.sampling.batch_size / self.group_size), len)
 
-    def _with_early_stops(self, largest: list[MicroBatch]) -> list[MicroBatch]:
+    def _with_early_stops(self, largest: list[Pass]) -> list[Pass]:
         """Lets a completion stop where that takes the most memory: where its pass is just full."""
         first, limit = largest[0], self.config.positions_per_pass
         plan, used = first.plans[-1], count_positions(first.plans)
-        if not self.config.sampling.stop_at_eos or (first.is_alone and used <= limit):
+        if not self.recipe.sampling.stop_at_eos or (first.is_alone and used <= limit):
             return largest
         if used <= limit:
             largest[0] = _of_plans([*first.plans, *_cut(plan, limit - used)])
@@ -215,29 +207,19 @@ class RlWorkload(Workload):
             largest += [_of_plans(shorter)] if (shorter := _cut(last[0], limit)) else []
         return largest
 
-    def _plans_of(self, items: Sequence[Sample]) -> list[Plan]:
-        return [item.plan for item in items]
-
-    @property
-    def _rows(self) -> Sequence[Any]:
-        return self.prompts
-
-    def _length(self, row: Any) -> int:
-        return len(row)
-
     def _items(self, rows: Sequence[Any]) -> list[Any]:
-        return [Sample(plan, 1.0) for plan in self._plans(rows)]
+        return list(map(_turn, self._plans(rows)))
 
     def _plans(self, prompts: Sequence[list[int]]) -> list[Plan]:
         responses = [Response.from_rollout(self.policy.spec, longest_rollout(self.sampler, each)) for each in prompts]
-        groups = (plan_group(self.config.estimator, [each] * self.group_size, key) for each, key in _keyed(responses))
+        groups = (plan_group(self.recipe.estimator, [each] * self.group_size, key) for each, key in _keyed(responses))
         return [plan for group in groups for plan in group]
 
     def _step_flops(self) -> tuple[float, float]:
-        prompts, count = typical(self.prompts, len), self.config.prompts_per_step
+        prompts, count = typical(self.rows, len), self.config.prompts_per_step
         plans, updates = self._plans(prompts), self.updates_per_batch
         reference = self.reference_passes * self.counter.of_scoring(plans) / updates
-        rollout = self._flops_a_prompt(self.config.sampling, self.prompts, self.group_size) * count / updates
+        rollout = self._flops_a_prompt(self.recipe.sampling, self.rows, self.group_size) * count / updates
         if self.config.batches_ahead:
             rollout += self.counter.of_scoring(plans) * count / len(prompts) / updates
         return rollout, (self.counter.of_update(plans) + reference) * count / len(prompts)
@@ -249,10 +231,5 @@ def _any_loss(batch: LossInputs) -> tuple[Tensor, Metrics]:
     return scores.total() + (0 if scores.entropies is None else scores.sum_by_plan(scores.entropies)), {}
 
 
-def _plain(scorer: Scorer) -> Scorer:
-    return Scorer(**{field.name: getattr(scorer, field.name) for field in fields(Scorer)})
-
-
-def workload_of(parts: Parts, processes: int) -> Workload:
-    kinds: dict[type, type[Workload]] = {RolloutCollector: RlWorkload, PreferenceCollector: PreferenceWorkload}
-    return next((kinds[kind] for kind in kinds if isinstance(parts.collector, kind)), Workload)(parts, processes)
+def workload_of(algorithm: Algorithm, processes: int) -> Workload:
+    return (RlWorkload if isinstance(algorithm, PolicyGradient) else Workload)(algorithm, processes)

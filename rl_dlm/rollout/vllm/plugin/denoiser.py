@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.randomness import generator
-from rl_dlm.rollout.config import SamplingConfig
+from rl_dlm.rollout.config import BaseSamplingConfig
 from rl_dlm.rollout.unmasking import draw, highest, step_count, with_threshold
 from rl_dlm.rollout.vllm.plugin.worker import LEDGER
 from rl_dlm.rollout.vllm.protocol import ARGUMENT, RULES, TAIL, Extras
@@ -30,7 +30,7 @@ class Canvas:
         self.spec, self.size = spec, spec.block_size or 1
         filters = {"top_p": params.top_p, "top_k": params.top_k if params.top_k > 0 else None}
         rules = extras.model_dump(include=RULES)
-        self.config = SamplingConfig(temperature=params.temperature, **filters, **rules)
+        self.config = BaseSamplingConfig(temperature=params.temperature, **filters, **rules)
         self.rng = generator("rollout", extras.key, extras.sample) if extras.key else np.random.default_rng()
         self.record: dict[str, Any] = {
             "ids": [],

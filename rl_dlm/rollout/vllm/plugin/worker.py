@@ -9,7 +9,7 @@ from rl_dlm.rollout.vllm.protocol import shape_of
 @dataclass
 class Ledger:
     version: str | None = None
-    """Of the weights that a trainer sent; None for those that the server started with."""
+    """The version of the weights that a trainer sent, or None for those that the server started with."""
     records: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By tag, what an estimator needs of a rollout and the completions API does not return."""
 

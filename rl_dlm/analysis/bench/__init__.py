@@ -1,0 +1,1 @@
+"""Times rollouts, scoring and whole steps beside plain baselines."""

@@ -1,0 +1,1 @@
+"""Writes a run's report as one HTML page."""

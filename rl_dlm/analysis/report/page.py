@@ -1,0 +1,128 @@
+"""Writes a run's report: one HTML page with its curves, its samples and its recipe.
+
+Samples are embedded as JSON, and the page's script sets them only as text. Its content security policy allows that
+script alone, and no request.
+"""
+
+import base64
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from importlib.resources import files
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from rl_dlm.analysis.plots import curves_as_svg
+from rl_dlm.analysis.runs import default_metrics, metric_names, read_metrics, series
+from rl_dlm.errors import UserError, printable
+from rl_dlm.logs import RESERVED_COLUMNS, json_line
+from rl_dlm.rewards.cells import is_chat
+from rl_dlm.runs.layout import RECIPE, SAMPLES
+
+MAX_PROMPT, MAX_CELL = 20_000, 1_000  # characters
+MAX_CURVES = 60
+_LEADING = ("eval/reward", "reward", "accuracy", "entropy", "completion_length", "grad_norm")
+
+
+def _samples(path: Path) -> Iterator[dict[str, Any]]:
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        # A line without its newline is one that a live run is still writing.
+        for number, line in enumerate((line for line in file if line.endswith(b"\n")), 1):
+            try:
+                yield from [dict(json.loads(line))] if line.strip() else ()
+            except (ValueError, TypeError):
+                raise UserError(f"{path}, line {number}, is no JSON object. Mend or remove that line.") from None
+
+
+def _chosen_steps(counts: Mapping[Any, int], limit: int) -> set[Any]:
+    """Picks evenly spaced steps, the last among them, whose samples fit the limit."""
+    steps = list(counts)[::-1]
+    for stride in range(ceil(sum(counts.values()) / limit) or 1, len(steps)):
+        if sum(counts[step] for step in steps[::stride]) <= limit:
+            return set(steps[::stride])
+    return set(steps[:1])
+
+
+def _text(value: Any, limit: int | None = None) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if limit and len(text) > limit:
+        text = f"{text[: limit // 2]} [{len(text) - limit:,} characters left out] {text[-limit // 2 :]}"
+    return printable(text.replace("\r\n", "\n"))
+
+
+def _prompt(prompt: Any) -> str:
+    if is_chat(prompt):
+        prompt = "\n".join(f"{message.get('role')}: {message.get('content')}" for message in prompt)
+    return _text(prompt, MAX_PROMPT)
+
+
+def _for_page(sample: Mapping[str, Any], prompts: dict[str, int]) -> dict[str, Any]:
+    """Reduces a line of samples.jsonl to what the page shows. A group's samples share one entry of `prompts`."""
+    shown = {
+        key: sample.get(key) for key in ("step", "reward", "advantage", "split", "correct", "truncated", "rewards")
+    }
+    match sample.get("denoising"):
+        case {"tokens": list(tokens), "reveal_steps": list(steps)}:
+            shown |= {"tokens": list(map(_text, tokens)), "steps": steps}
+        case _:
+            shown["tokens"] = [_text(sample.get("completion", ""))]
+    shown["prompt"] = prompts.setdefault(_prompt(sample.get("prompt", "")), len(prompts))
+    shown["note"] = sample.get("note") and _text(sample["note"], MAX_CELL)
+    cells = [[_text(key), _text(cell, MAX_CELL)] for key, cell in sample.items() if not RESERVED_COLUMNS.fullmatch(key)]
+    return shown | {"cells": cells}
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def _curves(run: Path) -> dict[str, Any]:
+    lines = read_metrics(run)
+    names, (held_out, training) = metric_names([lines]), default_metrics([lines])
+    parts = [name for name in names if name.startswith("reward/")]
+    leading = [
+        name for name in dict.fromkeys([held_out, training, *_LEADING, *parts * (len(parts) > 1)]) if name in names
+    ]
+    leading = leading[:MAX_CURVES]
+    others = [name for name in names if name not in leading][:MAX_CURVES]
+    curve = series(lines, held_out)
+    return {
+        "steps": lines[-1]["step"],
+        "headline": curve and (held_out, curve[min(curve)], curve[max(curve)]),
+        "leading": leading and _base64(curves_as_svg(lines, leading)),
+        "others": others and _base64(curves_as_svg(lines, others)),
+        "undrawn": len(names) - len(leading) - len(others),
+    }
+
+
+def write_report(run: Path, output: Path, max_samples: int) -> None:
+    if output.suffix not in (".html", ".htm"):
+        raise UserError(f"--output is {output}, but the report is an HTML page. Give a name that ends in .html.")
+    curves, counts = _curves(run), Counter(sample.get("step") for sample in _samples(run / SAMPLES))
+    steps, prompts = _chosen_steps(counts, max_samples), dict[str, int]()
+    samples = [_for_page(each, prompts) for each in _samples(run / SAMPLES) if each.get("step") in steps][:max_samples]
+    template, style, script = (
+        files(__package__).joinpath(f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    )
+    page = jinja2.Template(template, autoescape=True).render(
+        **curves,
+        name=printable(run.resolve().name),
+        recipe=printable((run / RECIPE).read_text("utf-8", "replace")) if (run / RECIPE).exists() else None,
+        shown=len(samples),
+        logged=counts.total(),
+        data=json_line({"prompts": list(prompts), "samples": samples}).replace("<", "\\u003c"),
+        style=style,
+        script=script,
+        script_hash=_base64(hashlib.sha256(script.encode()).digest()),
+    )
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(page, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise UserError(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None

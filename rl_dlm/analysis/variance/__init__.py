@@ -1,0 +1,1 @@
+"""Compares the variance of estimators."""

@@ -1,0 +1,52 @@
+"""Writes an episode as a line of saved generations, or of samples.jsonl."""
+
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+from rl_dlm.episodes.episode import Episode
+from rl_dlm.logs import RESERVED_COLUMNS, without_clashes
+from rl_dlm.rollout.rollout import Rollout
+
+MAX_LOGGED_CELL = 100_000  # characters
+
+
+def generation_record(episode: Episode) -> dict[str, Any]:
+    """Returns the episode's row and its grades. `rl-dlm score` can grade that again."""
+    note = {"note": episode.note} if episode.note else {}
+    return {
+        "prompt": episode.row["prompt"],
+        **{name: cell for name, cell in episode.row.items() if name not in episode.extras and name != "note"},
+        **without_clashes(episode.extras, RESERVED_COLUMNS, "extra"),
+        "completion": episode.reply.text,
+        "reward": episode.reward,
+        "rewards": episode.rewards,
+        "correct": episode.correct,
+        "truncated": episode.reply.truncated,
+        **note,
+    }
+
+
+def sample_record(episode: Episode, split: str, tokenizer: Any) -> dict[str, Any]:
+    """Returns the episode's line of samples.jsonl. A run writes many, so they leave out a row's largest cells."""
+    large = {name for name, cell in episode.row.items() if len(str(cell)) > MAX_LOGGED_CELL}
+    left_out = large - {"prompt", "completion"} | {"split", "step"}
+    record = {name: value for name, value in generation_record(episode).items() if name not in left_out}
+    return {"split": split, **record, "denoising": _denoising(episode.reply, tokenizer)}
+
+
+def _denoising(rollout: Rollout, tokenizer: Any) -> dict[str, list[Any]] | None:
+    """Splits a completion's text into tokens, with the step that revealed each. None if they do not spell it."""
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+        return None
+    ids = rollout.completion_ids if rollout.truncated else rollout.completion_ids[:-1]
+    stream = DecodeStream(skip_special_tokens=True)
+    try:
+        tokens = [stream.step(backend, token) or "" for token in ids]  # a split character goes to its last token
+    except Exception:  # the library raises a bare one where a token changes the text before it
+        return None
+    if not rollout.text.startswith(spelt := "".join(tokens)):
+        return None
+    if tokens:
+        tokens[-1] += rollout.text[len(spelt) :]  # an unfinished character
+    return {"tokens": tokens, "reveal_steps": rollout.reveal_steps[: len(tokens)]}

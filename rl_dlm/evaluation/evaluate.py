@@ -1,0 +1,190 @@
+"""Evaluates a model on a recipe's held-out rows, through the prompt, sampler and grader of training."""
+
+import errno
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from functools import reduce
+from math import comb
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rl_dlm.data.load import load_rows
+from rl_dlm.distributed import ranks
+from rl_dlm.distributed.process_group import join_to_evaluate, local_device
+from rl_dlm.episodes.episode import Group, grade, groups_of, summarise
+from rl_dlm.episodes.examples import Example, encode_rows, reference_text
+from rl_dlm.episodes.records import generation_record
+from rl_dlm.errors import UserError
+from rl_dlm.evaluation import text_measures
+from rl_dlm.evaluation.intervals import mean_interval, share_interval
+from rl_dlm.logs import json_line
+from rl_dlm.methods.dsl.correction import laid_out
+from rl_dlm.models.checkpoints.files import locate
+from rl_dlm.models.checkpoints.load import choose_device, choose_dtype, load_model
+from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.recipe.config import Recipe
+from rl_dlm.recipe.sampling import SamplingConfig
+from rl_dlm.rewards.grader import Grader
+from rl_dlm.rollout.sampler import make_sampler
+from rl_dlm.section import merged
+
+Groups = Sequence[Group]
+Sweep = tuple[str, Sequence[Any]]
+"""A dotted key of `sampling`, and its values."""
+
+
+def pass_at(k: int, verdicts: Sequence[bool]) -> float:
+    """Computes the chance that k samples, drawn without replacement, hold a correct one (Chen et al., 2021)."""
+    return 1 - comb(len(verdicts) - sum(verdicts), k) / comb(len(verdicts), k)
+
+
+def _by_prompt(groups: Groups) -> dict[str, np.ndarray]:
+    """Computes each quantity for each prompt, the unit that is independent; NaN where it does not apply."""
+
+    def means(values: list[list[Any]]) -> np.ndarray:
+        known = [[value for value in group if value is not None] for group in values]
+        return np.array([np.mean(group) if group else np.nan for group in known])
+
+    verdicts = [[episode.correct for episode in group] for group in groups]
+    columns = {"accuracy": means(verdicts), "reward": means([[e.reward for e in group] for group in groups])}
+    for name in groups[0][0].rewards:
+        columns[f"reward/{name}"] = means([[episode.rewards[name] for episode in group] for group in groups])
+    samples = len(groups[0])
+    for k in sorted({*(2**power for power in range(samples.bit_length())), samples}):
+        columns[f"pass@{k}"] = np.array([np.nan if None in v else pass_at(k, v) for v in verdicts])  # type: ignore[arg-type]
+    return columns
+
+
+def report(groups: Groups, baseline: Groups | None = None) -> dict[str, Any]:
+    """Computes means with 95% intervals. Against a baseline on the same prompts, also the paired changes."""
+    means = summarise([episode.metrics() for group in groups for episode in group])
+    result: dict[str, Any] = {"n": len(groups), "samples": len(groups[0]), **means}
+    result["passes"] = float(np.mean([e.reply.passes + e.reply.extra_passes for group in groups for e in group]))
+    if not groups[0][0].rewards:
+        del result["left_out"]
+    before = _by_prompt(baseline) if baseline else {}
+    for name, values in _by_prompt(groups).items():
+        if not len(known := values[~np.isnan(values)]):
+            continue
+        is_share = not name.startswith("reward") or np.isin(known, (0, 1)).all()
+        result |= (share_interval if is_share else mean_interval)(known).columns(name)
+        if name in before and len(changes := (values - before[name])[~np.isnan(values - before[name])]):
+            result |= mean_interval(changes).columns(f"{name}_change")
+    return result
+
+
+def _measures(recipe: Recipe, model: DiffusionLM, examples: Sequence[Example], groups: Groups) -> dict[str, Any]:
+    config = recipe.eval
+    figures: dict[str, Any] = {}
+    texts = [episode.reply.text for group in groups for episode in group]
+    for name in config.measures:
+        if name == "correction":
+            laid = (laid_out(model, ids, str(reference_text(row)), recipe.sampling) for row, ids in examples)
+            if not (responses := [response for response in laid if response]):
+                raise UserError("Every held-out completion is longer than sampling.max_new_tokens. Raise it.")
+            figures |= text_measures.correction(model, responses, config.corruption, recipe.training.seed)
+            figures["corrected_texts"] = len(responses)
+        elif name == "perplexity":
+            figures |= text_measures.perplexity(texts, config.perplexity_model, model.device)
+        elif name == "rouge":
+            figures |= text_measures.rouge(texts, [str(reference_text(e.row)) for group in groups for e in group])
+        else:
+            figures |= getattr(text_measures, name)(texts)
+    return figures
+
+
+def _save(groups: Groups, folder: Path, label: str) -> dict[str, str | None]:
+    """Writes the generations under a new name, so that no earlier evaluation is lost. Says where, or why not."""
+    path = next(path for number in range(1, 10**6) if not (path := folder / f"{label}-{number}.jsonl").exists())
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_text(
+            "".join(json_line(generation_record(each)) + "\n" for group in groups for each in group), encoding="utf-8"
+        )
+    except OSError as error:
+        with suppress(OSError):
+            path.unlink()
+        return {"generations": None, "not_saved": f"Cannot write the generations to {folder}: {error.strerror}."}
+    return {"generations": str(path)}
+
+
+def _samplings(recipe: Recipe, sweep: Sweep | None) -> list[tuple[dict[str, Any], SamplingConfig]]:
+    """Lists each setting to evaluate, with its label."""
+    if sweep is None:
+        return [({}, recipe.eval_sampling)]
+    key, values = sweep
+    settings = []
+    for value in values:
+        change = reduce(lambda inner, name: {name: inner}, reversed(key.removeprefix("sampling.").split(".")), value)
+        changed = recipe.eval.model_copy(update={"sampling": merged(recipe.eval.sampling, change)})
+        try:
+            settings.append(({"swept": key, "value": value}, changed.sampling_over(recipe.sampling)))
+        except ValueError as error:
+            raise UserError(f"--sweep {key}={value}: {str(error).removeprefix('eval.sampling: ')}") from None
+    return settings
+
+
+def _checked_rows(recipe: Recipe) -> list[Any]:
+    rows = load_rows(recipe.data, "eval")
+    if not rows:
+        raise UserError("There are no held-out rows to evaluate on. Set data.eval, data.holdout or data.task.")
+    if not recipe.rewards and not recipe.eval.measures:
+        raise UserError("There is nothing to evaluate by. List `rewards`, or eval.measures.")
+    if {"rouge", "correction"} & set(recipe.eval.measures) and any(reference_text(row) is None for row in rows):
+        raise UserError("The measures rouge and correction need a `completion` in each row. Map it in data.columns.")
+    return rows
+
+
+def _sampled(
+    recipe: Recipe, model: DiffusionLM, sampling: SamplingConfig, examples: Sequence[Example], grader: Grader | None
+) -> tuple[Groups, float]:
+    """Samples and grades this rank's prompts. Returns every rank's groups, and the slowest one's seconds."""
+    shard = {(recipe.training.seed, 0, index): examples[index] for index in ranks.shard(range(len(examples)))}
+    started, prompts = time.perf_counter(), [example.prompt_ids for example in shard.values()]
+    groups = groups_of(shard, make_sampler(model, sampling).sample(prompts, list(shard), recipe.eval.samples))
+    seconds = time.perf_counter() - started
+    if grader:
+        grade(grader, groups)
+    return ranks.unshard(groups), max(ranks.gather(seconds))
+
+
+def evaluate(
+    recipe: Recipe, folder: Path, trained: Sequence[str] = (), sweep: Sweep | None = None
+) -> list[dict[str, Any]]:
+    """Returns a report on the recipe's model, then one on each of `trained`; with a sweep, one for each value.
+
+    Among several ranks, call it on each. Only the first gets the reports.
+    """
+    rows, samplings = _checked_rows(recipe), _samplings(recipe, sweep)
+    models = {"base": recipe.model}
+    for name in dict.fromkeys(trained):
+        locate(name, None)
+        role = "trained" if len(set(trained)) == 1 else f"trained-{len(models)}"
+        models[role] = recipe.model.model_copy(update={"name": name, "revision": None, "base": None})
+    device, reports = local_device(choose_device(recipe.model.device)), []
+    join_to_evaluate(device)
+    baselines: dict[int, Groups] = {}
+    with Grader(recipe.rewards, recipe.training.on_reward_error) if recipe.rewards else nullcontext() as grader:
+        if grader:
+            grader.check(rows)
+            grader.load(device, choose_dtype(recipe.model.dtype, device))
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # a full disk still leaves the figures
+                raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output-dir.") from None
+        for label, settings in models.items():
+            model = load_model(**settings.model_dump(exclude={"device"}), device=device)
+            examples = encode_rows(rows, model.tokenizer, recipe.data)
+            for number, (setting, sampling) in enumerate(samplings):
+                groups, seconds = _sampled(recipe, model, sampling, examples, grader)
+                if ranks.rank() == 0:
+                    saved = {"seconds": seconds, **_save(groups, folder, label)}
+                    figures = report(groups, baselines.get(number)) | _measures(recipe, model, examples, groups)
+                    reports.append({"model": settings.name, "role": label, **setting, **figures, **saved})
+                    baselines.setdefault(number, groups)
+            del model
+    return reports

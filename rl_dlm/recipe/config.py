@@ -1,0 +1,97 @@
+"""The recipe, which is the one config of a run. A YAML file and the Python trainer each build one."""
+
+from functools import reduce
+from operator import or_
+from typing import Any, Self
+
+from pydantic import field_validator, model_validator
+
+from rl_dlm.data.config import DataConfig
+from rl_dlm.errors import UserError
+from rl_dlm.estimators.config import EstimatorConfig
+from rl_dlm.methods.table import OBJECTIVES
+from rl_dlm.models.config import LoraSettings, ModelConfig
+from rl_dlm.objectives.config import LOSS_NAMES, ObjectiveConfig
+from rl_dlm.objectives.section import ObjectiveSection
+from rl_dlm.objectives.vrpo_config import VrpoConfig
+from rl_dlm.recipe.evaluation import EvalConfig
+from rl_dlm.recipe.sampling import SamplingConfig
+from rl_dlm.recipe.training import TrainingConfig
+from rl_dlm.rewards.config import RewardConfig
+from rl_dlm.section import Section
+from rl_dlm.user_functions import check_choice, name_of
+
+_SUPERVISED: list[type[ObjectiveSection]] = [VrpoConfig, *OBJECTIVES]
+SUPERVISED_OBJECTIVES = {section.model_fields["name"].default: section for section in _SUPERVISED}
+_AnySupervised: Any = reduce(or_, _SUPERVISED)
+
+
+class Recipe(Section):
+    """Describes a run: its model, data, rewards and method."""
+
+    model: ModelConfig
+    lora: LoraSettings | None = None
+    """Without it, all weights are trained."""
+    data: DataConfig
+    rewards: list[RewardConfig] = []
+    sampling: SamplingConfig = SamplingConfig()
+    estimator: EstimatorConfig = EstimatorConfig()
+    objective: ObjectiveConfig | _AnySupervised | None = None
+    """By default GRPO for `train`, and the estimator's likelihood for `sft`."""
+    training: TrainingConfig = TrainingConfig()
+    eval: EvalConfig = EvalConfig()
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @field_validator("objective", mode="before")
+    @classmethod
+    def _by_name(cls, value: Any) -> Any:
+        """Picks the section by its name. The union would report a mistake once for each of its members."""
+        value = {"name": value} if isinstance(value, str) else value
+        if value is None or isinstance(value, Section):
+            return value
+        name = value.get("name", "grpo") if isinstance(value, dict) else None
+        check_choice("objective", name or value, [*LOSS_NAMES, *SUPERVISED_OBJECTIVES])
+        return SUPERVISED_OBJECTIVES.get(name, ObjectiveConfig).model_validate(value)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _pairs_for_vrpo(cls, tree: Any) -> Any:
+        """Reads data that names no task as preference pairs, if the objective trains on those."""
+        objective, data = tree.get("objective"), tree.get("data")
+        if (objective.get("name") if isinstance(objective, dict) else objective) != "vrpo" or not isinstance(
+            data, dict
+        ):
+            return tree
+        return tree if data.get("task") or data.get("mix") else tree | {"data": data | {"task": "preference"}}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.eval.sampling_over(self.sampling)  # refuses keys that do not fit together
+        sizes = (self.model.block_size, self.sampling.block_size)
+        if self.model.attention not in (None, "bidirectional") and None not in sizes and sizes[0] != sizes[1]:
+            raise ValueError(f"sampling.block_size ({sizes[1]}) must be the block-causal model's ({sizes[0]})")
+        return self
+
+    @property
+    def eval_sampling(self) -> SamplingConfig:
+        return self.eval.sampling_over(self.sampling)
+
+    @property
+    def samplings(self) -> tuple[SamplingConfig, SamplingConfig]:
+        """The sampling settings of training and of evaluation."""
+        return self.sampling, self.eval_sampling
+
+    @property
+    def rl(self) -> ObjectiveConfig:
+        """The `objective` section of an RL run."""
+        if not isinstance(self.objective, ObjectiveConfig | None):
+            raise UserError(f"objective: {self.objective.name} is for `rl-dlm sft`. For `train`, set objective=grpo.")
+        return self.objective or ObjectiveConfig()
+
+    def resolved(self) -> dict[str, Any]:
+        """Returns every key, in a form that loads as an equal recipe from any folder. A callable becomes its name."""
+        return self.model_dump(mode="json", fallback=name_of)

@@ -1,0 +1,96 @@
+"""Checks a recipe against the command that runs it and against its model, and fills in what those imply."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from rl_dlm.errors import UserError
+from rl_dlm.estimators.config import EstimatorConfig
+from rl_dlm.estimators.planning import function_for
+from rl_dlm.methods.table import OBJECTIVES
+from rl_dlm.models.spec import DiffusionSpec
+from rl_dlm.objectives.config import ObjectiveConfig, check_estimator
+from rl_dlm.objectives.vrpo_config import VrpoConfig
+from rl_dlm.recipe.config import Recipe
+from rl_dlm.runs.migrations import stored_defaults
+
+Verb = Literal["train", "sft"]
+
+
+def resolve(recipe: Recipe, verb: Verb, stored: Mapping[str, Any] | None = None) -> Recipe:
+    """Returns the recipe as `verb` runs it. `stored` is the recipe of a run to resume, whose defaults are kept."""
+    for name, values in stored_defaults(recipe.model_dump(exclude_unset=True), stored).items():
+        recipe = recipe.model_copy(update={name: getattr(recipe, name).model_copy(update=values)})
+    if verb == "train":
+        implied = {"objective": recipe.rl, "estimator": recipe.estimator.for_rl(recipe.sampling.cache)}
+        recipe = recipe.model_copy(update=implied)
+    _check(recipe, verb)
+    return recipe
+
+
+def for_model(recipe: Recipe, verb: Verb, spec: DiffusionSpec) -> Recipe:
+    """Returns the recipe as this model runs it. One that has no mask token has its own sampler and objective."""
+    changes: dict[str, Any] = {"sampling": recipe.sampling.for_model(spec)}
+    if verb == "sft" and not isinstance(section := recipe.objective, VrpoConfig):
+        fitting = [each for each in OBJECTIVES if each.needs_mask == (spec.mask_id is not None)]
+        default = fitting[0].model_validate({}) if spec.mask_id is None else None
+        if section and type(section) not in fitting:
+            has, instead = ("no", default.name) if default else ("a", "null")
+            raise UserError(
+                f"objective: {section.name} does not suit a model that has {has} mask token. Set objective={instead}."
+            )
+        changes["objective"] = section or default
+    recipe = recipe.model_copy(update=changes)
+    _check(recipe, verb)
+    function_for(recipe.estimator, spec)
+    return recipe
+
+
+def _check(recipe: Recipe, verb: Verb) -> None:
+    if recipe.lora is None and not recipe.training.merge_for_rollouts:
+        raise UserError("training.merge_for_rollouts is about LoRA, and there is no `lora` section. Remove it.")
+    if not recipe.training.gather_for_rollouts and not all(each.section.runs_sharded for each in recipe.samplings):
+        raise UserError("This sampler needs the whole model on each device. Remove training.gather_for_rollouts.")
+    try:
+        (_check_rl if verb == "train" else _check_supervised)(recipe)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def _check_rl(recipe: Recipe) -> None:
+    sampling, objective, batches_ahead = recipe.sampling, recipe.rl, recipe.training.batches_ahead
+    if not recipe.rewards:
+        raise ValueError("RL needs a reward. List at least one under `rewards`, or run `rl-dlm sft`.")
+    if sampling.temperature == 0:
+        raise ValueError(
+            "sampling.temperature is 0, so there is nothing to explore and no likelihood. "
+            "Raise it; evaluation stays greedy"
+        )
+    if objective.drop_truncated and not sampling.stop_at_eos:
+        raise ValueError("objective.drop_truncated would drop every completion while sampling.stop_at_eos is false")
+    if batches_ahead and objective.dynamic_sampling:
+        raise ValueError("dynamic_sampling needs each round's rewards before the next: remove it, or batches_ahead")
+    if batches_ahead and objective.name in ("spg", "wd1"):
+        raise ValueError(f"{objective.name} has no ratio to correct for a lag: remove batches_ahead, or use grpo")
+    recipe.estimator.check_sampling(sampling)
+    if objective.sampler_correction and sampling.method:
+        raise ValueError("objective.sampler_correction is for the block sampler and vLLM, and not for a method's")
+    check_estimator(objective, recipe.estimator)
+    sampling.section.check_rl(recipe.estimator.label)
+
+
+def _check_supervised(recipe: Recipe) -> None:
+    estimator, section = recipe.estimator, recipe.objective
+    if isinstance(section, ObjectiveConfig):
+        raise ValueError(f"objective: {section.name} is for `rl-dlm train`. For `sft`, set objective=null.")
+    if estimator.needs_rollouts or estimator.shared:
+        raise ValueError(f"estimator: {estimator.label} needs sampled groups, and supervised data has none")
+    if recipe.training.batches_ahead:
+        raise ValueError("batches_ahead is for RL, and supervised data needs no sampling or grading: remove it")
+    if estimator.cache != "exact":
+        raise ValueError("estimator.cache scores rollouts as the sampler drew them, and is for RL alone: remove it")
+    if estimator.any_order:
+        raise ValueError("estimator.any_order is for RL, since supervised training always takes any: remove it")
+    if section and not section.uses_estimator and estimator != EstimatorConfig():
+        raise ValueError(f"objective: {section.name} draws its own noise. Remove the `estimator` section")
+    if section and not section.trains_backbone and recipe.lora:
+        raise ValueError(f"objective: {section.name} leaves the backbone as it is. Remove the `lora` section.")

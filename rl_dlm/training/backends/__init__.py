@@ -1,0 +1,1 @@
+"""A backend runs the policy's passes and updates, in one process or in several."""

@@ -1,0 +1,1 @@
+"""Measures a run's steps, and logs and shows them."""

@@ -1,0 +1,1 @@
+"""RL samples episodes, rewards them, and updates the policy on their scores."""

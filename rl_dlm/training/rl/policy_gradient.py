@@ -1,0 +1,129 @@
+"""The RL step: sample, reward, advantage, plan, score and update."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rl_dlm.distributed import ranks
+from rl_dlm.episodes.episode import Group, Turn, turns_of
+from rl_dlm.episodes.examples import Example
+from rl_dlm.errors import UserError
+from rl_dlm.estimators.plan import Plan, Response
+from rl_dlm.estimators.planning import plan_group
+from rl_dlm.estimators.scorer import make_scorer
+from rl_dlm.objectives.inputs import Loss, LossInputs
+from rl_dlm.objectives.losses import make_loss
+from rl_dlm.randomness import Key
+from rl_dlm.training.algorithm import Algorithm, Notify, Step
+from rl_dlm.training.data_order import draw_rows
+from rl_dlm.training.metrics.usage import timed
+from rl_dlm.training.rl.batch import Batch
+from rl_dlm.training.rl.batch_file import load_batches, save_batches
+from rl_dlm.training.rl.credit import assign_advantages
+from rl_dlm.training.rl.monitor import BatchMonitor
+from rl_dlm.training.rl.sampler_gap import SamplerGap
+from rl_dlm.training.rl.scoring import by_plan, loss_inputs
+from rl_dlm.training.setup import Setup
+from rl_dlm.training.worker import Summary
+from rl_dlm.user_functions import is_custom
+
+
+class PolicyGradient(Algorithm):
+    """Samples a batch of episodes every `updates_per_batch` steps, and makes a policy-gradient update in each step."""
+
+    def __init__(self, setup: Setup) -> None:
+        assert setup.worker is not None
+        recipe, backend, self.worker = setup.recipe, setup.backend, setup.worker
+        sampling, objective = recipe.sampling, recipe.rl
+        scorer = make_scorer(backend.policy, sampling, recipe.training.positions_per_pass, backend.max_over_ranks)
+        super().__init__(setup, replace(scorer, with_entropies=is_custom(objective.name)))
+        self.policy_loss = make_loss(objective, recipe.estimator, sampling.max_new_tokens)
+        self.sampler_gap = SamplerGap(backend, scorer, sampling.cache, recipe.estimator.cache)
+        self.monitor, self.batch = BatchMonitor(recipe, self.worker), Batch(0)
+        if sampling.cache != recipe.estimator.cache and not objective.sampler_correction:
+            ranks.warn(
+                f"Rollouts are sampled through the {sampling.cache} cache and scored without it, so they are "
+                "off-policy. Set sampling.cache=exact, or use a block-wise estimator and leave estimator.cache out."
+            )
+
+    def step(self, step: int, notify: Notify) -> Step:
+        number, earlier_updates = divmod(step, self.recipe.rl.updates_per_batch)
+        logged, seconds = Step({}), {"seconds/rollout": 0.0, "seconds/reward": 0.0}
+        if not earlier_updates:
+            batch = self.batch = Batch(number)
+            while indices := batch.missing(self.recipe):  # one round, unless sampling is dynamic
+                with timed(seconds, "seconds/rollout"):
+                    groups = self.sample(batch, indices)
+                with timed(seconds, "seconds/reward"):
+                    batch.add_round(groups, self.reward(batch, groups))
+            self.monitor.require_rewards(batch)
+            assign_advantages(batch, self.recipe)
+            self.plan([group for group in batch.groups if any(turn.is_trained for turn in turns_of(group))])
+            batch.gaps = batch.gaps or self.sampler_gap(batch.groups)
+            logged = self.monitor.describe(batch)
+        self.scores_reference = not earlier_updates
+        turns = [turn for turn in self.batch.turns if turn.is_trained]
+        update = self.update(turns, self.batch.counts.completions, step, notify)  # calls `loss` on each micro-batch
+        return Step(logged.metrics | seconds | update, logged.records)
+
+    def loss(self, items: Sequence[Turn]) -> Loss:
+        inputs = self.score(items)
+        try:
+            return Loss.summed(*self.policy_loss(inputs))
+        except UserError as error:  # the other ranks still wait for this one's backward pass
+            return Loss(inputs.new.log_probs[:0].sum(), {}, str(error))
+
+    def sample(self, batch: Batch, indices: range) -> list[Group]:
+        """Samples a group for each of this rank's rows among these of the batch."""
+        examples = self.examples(batch.number, ranks.shard(indices))
+        return self.worker.sample(self.recipe.sampling, examples, self.recipe.rl.group_size, grouped=True)
+
+    def reward(self, batch: Batch, groups: Sequence[Group]) -> Summary:
+        return self.worker.reward(groups)
+
+    def plan(self, groups: Sequence[Group]) -> None:
+        """Gives each turn that has no plan the estimator's: the masked views whose scores estimate its likelihood."""
+
+        def plan_all() -> None:
+            for group in (group for group in groups if group[0].turns[0].plan is None):
+                turns, spec = turns_of(group), self.backend.policy.spec
+                responses = [Response.from_rollout(spec, turn.rollout) for turn in turns]
+                for turn, plan in zip(turns, plan_group(self.recipe.estimator, responses, group[0].key), strict=True):
+                    turn.plan = plan
+
+        ranks.sync_errors(plan_all)
+
+    def score(self, turns: Sequence[Turn]) -> LossInputs:
+        """Scores the turns' plans. A batch's first update also keeps their old and reference scores."""
+        plans = [plan for turn in turns for plan in self.plans_of(turn)]
+        if self.setup.reference and self.scores_reference:
+            for turn, log_probs in zip(turns, by_plan(self.setup.reference.scores(self.scorer, plans)), strict=True):
+                turn.reference = log_probs
+        new = self.scorer(plans)
+        if any(turn.old is None for turn in turns):  # the weights are still those that sampled
+            for turn, log_probs in zip(turns, by_plan(new), strict=True):
+                turn.old = log_probs
+        return loss_inputs(new, turns, self.batch.counts, self.recipe.rl)
+
+    def plans_of(self, item: Turn) -> list[Plan]:
+        assert item.plan is not None
+        return [item.plan]
+
+    def examples(self, number: int, indices: Iterable[int]) -> dict[Key, Example]:
+        return draw_rows(self.setup.train_examples, self.recipe.training, number, indices)
+
+    def unfinished_batches(self, step: int) -> list[Batch]:
+        """Returns the batches that the updates after `step` need, and that the weights can no longer sample."""
+        return [self.batch] if step % self.recipe.rl.updates_per_batch else []
+
+    def save(self, checkpoint: Path, step: int) -> None:
+        save_batches(checkpoint, self.unfinished_batches(step))
+
+    def load(self, checkpoint: Path, step: int) -> None:
+        self.restore(load_batches(checkpoint, step, self.setup), step)
+
+    def restore(self, batches: dict[int, Batch], step: int) -> None:
+        """Takes back what `unfinished_batches` gave, by number."""
+        number, earlier_updates = divmod(step, self.recipe.rl.updates_per_batch)
+        if earlier_updates:
+            self.batch = batches.pop(number)

@@ -1,0 +1,140 @@
+"""Supervised training, which scores reference completions with the plans and the scorer of RL."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any, ClassVar, cast
+
+from torch import Tensor
+
+from rl_dlm.distributed import ranks
+from rl_dlm.episodes.examples import Example, reference_text
+from rl_dlm.errors import UserError
+from rl_dlm.estimators.plan import Plan, Response
+from rl_dlm.estimators.references import reference_response
+from rl_dlm.estimators.scorer import Scorer
+from rl_dlm.models.config import TINY
+from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.tiny import PIECE, tiny_model, tiny_tokenizer
+from rl_dlm.objectives.inputs import Loss
+from rl_dlm.objectives.section import ObjectiveSection
+from rl_dlm.objectives.supervised import Item, SupervisedObjective
+from rl_dlm.recipe.config import Recipe
+from rl_dlm.rewards.cells import Row
+from rl_dlm.rollout.sampler import make_sampler
+from rl_dlm.training.algorithm import Algorithm, Notify, Step
+from rl_dlm.training.data_order import draw_rows
+from rl_dlm.training.runtime import Runtime
+from rl_dlm.training.setup import Rows, Setup
+
+TINY_POSITIONS = 64
+
+
+def _tiny_for(recipe: Recipe, rows: Sequence[Row]) -> DiffusionLM:
+    """Makes a new tiny model whose vocabulary and positions fit these rows."""
+    if not all(isinstance(row["prompt"], str) for row in rows):
+        raise UserError("The tiny model has no chat template. Use plain prompts, and no data.system.")
+    settings, sampling = recipe.model, recipe.sampling
+    tokenizer = tiny_tokenizer(text for row in rows for text in (row["prompt"], reference_text(row) or ""))
+    block_size = settings.block_size or sampling.block_size or 4
+    longest = max(len(re.findall(PIECE, row["prompt"])) for row in rows) + sampling.max_new_tokens + block_size
+    return tiny_model(
+        tokenizer, recipe.training.seed, settings.attention or "block_causal", block_size, max(TINY_POSITIONS, longest)
+    )
+
+
+class Supervised(Algorithm):
+    """Minimises a loss on what the rows say that the model should write. A subclass lays the rows out."""
+
+    unit: ClassVar[str]
+    """What a row holds, for messages."""
+
+    def __init__(self, setup: Setup) -> None:
+        recipe, backend = setup.recipe, setup.backend
+        self.eval_scorer = Scorer(backend.policy, 1.0, recipe.training.positions_per_pass, backend.max_over_ranks)
+        super().__init__(setup, self.eval_scorer)
+        self.sampler = make_sampler(backend.policy, recipe.sampling)
+        self.targets, self.held_out = (
+            list(filter(None, map(self.lay_out, examples))) for examples in (setup.train_examples, setup.held_out)
+        )
+        self._report_dropped(len(self.targets), len(setup.train_examples))
+
+    def lay_out(self, example: Example) -> Any:
+        """Returns what the example trains, as the sampler would write it, or None if that is too long."""
+        raise NotImplementedError
+
+    def count(self, targets: Iterable[Any]) -> int:
+        """Returns what the summed loss of these targets is divided by."""
+        raise NotImplementedError
+
+    def eval_losses(self, items: Sequence[Any]) -> Mapping[str, Tensor]:
+        """Returns the summed losses that an evaluation reports, by name."""
+        raise NotImplementedError
+
+    def step(self, step: int, notify: Notify) -> Step:
+        drawn = draw_rows(self.targets, self.recipe.training, step)
+        items = ranks.shard([(target, key) for key, target in drawn.items()])
+        return Step(self.update(items, self.count(drawn.values()), step, notify))
+
+    def held_out_losses(self) -> dict[str, float]:
+        items = [(target, (self.recipe.training.seed, 0, index)) for index, target in enumerate(self.held_out)]
+        size, sums = self.recipe.sampling.batch_size * ranks.world_size(), Counter[str]()
+        for first in range(0, len(items), size):
+            losses = self.backend.infer(partial(self.eval_losses, ranks.shard(items[first : first + size])))
+            sums.update({name: loss.item() for name, loss in losses.items()})
+        return {name: total / self.count(self.held_out) for name, total in ranks.add_up(sums).items()}
+
+    def _report_dropped(self, kept: int, given: int) -> None:
+        limit = f"sampling.max_new_tokens ({self.recipe.sampling.max_new_tokens})"
+        if not kept:
+            raise UserError(f"Every {self.unit} is longer than {limit}. Raise it.")
+        if kept < given:
+            count = f"{given - kept:,} of {given:,} {self.unit}s are longer than {limit}"
+            if self.recipe.data.overlong == "refuse":
+                raise UserError(f"{count}. Raise it, or set data.overlong=drop.")
+            ranks.warn(f"{count} and are dropped.")
+
+
+class FineTuning(Supervised):
+    """Minimises the objective's loss a token on each row's `completion`."""
+
+    dropout = True
+    unit = "completion"
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        section, config = cast(ObjectiveSection | None, self.recipe.objective), self.recipe.training
+        if self.backend.max_over_ranks and section and not section.runs_sharded:
+            raise UserError(f"ZeRO-3 cannot shard this {section.name} objective. Set training.deepspeed=zero2.")
+        self.objective: SupervisedObjective = (resolve_name(section.objective) if section else SupervisedObjective)(
+            self.backend.policy, section, self.recipe.estimator, config.seed, config.prompts_per_step, self.targets
+        )
+        self.backend.learning_rates = self.objective.learning_rates()
+
+    @classmethod
+    def prepare(cls, recipe: Recipe, rows: Rows, runtime: Runtime) -> None:
+        for number, row in enumerate(rows.train, 1):
+            if reference_text(row) is None:
+                raise UserError(
+                    f"Training row {number} has no `completion`. Its columns are: {', '.join(row)}. "
+                    "Name the right one in data.columns, as {completion: NAME}."
+                )
+        if recipe.model.name == TINY:
+            runtime.model = _tiny_for(recipe, rows.train).to(*runtime.placement())
+
+    def lay_out(self, example: Example) -> Response | None:
+        return reference_response(self.sampler, example.prompt_ids, reference_text(example.row))
+
+    def count(self, targets: Iterable[Response]) -> int:
+        return sum(map(len, targets))
+
+    def plans_of(self, item: Item) -> list[Plan]:
+        return [self.objective.typical_plan(item)]
+
+    def loss(self, items: Sequence[Item]) -> Loss:
+        return Loss(self.objective.loss(items, self.scorer), {})
+
+    def eval_losses(self, items: Sequence[Item]) -> Mapping[str, Tensor]:
+        return self.objective.eval_losses(items, self.eval_scorer)

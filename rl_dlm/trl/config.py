@@ -1,0 +1,105 @@
+"""The config of the Python trainer, which takes TRL's names and builds a recipe."""
+
+import logging
+from math import ceil
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import PositiveFloat, PositiveInt, ValidationError
+
+from rl_dlm.data.config import PromptConfig
+from rl_dlm.errors import UserError
+from rl_dlm.estimators.config import EstimatorConfig
+from rl_dlm.models.config import LoraSettings, ModelConfig
+from rl_dlm.objectives.config import ObjectiveConfig
+from rl_dlm.recipe.config import Recipe
+from rl_dlm.recipe.evaluation import EvalConfig
+from rl_dlm.recipe.resolve import resolve
+from rl_dlm.recipe.sampling import SamplingConfig
+from rl_dlm.recipe.training import TrainingConfig
+from rl_dlm.rewards.config import RewardConfig
+from rl_dlm.runs.layout import SCRIPT
+from rl_dlm.section import explain, validated
+from rl_dlm.trl.names import MOVED, from_trl
+
+logger = logging.getLogger(__name__)
+
+
+class DiffusionGRPOConfig(TrainingConfig, PromptConfig):
+    """Holds the `training` keys, the prompt keys of `data`, and the other sections of an RL recipe by name.
+
+    It also takes those arguments of TRL's `GRPOConfig` that mean the same here. Unlike TRL's,
+    `gradient_accumulation_steps` splits the batch of `prompts_per_step`, and does not multiply it.
+    """
+
+    chat: bool | None = False
+    """As in TRL, a string is given to the model as it stands, unless this is true."""
+    sampling: SamplingConfig = SamplingConfig()
+    estimator: EstimatorConfig = EstimatorConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
+    eval: EvalConfig = EvalConfig()
+    logging_steps: PositiveInt | None = None
+    """Callbacks and `report_to` get the means of so many steps. metrics.jsonl has every step."""
+    reward_weights: list[float] | None = None
+    """A factor for each of `reward_funcs`."""
+    num_train_epochs: PositiveFloat | None = None
+    """Sets `max_steps` from the number of rows, unless that is given too."""
+    eval_strategy: Literal["no", "steps"] | None = None
+    """`no` says that there is no eval_dataset, and `steps` makes `logging_steps` the default of `eval_steps`."""
+    bf16: bool | None = None
+    """Compute in bfloat16. By default a model that is loaded by name does so on a GPU."""
+    model_init_kwargs: dict[str, Any] | None = None
+    """The keywords of `load_model`."""
+
+    def __init__(self, folder: str | Path | None = None, /, **given: Any) -> None:
+        settings = from_trl(given if folder is None else {"output_dir": folder, **given}, type(self).model_fields)
+        try:
+            super().__init__(**settings)
+            # Any model and reward will do to find the mistakes in the other settings now.
+            resolve(self.recipe(self.model_section("any"), [RewardConfig(name="format")], LoraSettings(), 1), "train")
+        except ValueError as error:
+            message = explain(error, type(self)) if isinstance(error, ValidationError) else str(error)
+            keys = [
+                f"\n{name} sets {MOVED[name]}."
+                for name in given
+                if name in MOVED and MOVED[name].split(".")[-1] in message
+            ]
+            raise UserError(message + "".join(keys)) from None
+        if self.gradient_accumulation_steps > 1 and "prompts_per_step" not in given:
+            logger.warning(
+                "gradient_accumulation_steps splits each update's %d prompts, where TRL's would multiply them. "
+                "Set prompts_per_step to choose the batch.",
+                self.prompts_per_step,
+            )
+
+    def __getattr__(self, name: str) -> Any:
+        """Reads a setting by TRL's name."""
+        if name in ("use_vllm", "vllm_importance_sampling_correction"):
+            return attrgetter(MOVED[name])(self) not in ("builtin", None)
+        return attrgetter(MOVED[name])(self) if name in MOVED else super().__getattr__(name)  # type: ignore[misc]
+
+    def model_section(self, name: str) -> ModelConfig:
+        """Returns the `model` section that loads this name."""
+        given = ({} if self.bf16 is None else {"dtype": "bfloat16" if self.bf16 else "float32"}) | (
+            self.model_init_kwargs or {}
+        )
+        if "name" in given:
+            raise UserError("model_init_kwargs: the model's name is the trainer's argument `model`.")
+        dtype = str(given.get("dtype", "auto")).removeprefix("torch.")
+        return validated(ModelConfig, given | {"name": name, "dtype": dtype}, "model_init_kwargs: ")
+
+    def recipe(self, model: ModelConfig, rewards: list[RewardConfig], lora: LoraSettings | None, rows: int) -> Recipe:
+        """Returns the recipe of a run with these settings on so many rows, which the script holds."""
+        training = {key: getattr(self, key) for key in TrainingConfig.model_fields}
+        training["merge_for_rollouts"] = self.merge_for_rollouts or lora is None  # a recipe has no other way to say so
+        if self.logging_steps:
+            training["extra"] = self.extra | {"logging_steps": self.logging_steps}
+        if self.num_train_epochs:
+            batches = max(1, ceil(self.num_train_epochs * rows / self.prompts_per_step))
+            training["max_steps"] = batches * self.objective.updates_per_batch
+        data = {key: getattr(self, key) for key in PromptConfig.model_fields} | {"train": SCRIPT, "prefill": True}
+        sections = {name: getattr(self, name) for name in ("sampling", "estimator", "objective", "eval")}
+        return validated(
+            Recipe, {"model": model, "lora": lora, "data": data, "rewards": rewards, "training": training} | sections
+        )

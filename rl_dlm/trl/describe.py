@@ -1,0 +1,70 @@
+"""Describes the model and rewards of a run that Python started as a recipe would, so that commands can evaluate it."""
+
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.rewards.config import RewardConfig
+from rl_dlm.runs.folder import RunFolder, RunRecord
+from rl_dlm.runs.layout import EVAL_ROWS, FINAL, SCRIPT
+from rl_dlm.training.setup import Setup
+from rl_dlm.user_functions import name_of
+
+_GUARD = re.compile(r"""^if __name__ == ["']__main__["']""", re.MULTILINE)
+
+
+def _model_section(policy: DiffusionLM, dtype: str, folder: Path) -> dict[str, Any]:
+    """Names the starting model, or else the trained one if no folder or hub id holds the start as it was."""
+    source, spec = policy.source, policy.spec
+    if source is None or source.base is None or source.merged_adapters:
+        return {"name": str(folder / FINAL), "dtype": dtype}
+    section = {"name": source.base.name, "revision": source.base.commit, "dtype": dtype}
+    section |= spec.model_dump(mode="json", include={"attention", "block_size", "block_origin", "logit_shift"})
+    tokens = {"mask_token": spec.mask_id, "stop_tokens": list(spec.stop_ids)} if policy.tokenizer else {}
+    return section | tokens | {"load_in_4bit": getattr(policy.backbone, "is_loaded_in_4bit", None)}
+
+
+def _reference(function: Any) -> str | None:
+    """Returns the `file.py:name` that loads a function, unless it is local, or loading would run its whole script."""
+    module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__name__", "")
+    if module is None or vars(module).get(name) is not function:
+        return None
+    if module.__package__ and module.__name__ != "__main__":
+        return f"{module.__name__}:{name}"
+    path = Path(getattr(module, "__file__", None) or "").absolute()
+    if not path.is_file() or (module.__name__ == "__main__" and not _GUARD.search(path.read_text(errors="replace"))):
+        return None
+    return f"{path}:{name}"
+
+
+def _by_name(options: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Returns a reward model's options, unless it or its tokenizer was given loaded. No folder need hold that one."""
+    names = {key: options[key] for key in ("model", "tokenizer") if options.get(key) is not None}
+    if not all(isinstance(name, str | Path) for name in names.values()):
+        return None
+    return {**options, **{key: str(Path(name).absolute()) for key, name in names.items() if Path(name).is_dir()}}
+
+
+def _reward_entry(reward: RewardConfig) -> dict[str, Any]:
+    """Returns an entry of `rewards`. A function or a model that no other process could load is marked as a script's."""
+    name = _reference(reward.name) if callable(reward.name) else reward.name
+    options = _by_name(reward.options) if name == "reward_model" else reward.options
+    if name is None or options is None:
+        name, options = f"{SCRIPT}:{name_of(reward.name)}", {}
+    return dict(reward) | {"name": name, "options": to_jsonable_python(options, fallback=name_of)}
+
+
+def with_objects_described(record: RunRecord, setup: Setup) -> RunRecord:
+    """Puts names in place of a script's model, rewards and held-out rows, so that `rl-dlm eval` can read the run."""
+    folder, dtype = RunFolder(setup.recipe.training.output_dir).path, str(setup.backend.dtype).removeprefix("torch.")
+    described = {
+        "model": _model_section(setup.backend.policy, dtype, folder),
+        "rewards": list(map(_reward_entry, setup.recipe.rewards)),
+        "data": record.recipe["data"] | {"eval": f"./{EVAL_ROWS}" if setup.held_out else None},
+    }
+    return RunRecord({**record.recipe, **described}, record.inputs, [example.row for example in setup.held_out])
