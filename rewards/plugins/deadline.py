@@ -1,13 +1,14 @@
 """Calls a user's function in this process, under a timeout."""
 
+import _thread
 import asyncio
+import ctypes
 import signal
-import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -18,6 +19,16 @@ _REPEAT_SECONDS = 0.05
 
 class RewardTimeout(BaseException):
     """The call ran out of time. It is not an Exception, so that `except Exception` in the function lets it through."""
+
+
+class _Interrupt(RewardTimeout):
+    """The timeout as raised inside the function. Discarding it, as a bare `except:` does, sends the signal again.
+
+    That signal arrives after the `try` statement, and so ends a retry loop. A `__del__` written in Python would
+    receive the signal itself.
+    """
+
+    __del__ = staticmethod(partial(_thread.interrupt_main, signal.SIGVTALRM))
 
 
 def call_with_timeout(function: Callable[[], Any], seconds: float) -> Any:
@@ -68,33 +79,23 @@ def _result(future: Future[Any], deadline: float) -> Any:
     return future.result()
 
 
-def _raise_at_next_line(frame: FrameType | None) -> None:
-    """Makes the user's frames, from this one outwards, raise the timeout. Their thread must have tracing on."""
-
-    def trace(frame: FrameType, event: str, _: Any) -> Any:
-        if event == "line":
-            raise RewardTimeout
-        return trace
-
-    while frame and frame.f_globals is not globals():
-        frame.f_trace, frame = trace, frame.f_back
-
-
 def _call_on_new_thread(function: Callable[[], Any], deadline: float) -> Any:
     """Stops waiting at the deadline, and raises the timeout in the function too, so that it does not spin for ever."""
-    threads: list[int] = []
+    running: list[int] = []
 
     def call() -> Any:
-        threads.append(threading.get_ident())
-        sys.settrace(lambda *_: None)
-        return function()
+        running.append(threading.get_ident())
+        try:
+            return function()
+        finally:
+            running.clear()
 
-    future = in_background(call)
     try:
-        return _result(future, deadline)
-    finally:
-        if threads and not future.done():
-            _raise_at_next_line(sys._current_frames().get(threads[0]))
+        return _result(in_background(call), deadline)
+    except RewardTimeout:
+        for thread in running:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(RewardTimeout))
+        raise
 
 
 def _call_on_main_thread(function: Callable[[], Any], seconds: float, deadline: float) -> Any:
@@ -102,17 +103,11 @@ def _call_on_main_thread(function: Callable[[], Any], seconds: float, deadline: 
 
     SIGVTALRM interrupts it. A thread sends that to a function that waits, and a CPU timer to one that holds the GIL.
     """
-    running, finished, interrupted, tracer = False, threading.Event(), False, sys.gettrace()
+    running, finished = False, threading.Event()
 
     def interrupt(number: int, frame: FrameType | None) -> None:
-        nonlocal interrupted
-        if not running or time.monotonic() < deadline:
-            return
-        if interrupted:  # a bare `except` has swallowed the first, so this one is raised in that clause too
-            _raise_at_next_line(frame)
-            sys.settrace(lambda *_: None)
-        interrupted = True
-        raise RewardTimeout
+        if running and time.monotonic() >= deadline:
+            raise _Interrupt
 
     def watch() -> None:
         pause = seconds
@@ -129,7 +124,6 @@ def _call_on_main_thread(function: Callable[[], Any], seconds: float, deadline: 
         result = function()
     finally:
         running = False
-        sys.settrace(tracer)
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         finished.set()
         watcher.join()

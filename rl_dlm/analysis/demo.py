@@ -11,11 +11,8 @@ import yaml
 from rl_dlm.errors import UserError
 from rl_dlm.recipe.load import BUNDLED, load_recipe
 from rl_dlm.recipe.resolve import resolve
+from rl_dlm.recipe.tree import path_override
 from rl_dlm.training.from_recipe import run
-
-
-def path_override(key: str, path: Path) -> str:
-    return f"{key}={json.dumps(str(path.absolute()), ensure_ascii=False)}"
 
 
 def run_demo(folder: Path, seed: int, overwrite: bool, overrides: Sequence[str] = ()) -> dict[str, Any]:

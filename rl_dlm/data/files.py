@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from rl_dlm.data.rows import MAX_ROW_CHARACTERS, Located, tidy_rows, too_long
-from rl_dlm.data.tables import Record, read_commas, table_rows
+from rl_dlm.data.tables import DECIMAL_COMMA, THOUSANDS_POINTS, Record, read_commas, table_rows
 from rl_dlm.errors import UserError
 from rl_dlm.rewards.cells import Row
 
@@ -122,29 +122,36 @@ def _read_json(path: Path) -> Iterator[tuple[str, Any]]:
         except (KeyError, TypeError, ValueError):
             raise UserError(
                 f"{path} is an object with the keys {list(document)!r:.100}, and it is unclear what its rows are. "
-                "Save them as a list of objects."
+                "Save them as a list of objects, also if there is only one."
             ) from None
     for number, record in enumerate(document if isinstance(document, list) else [document], 1):
         yield f"{path}, row {number}", record
 
 
+def _holds_objects(cells: list[Any]) -> bool:
+    return bool(cells) and isinstance(cells[0], dict)
+
+
 def _rows_of_object(document: Row) -> list[Any]:
     """Reads an object that is one row, or a table in one of pandas' layouts, or that holds one list of rows."""
     values = list(document.values())
-    if any(isinstance(document.get(name), str) for name in ("prompt", "question", "problem", "completion")):
-        return [document]
-    if document.keys() - {"index"} == {"columns", "data"}:
+    lists = {key: value for key, value in document.items() if isinstance(value, list)}
+    tables = [value for value in lists.values() if _holds_objects(value) and not {"role", "from"} & value[0].keys()]
+    if document.keys() - {"index"} == {"columns", "data"} and not tables:
         return [dict(zip(map(str, document["columns"]), cells, strict=True)) for cells in document["data"]]
     if all(map(str.isdigit, document)):
         return values
     if all(isinstance(value, dict) and all(map(str.isdigit, value)) for value in values):
         return [{name: column[index] for name, column in document.items()} for index in values[0]]
-    tables = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
-    if len(tables) == 1 and "messages" not in document:
+    if len(tables) == 1 and not document.keys() & {"prompt", "question", "problem"}:
         return tables[0]
-    if not tables and all(isinstance(value, list) for value in values):
+    if len(lists) == len(document) > len(tables) and not any(
+        _holds_objects(value) and value not in tables for value in values
+    ):
         return [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]
-    raise ValueError
+    if tables or all(isinstance(value, dict) for value in values):
+        raise ValueError
+    return [document]
 
 
 def _records(path: Path, delimiter: str, **options: Any) -> Iterator[Record]:
@@ -163,13 +170,14 @@ def _records(path: Path, delimiter: str, **options: Any) -> Iterator[Record]:
         ) from error
 
 
-def _read_table(path: Path, decimal_comma: bool | None) -> Iterator[Located]:
+def _read_table(path: Path, decimal_comma: bool | None) -> list[Located]:
     header = next(filter(str.strip, _lines(path)), "")
     delimiter = max("\t,;" if ".tsv" in path.name.lower() else ",;\t", key=header.count)
     # Spaces after separators are layout only if the header has them too: elsewhere they may indent code.
     records = _records(path, delimiter, skipinitialspace=f"{delimiter} " in header)
     rows = table_rows(records, f", and a cell that holds {delimiter!r} needs quotes")
-    return read_commas(rows, decimal_comma, is_ambiguous=delimiter == ";")  # as spreadsheets with such commas save
+    # Spreadsheets save with semicolons where the comma is the decimal mark.
+    return read_commas(list(rows), decimal_comma, [DECIMAL_COMMA, THOUSANDS_POINTS] if delimiter == ";" else [])
 
 
 def _cell_text(value: Any) -> str:
@@ -187,7 +195,7 @@ def _sheets(path: Path, data_only: bool) -> dict[str, list[list[str]]]:
         return {sheet.title: [list(map(_cell_text, row)) for row in sheet.values] for sheet in book.worksheets}
 
 
-def _read_spreadsheet(path: Path, decimal_comma: bool | None) -> Iterator[Located]:
+def _read_spreadsheet(path: Path, decimal_comma: bool | None) -> list[Located]:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(each.file_size for each in archive.infolist()) > MAX_FILE_CHARACTERS:
@@ -204,7 +212,7 @@ def _read_spreadsheet(path: Path, decimal_comma: bool | None) -> Iterator[Locate
             raise UserError(f"{path}, row {number}: a formula has no stored value. Open the file, and save it again.")
     width = max(map(len, rows), default=0)
     records = ((f"{path}, row {number}", row + [""] * (width - len(row))) for number, row in enumerate(rows, 1))
-    return read_commas(table_rows(records), decimal_comma, is_ambiguous=True)  # only a cell of text can hold a comma
+    return read_commas(list(table_rows(records)), decimal_comma, [DECIMAL_COMMA])  # a stored number has a true point
 
 
 def _read_text(path: Path) -> Iterator[tuple[str, Any]]:

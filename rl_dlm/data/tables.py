@@ -1,15 +1,15 @@
 """Turns the records of a CSV file or a spreadsheet into rows. The first filled record is the header."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rl_dlm.data.rows import Located, column_names, is_blank
 from rl_dlm.errors import UserError
 
 Record = tuple[str, list[str]]
 """A line's location, and its cells."""
-_DECIMAL_COMMA = re.compile(r"-?(?:\d{1,3}(?:[.\s]\d{3})+|\d+),\d+")
-_THOUSANDS_POINTS = re.compile(r"-?[1-9]\d{0,2}(?:[.\s]\d{3})+")
+DECIMAL_COMMA = re.compile(r"-?(?:\d{1,3}(?:[.\s]\d{3})+|\d+),\d+")
+THOUSANDS_POINTS = re.compile(r"-?[1-9]\d{0,2}(?:\.\d{3})+")
 
 
 def table_rows(records: Iterable[Record], advice: str = "") -> Iterator[Located]:
@@ -29,16 +29,16 @@ def table_rows(records: Iterable[Record], advice: str = "") -> Iterator[Located]
         yield location, {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
 
 
-def read_commas(rows: Iterable[Located], decimal_comma: bool | None, is_ambiguous: bool) -> Iterator[Located]:
-    """Rewrites numbers such as 1.250,5 if `decimal_comma` is set. Refuses them where the table may mean either."""
+def read_commas(rows: list[Located], decimal_comma: bool | None, doubtful: Sequence[re.Pattern[str]]) -> list[Located]:
+    """Rewrites numbers such as 1.250,5 if `decimal_comma` is set. Until it is, refuses `doubtful` cells."""
     for location, row in rows:
-        for name, cell in row.items():
-            has_comma = _DECIMAL_COMMA.fullmatch(cell.strip())
-            if has_comma and is_ambiguous and decimal_comma is None:
+        for name, cell in ((name, cell.strip()) for name, cell in row.items()):
+            is_doubtful = any(pattern.fullmatch(cell) for pattern in doubtful)
+            if is_doubtful and decimal_comma is None:
                 raise UserError(
-                    f"{location}: is the comma of {cell} in the column {name!r} a decimal one? Set data.decimal_comma "
-                    "to true or false. `rl-dlm score` takes --decimal-comma or --no-decimal-comma."
+                    f"{location}: {cell} in the column {name!r} may be written with decimal commas, or not. Set "
+                    "data.decimal_comma to true or false. `rl-dlm score` takes --decimal-comma or --no-decimal-comma."
                 )
-            if decimal_comma and (has_comma or _THOUSANDS_POINTS.fullmatch(cell.strip())):
+            if decimal_comma and (is_doubtful or DECIMAL_COMMA.fullmatch(cell)):
                 row[name] = re.sub(r"[.\s]", "", cell).replace(",", ".")
-        yield location, row
+    return rows

@@ -7,7 +7,7 @@ from typing import Any
 from rl_dlm import recipes
 from rl_dlm.errors import UserError, suggest
 from rl_dlm.recipe.config import Recipe
-from rl_dlm.recipe.tree import anchor_reward_models, anchored, override, parse_yaml
+from rl_dlm.recipe.tree import anchor_reward_models, anchored, override, parse_yaml, path_override
 from rl_dlm.runs.folder import RunFolder
 from rl_dlm.runs.layout import MARKER, RECIPE, SCRIPT, is_from_script
 from rl_dlm.runs.migrations import upgraded
@@ -40,7 +40,6 @@ def _read(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} holds no recipe: it needs at least the sections `model` and `data`.")
     if path.name == RECIPE and path.with_name(MARKER).exists():
         tree = upgraded(tree, folder)
-        tree["training"] = {**tree.get("training", {}), "output_dir": str(folder)}  # the run may have been moved
     anchor_reward_models(tree, folder)
     return tree
 
@@ -50,6 +49,11 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     if is_from_script(tree := _read(_find(str(name)))):
         raise UserError(f"{name} is of a run that Python started. `rl-dlm eval` reads it, and its script resumes it.")
     return _build(tree, overrides, str(name))
+
+
+def _in_folder(folder: Path) -> str:
+    """Returns the override that points a stored recipe at its run's folder, which may have been moved."""
+    return path_override("training.output_dir", folder)
 
 
 def load_recipe_to_resume(name: str, overrides: Sequence[str]) -> tuple[Recipe, Path | None]:
@@ -64,7 +68,7 @@ def load_recipe_to_resume(name: str, overrides: Sequence[str]) -> tuple[Recipe, 
     folder = RunFolder(load_recipe(name, of_folder).training.output_dir)
     if folder.read_recipe() is None:
         return load_recipe(name, overrides), None
-    return load_recipe(folder.path / RECIPE, overrides), folder.path / RECIPE
+    return load_recipe(folder.path / RECIPE, [_in_folder(folder.path), *overrides]), folder.path / RECIPE
 
 
 def load_recipe_to_evaluate(name: str, overrides: Sequence[str]) -> Recipe:
@@ -72,8 +76,8 @@ def load_recipe_to_evaluate(name: str, overrides: Sequence[str]) -> Recipe:
     if not is_from_script(tree := _read(_find(name))):
         return _build(tree, overrides, name)
     # These sections may name functions that only the script has.
-    recipe = _build(tree | {"objective": None, "estimator": None}, overrides, name)
-    if recipe.data.train == SCRIPT and not recipe.data.eval:
+    recipe = _build(tree | {"objective": None, "estimator": None}, [_in_folder(Path(name).parent), *overrides], name)
+    if recipe.data.train == SCRIPT and not (recipe.data.eval or recipe.data.task):
         raise UserError(f"{name} is of a run from Python that stored no held-out rows. Add data.eval=FILE.")
     if not recipe.rewards or any(str(reward.name).startswith(SCRIPT) for reward in recipe.rewards):
         raise UserError(

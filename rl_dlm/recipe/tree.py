@@ -1,5 +1,6 @@
 """A recipe before it is typed: parses its YAML, applies dotted overrides, and makes its input paths absolute."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,10 @@ def anchor_reward_models(tree: dict[str, Any], folder: Path) -> None:
             case {"name": "reward_model", "options": dict(options)}:
                 for key in options.keys() & {"model", "tokenizer"}:
                     options[key] = anchored(options[key], "model", folder)
+
+
+def path_override(key: str, path: Path) -> str:
+    return f"{key}={json.dumps(str(path.absolute()), ensure_ascii=False)}"
 
 
 def override(tree: dict[str, Any], text: str) -> None:

@@ -18,7 +18,7 @@ _MAY_CHANGE = re.compile(
     r"|rewards\.\d+\.(timeout|options\.(workers|memory_mb|processes|output_mb|sandbox|batch_size|device|truncate))"
 )
 # A script passes objects, and these keys only say where they could be found again.
-_WHERE_FOUND = re.compile(r"model\.(name|revision|dtype)|data\.eval|rewards\.\d+\.(name|options\..*)")
+_WHERE_FOUND = re.compile(r"model\.name|data\.(eval|prefill)|rewards\.\d+\.(name|options\..*)")
 
 
 def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -54,12 +54,12 @@ def _from_trainer_config(recipe: Tree, folder: Path) -> Tree:
     sections = {name: training.pop(name) for name in ("sampling", "estimator", "objective", "eval")}
     data = {key: training.pop(key) for key in ("chat", "max_prompt_tokens", "overlong")}
     if (folder / EVAL_ROWS).exists():
-        data["eval"] = str(folder / EVAL_ROWS)
+        data |= {"eval": str(folder / EVAL_ROWS), "prefill": True}
     if steps := training.pop("logging_steps", None):
         training["extra"]["logging_steps"] = steps
     for key in ("reward_weights", "num_train_epochs", "eval_strategy", "bf16", "model_init_kwargs"):
         training.pop(key, None)  # the other keys and sections say what came of these
-    data = SourceConfig(train=SCRIPT, prefill=True).model_dump() | {"mix": []} | data
+    data = SourceConfig(train=SCRIPT).model_dump() | {"mix": []} | data
     return {"model": {"name": str(folder / FINAL)}} | recipe | sections | {"data": data}
 
 
@@ -89,7 +89,7 @@ def is_unrecorded(key: str, stored: Mapping[str, Any], recipe: Mapping[str, Any]
     if is_from_script(stored) and section in ("model", "lora", "rewards"):
         # These were not always described. A model that no folder holds is still described by its name alone.
         return not stored.get(section) or (
-            section == "model" and not (name in stored[section] and name in recipe[section])
+            section == "model" and None in (stored[section].get(name), recipe[section].get(name))
         )
     # A checkpoint with unknown code must state the shift that format 1 took for granted.
     return key == "model.logit_shift" and stored["model"].get(name) is None and recipe["model"][name]

@@ -1,11 +1,12 @@
 """Samples and grades this rank's prompts. The episodes stay on it, and only their metrics reach other ranks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from statistics import fmean
+from typing import TypeVar
 
 import numpy as np
 from transformers import TrainerState
@@ -17,10 +18,12 @@ from rl_dlm.episodes.examples import Example
 from rl_dlm.randomness import Key
 from rl_dlm.recipe.sampling import SamplingConfig
 from rl_dlm.rewards.grader import Grader
-from rl_dlm.rollout.sampler import Started, make_sampler
+from rl_dlm.rollout.sampler import Sampler, Started, make_sampler
 from rl_dlm.training.backends.base import Backend
 from rl_dlm.training.backends.memory import explain_oom
 from rl_dlm.training.metrics.usage import UsageMeter
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -60,19 +63,21 @@ class RolloutWorker:
     grading: Future[dict[str, float]] = field(default_factory=lambda: already({}))
     """The last grading that was handed to the background, where batches are graded one after another."""
 
-    def start(self, config: SamplingConfig, examples: Mapping[Key, Example], count: int, grouped: bool) -> Started:
-        """Begins to draw `count` rollouts for each example. Only a server does so in the background."""
-        prompts = [example.prompt_ids for example in examples.values()]
+    def _with_sampler(self, work: Callable[[Sampler], T], config: SamplingConfig, grouped: bool) -> T:
         with explain_oom("sampling"), self.backend.sampling_weights(config) as max_over_ranks:
-            sampler = make_sampler(self.backend.policy, config, max_over_ranks, grouped)
-            return self.backend.infer(partial(sampler.start, prompts, list(examples), count))
+            return self.backend.infer(partial(work, make_sampler(self.backend.policy, config, max_over_ranks, grouped)))
 
     def sample(self, config: SamplingConfig, examples: Mapping[Key, Example], count: int, grouped: bool) -> list[Group]:
         """Draws a group of `count` episodes for each example."""
-        started = self.start(config, examples, count, grouped)
-        ranks.sync_errors(started.finish)
-        self.meter.add_rollouts(rollouts := started.rollouts.result(), config)
+        prompts = [example.prompt_ids for example in examples.values()]
+        rollouts = self._with_sampler(lambda sampler: sampler.sample(prompts, list(examples), count), config, grouped)
+        self.meter.add_rollouts(rollouts, config)
         return groups_of(examples, rollouts)
+
+    def start(self, config: SamplingConfig, examples: Mapping[Key, Example], count: int) -> Started:
+        """Begins to draw the rollouts of groups for training. Only a server does so in the background."""
+        prompts = [example.prompt_ids for example in examples.values()]
+        return self._with_sampler(lambda sampler: sampler.start(prompts, list(examples), count), config, grouped=True)
 
     def reward(self, groups: Sequence[Group], grading: Future[dict[str, float]] | None = None) -> Summary:
         """Grades the groups, or waits for their `grading`, and tells all ranks their metrics or their failure."""

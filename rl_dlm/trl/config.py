@@ -98,7 +98,7 @@ class DiffusionGRPOConfig(TrainingConfig, PromptConfig):
         if self.num_train_epochs:
             batches = max(1, ceil(self.num_train_epochs * rows / self.prompts_per_step))
             training["max_steps"] = batches * self.objective.updates_per_batch
-        data = {key: getattr(self, key) for key in PromptConfig.model_fields} | {"train": SCRIPT, "prefill": True}
+        data = {key: getattr(self, key) for key in PromptConfig.model_fields} | {"train": SCRIPT}
         sections = {name: getattr(self, name) for name in ("sampling", "estimator", "objective", "eval")}
         return validated(
             Recipe, {"model": model, "lora": lora, "data": data, "rewards": rewards, "training": training} | sections

@@ -65,6 +65,6 @@ def with_objects_described(record: RunRecord, setup: Setup) -> RunRecord:
     described = {
         "model": _model_section(setup.backend.policy, dtype, folder),
         "rewards": list(map(_reward_entry, setup.recipe.rewards)),
-        "data": record.recipe["data"] | {"eval": f"./{EVAL_ROWS}" if setup.held_out else None},
+        "data": record.recipe["data"] | ({"eval": f"./{EVAL_ROWS}", "prefill": True} if setup.held_out else {}),
     }
     return RunRecord({**record.recipe, **described}, record.inputs, [example.row for example in setup.held_out])

@@ -1,5 +1,6 @@
 """The RL trainer in the manner of TRL's `GRPOTrainer`, which builds a recipe and runs it."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,6 @@ from rl_dlm.distributed import ranks
 from rl_dlm.errors import UserError
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.recipe.resolve import for_model, resolve
-from rl_dlm.recipe.training import TrainingConfig
 from rl_dlm.rewards.cells import Row
 from rl_dlm.runs.layout import SCRIPT
 from rl_dlm.training.backends.arguments import PASSED_ON
@@ -27,7 +27,7 @@ from rl_dlm.trl.config import DiffusionGRPOConfig
 from rl_dlm.trl.describe import with_objects_described
 from rl_dlm.trl.inputs import eval_sets_of, loaded_model, lora_section, reward_entries, rows_of
 
-_NUMBERS = [key for key in PASSED_ON if TrainingConfig.model_fields[key].annotation in (int, float)]
+_SETTINGS = (*PASSED_ON, "lr_scheduler_type", "lr_scheduler_kwargs", "optim", "adam_beta1", "adam_epsilon")
 # For the arguments of TRL's trainer that ours lacks.
 INSTEAD = {
     "tokenizer": "Pass it as processing_class.",
@@ -78,9 +78,12 @@ class DiffusionGRPOTrainer(Trainer):
         self.model, self.processing_class = algorithm.backend.policy.backbone, algorithm.backend.policy.tokenizer
         self.accelerator = algorithm.backend.accelerator
         super().__init__(algorithm, with_objects_described(run_record(recipe, rows), algorithm.setup), callbacks or ())
+        self._shown = copy.copy(self.args)
 
     def __init_subclass__(cls) -> None:
         """Warns a subclass that overrides a hook of transformers' `Trainer`, since that would silently do nothing."""
+        if cls.__module__.startswith("rl_dlm."):  # transformers' class would import datasets
+            return
         if hooks := vars(cls).keys() & set(dir(transformers.Trainer)) - set(dir(DiffusionGRPOTrainer)):
             ranks.warn(f"{cls.__name__} overrides {', '.join(sorted(hooks))}, which rl-dlm's loop never calls.")
 
@@ -90,8 +93,7 @@ class DiffusionGRPOTrainer(Trainer):
             raise UserError(
                 "resume_from_checkpoint is True or False. To start from a checkpoint, pass it as the model."
             )
-        config = self._given.training
-        if edited := [key for key in _NUMBERS if getattr(self.args, key) != getattr(config, key)]:
+        if edited := [key for key in _SETTINGS if getattr(self.args, key) != getattr(self._shown, key)]:
             raise UserError(f"trainer.args only shows the settings. Set {edited[0]} in the DiffusionGRPOConfig.")
         # A resumed run keeps the defaults that it started with, and only now is it known whether this is one.
         stored = ranks.on_first_rank(self._folder.read_recipe) if resume_from_checkpoint else None

@@ -88,7 +88,10 @@ def test_a_spreadsheet_reads_as_it_is_shown(tmp_path):
         ("a.csv", "prompt\nfoo; bar\nanswer; question", None, ["foo; bar", "answer; question"]),
         ("a.csv", "a,b,Prompt\n1,2,x\nquestion,answer,y", None, ["x", "y"]),
         ("a.txt", "One, two\r\n\r\n007\r\n", None, ["One, two", "007"]),
-        ("a.json", '{"prompt": "add",\n "tests": [{"input": "1"}, {"input": "2"}]}', None, ["add"]),
+        ("a.csv", "a;prompt\n0,5;100 200 300", True, ["100 200 300"]),
+        ("a.json", '{"columns": ["prompt"], "data": [{"prompt": "x"}]}', None, ["x"]),
+        ("a.json", '{"prompt": ["a", "b"], "reward_model": [{"k": 1}, {"k": 2}]}', None, ["a", "b"]),
+        ("a.json", '{"prompt": [{"role": "user"}], "answer": "1"}', None, [[{"role": "user"}]]),
     ],
 )
 def test_what_could_be_misread_is_read_right(tmp_path, name, text, decimal_comma, cells):
@@ -131,8 +134,10 @@ def test_any_text_survives_a_table(tmp_path, delimiter):
         ("a.json", b'[{"a": 1},\n 2]', "row 2: a row must be an object"),
         ("a.json", b'{"train": [{"a": 1}], "test": [{"a": 1}]}', "unclear what its rows are"),
         ("a.json", b'{"prompt": ["a", "b"], "answer": [1]}', "unclear what its rows are"),
+        ("a.json", b'{"prompt": "add", "tests": [{"input": "1"}]}', "unclear what its rows are"),
+        ("a.csv", b"prompt;answer\nsum;1.250\n", "line 2: 1.250 in the column"),
         ("a.csv", b"Week 3,\nprompt,answer\na,1\n", "line 2: .* no title above it"),
-        ("a.csv", b"prompt;answer\nroots;1,2\n", "line 2: is the comma of 1,2 .* data.decimal_comma"),
+        ("a.csv", b"prompt;answer\nroots;1,2\n", "line 2: 1,2 in the column .* data.decimal_comma"),
         ("a.tsv", b'prompt\ta\n"Hi" she said\t1\n', "line 2: .* must close"),
         ("a.jsonl.gz", b"plain", "cannot be read"),
         ("a.parquet", b"plain", "not a readable Parquet file"),
@@ -164,3 +169,11 @@ def test_rows_that_differ_in_keys_and_types_read_unchanged(shared):
     path = shared / "data/reward_cases.jsonl"
     with path.open(encoding="utf-8") as file:
         assert read_rows(path) == [json.loads(line) for line in file]
+
+
+def test_a_decimal_comma_in_a_sheet_leaves_its_stored_numbers_alone(tmp_path):
+    book = openpyxl.Workbook()
+    for cell in ("prompt", "1,5", 3.142):
+        book.active.append([cell])
+    book.save(tmp_path / "a.xlsx")
+    assert [row["prompt"] for _, row in files.read_located(tmp_path / "a.xlsx", True)] == ["1.5", "3.142"]

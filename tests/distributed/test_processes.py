@@ -259,8 +259,8 @@ def test_only_metrics_cross_ranks_and_the_ddp_keys_take_effect(workshop, tmp_pat
 def test_a_batch_that_two_processes_saved_resumes_on_one(workshop, tmp_path):
     settings = [STEADY, AHEAD]
     finish(launch(workshop, tmp_path / "run", *settings, "training.max_steps=1", "--processes=2"))
-    incomplete = shutil.copytree(tmp_path / "run", tmp_path / "copy", ignore=shutil.ignore_patterns("rollouts-1.pt"))
-    with pytest.raises(UserError, match=r"rollouts-1\.pt"):
+    incomplete = shutil.copytree(tmp_path / "run", tmp_path / "copy", ignore=shutil.ignore_patterns("episodes-1.pt"))
+    with pytest.raises(UserError, match=r"episodes-1\.pt"):
         train(workshop, incomplete, *settings, resume=True)
     resumed = train(workshop, tmp_path / "run", *settings, resume=True)
     one = train(workshop, tmp_path / "one", *settings)
@@ -281,7 +281,7 @@ def test_under_zero_a_gradient_that_is_not_finite_on_one_rank_stops_all_and_save
     settings += ["training.extra={ddp_bucket_cap_mb: 1, ddp_timeout: 200}"]
     _, errors = finish(launch(workshop, tmp_path / "run", *settings, "--processes=2"), 1)
     assert "not finite in step 3" in errors
-    assert errors.count("no effect in this run: ddp_bucket_cap_mb.") == 1
+    assert errors.count("no effect under DeepSpeed: ddp_bucket_cap_mb.") == 1
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "run/checkpoint-2").values())
 
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -216,3 +218,15 @@ def test_bad_settings_are_refused(reward, message):
 def test_a_function_that_cannot_be_called_is_refused(plugin, source, options, message):
     with pytest.raises(UserError, match=message):
         Grader([plugin(source, options=options)]).check(ROWS)
+
+
+def test_a_timeout_off_the_main_thread_lets_the_reward_release_its_lock():
+    lock = threading.Lock()
+
+    def judge(completions):
+        with lock:
+            time.sleep(0.3 * (completions == ["slow"]))
+        return [1.0]
+
+    with Grader([{"name": judge, "timeout": 0.2}], "skip") as grader, ThreadPoolExecutor(1) as pool:
+        assert [pool.submit(grader.grade, [{}], [text]).result().total for text in ("slow", "fast")] == [[None], [1.0]]

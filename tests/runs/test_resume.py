@@ -7,9 +7,7 @@ import torch
 from rl_dlm import load_model
 from rl_dlm.errors import Interrupted, UserError
 from rl_dlm.estimators.scorer import Scorer
-from rl_dlm.recipe.load import load_recipe
 from rl_dlm.runs.folder import RunFolder, RunRecord
-from rl_dlm.training.from_recipe import run
 from runs import assert_same_run, faulty, metrics, train, weights
 
 
@@ -124,10 +122,3 @@ def test_two_runs_cannot_share_a_folder_nor_replace_a_users_recipe(workshop, tmp
     first.close()
     with pytest.raises(UserError, match="but no run"):
         train(workshop, workshop, overwrite=True)
-
-
-def test_a_copied_run_resumes_where_it_now_is(workshop, tmp_path):
-    original = train(workshop, tmp_path / "original", "training.max_steps=1")
-    copy = shutil.copytree(original, tmp_path / "copy")
-    assert run(load_recipe(copy / "recipe.yaml", ["training.max_steps=2"]), "train", resume=True) == copy
-    assert (metrics(original)[-1]["step"], metrics(copy)[-1]["step"]) == (1, 2)

@@ -1,9 +1,11 @@
 """Builds the optimiser and the learning-rate schedule that a recipe names."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from accelerate.utils import patch_environment
 from torch import nn
 from transformers import get_scheduler
 from transformers.trainer_pt_utils import get_parameter_names
@@ -45,7 +47,8 @@ def _class_and_options(name: str, model: nn.Module, config: TrainingConfig) -> t
     from transformers import Trainer  # only here, since it imports datasets
 
     given |= config.model_dump(include={"learning_rate", "adam_beta2", "weight_decay"})
-    return Trainer.get_optimizer_cls_and_kwargs(UnplacedArguments(**given, report_to=[]), model)
+    with patch_environment(accelerate_use_deepspeed="false"):  # or new arguments would replace DeepSpeed's settings
+        return Trainer.get_optimizer_cls_and_kwargs(UnplacedArguments(**given, report_to=[]), model)
 
 
 def make_optimizer(model: nn.Module, config: TrainingConfig, rates: LearningRates) -> torch.optim.Optimizer:
@@ -68,6 +71,7 @@ def make_optimizer(model: nn.Module, config: TrainingConfig, rates: LearningRate
 def make_scheduler(optimizer: torch.optim.Optimizer, config: TrainingConfig) -> Any:
     try:
         options = config.extra.get("lr_scheduler_kwargs")
+        options = json.loads(options) if isinstance(options, str) else options  # as `TrainingArguments` takes them
         return get_scheduler(config.schedule, optimizer, config.warmup_steps, config.max_steps, options)
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise UserError(f"training.extra.lr_scheduler_kwargs does not suit this schedule: {error}") from error

@@ -54,8 +54,8 @@ def _stored_turn(turn: Turn) -> Stored:
         # Cloned, since a slice would be saved with all of its micro-batch's scores.
         **{name: scores.cpu().clone() for name, scores in vars(turn).items() if isinstance(scores, Tensor)},
     }
-    if turn.plan is None:
-        return stored
+    if turn.plan is None:  # a batch of format 2 that was started ahead is planned when it falls due
+        return stored | {"method_state": _as_tensors(turn.rollout.method_state if turn.old is not None else {})}
     views = [
         [
             int(view.start),

@@ -77,7 +77,7 @@ class PrefetchingPolicyGradient(PolicyGradient):
     def _start(self, number: int, indices: range) -> None:
         self.before_update()  # a server holds one version of the weights at a time
         examples, batch = self.examples(number, ranks.shard(indices)), Batch(number)
-        started = self.worker.start(self.recipe.sampling, examples, self.recipe.rl.group_size, grouped=True)
+        started = self.worker.start(self.recipe.sampling, examples, self.recipe.rl.group_size)
         groups = in_background(lambda: groups_of(examples, started.rollouts.result()))
         self._batches[number], self._unscored = batch, (batch, started, groups)
         self._start_grading(batch, groups)

@@ -222,3 +222,11 @@ def test_refusals(tmp_path, settings, message):
     with pytest.raises(UserError, match=message):
         trainer_for(tmp_path, **settings)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_reference_scores_a_batch_once_however_many_updates_it_gets(tmp_path):
+    trainer, passes = trainer_for(tmp_path, objective={"kl_weight": 0.1, "updates_per_batch": 3}, max_steps=6), []
+    head = trainer._algorithm.setup.reference.frozen.backbone.lm_head
+    head.register_forward_hook(lambda *_: passes.append(trainer.state.global_step))
+    trainer.train()
+    assert passes == [0, 3]
