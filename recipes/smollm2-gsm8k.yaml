@@ -10,6 +10,7 @@ objective: {name: grpo, group_size: 8}
 training:
   output_dir: runs/smollm2-gsm8k
   prompts_per_step: 4
+  positions_per_pass: 2048  # the default takes 15 GB in float32
   learning_rate: 2e-4
   max_steps: 16
   save_steps: 4

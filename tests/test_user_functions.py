@@ -155,7 +155,7 @@ FAULTS = [
     ("name", lambda batch: (batch.new.total() - batch.old.total()).square().sqrt(), "gradient that is not finite"),
     ("name", lambda batch: (reinforce(batch), {"odd": batch.new.log_probs}), "metric 'odd' one number"),
     ("name", lambda batch: (reinforce(batch), {"odd": float("nan")}), "metric 'odd' a value that is not finite"),
-    ("name", lambda batch: batch.reference.total(), r"AttributeError in test_own_functions.py, line \d+.*kl_weight"),
+    ("name", lambda batch: batch.reference.total(), r"AttributeError in test_user_functions.py, line \d+.*kl_weight"),
     ("advantage", lambda rewards: rewards[:1], "for each of a group's 4 rewards"),
     ("advantage", lambda rewards: rewards + np.nan, "not finite"),
     ("advantage", lambda rewards: {}["gone"], "raised KeyError"),

@@ -1,10 +1,13 @@
 """Turns the records of a CSV file or a spreadsheet into rows. The first filled record is the header."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from rl_dlm.data.rows import Located, column_names, is_blank
 from rl_dlm.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 Record = tuple[str, list[str]]
 """A line's location, and its cells."""
@@ -19,6 +22,7 @@ def table_rows(records: Iterable[Record], advice: str = "") -> Iterator[Located]
     column_names([name for name in header if name.strip()], location)
     while header and is_blank(header[-1]):
         header.pop()
+    cells = header
     for location, cells in filled:
         if len(cells) < len(header) or not all(map(is_blank, cells[len(header) :])):
             raise UserError(
@@ -27,6 +31,8 @@ def table_rows(records: Iterable[Record], advice: str = "") -> Iterator[Located]
             )
         # A column with no name is the index that pandas writes.
         yield location, {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
+    if cells is not header and re.fullmatch(r"(grand )?totals?:?", cells[0].strip().lower()):
+        logger.warning("%s looks like a row of totals, and is read like any other. Remove it if it is one.", location)
 
 
 def read_commas(rows: list[Located], decimal_comma: bool | None, doubtful: Sequence[re.Pattern[str]]) -> list[Located]:

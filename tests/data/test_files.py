@@ -177,3 +177,8 @@ def test_a_decimal_comma_in_a_sheet_leaves_its_stored_numbers_alone(tmp_path):
         book.active.append([cell])
     book.save(tmp_path / "a.xlsx")
     assert [row["prompt"] for _, row in files.read_located(tmp_path / "a.xlsx", True)] == ["1.5", "3.142"]
+
+
+def test_a_row_of_totals_is_kept_and_named(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("prompt,a\nx,1\nTotal,1")
+    assert len(read_rows(tmp_path / "a.csv")) == 2 and "line 3 looks like a row of totals" in caplog.text
