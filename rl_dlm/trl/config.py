@@ -2,7 +2,6 @@
 
 import logging
 from math import ceil
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal
 
@@ -72,12 +71,6 @@ class DiffusionGRPOConfig(TrainingConfig, PromptConfig):
                 "Set prompts_per_step to choose the batch.",
                 self.prompts_per_step,
             )
-
-    def __getattr__(self, name: str) -> Any:
-        """Reads a setting by TRL's name."""
-        if name in ("use_vllm", "vllm_importance_sampling_correction"):
-            return attrgetter(MOVED[name])(self) not in ("builtin", None)
-        return attrgetter(MOVED[name])(self) if name in MOVED else super().__getattr__(name)  # type: ignore[misc]
 
     def model_section(self, name: str) -> ModelConfig:
         """Returns the `model` section that loads this name."""

@@ -61,7 +61,6 @@ def test_trls_names_are_our_keys():
         eval_steps=5,
         eval_strategy="steps",
     )
-    assert (theirs.num_generations, theirs.beta, theirs.use_vllm) == (4, 0.04, False)
 
 
 def test_every_argument_of_trls_own_is_taken_or_refused_with_advice_and_the_page_lists_those_taken():
