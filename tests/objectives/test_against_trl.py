@@ -80,15 +80,19 @@ def test_every_loss_equals_trls_in_value_and_gradient_however_the_batch_is_split
 
         config = DiffusionGRPOConfig(estimator="trajectory", max_completion_length=LIMIT, **settings)
         kept = stub.get_high_entropy_mask(entropies, REAL, 1 - stub.top_entropy_quantile)
-        function, ours, kl = make_loss(config.objective, config.estimator, config.max_completion_length), 0, 0
+        function, ours, kl = make_loss(config.objective, config.estimator, config.sampling.max_new_tokens), 0, 0
         for rows in (slice(0, 1), slice(1, 6)):
-            scores = (as_scores(new, rows), as_scores(old, rows), as_scores(reference, rows) if config.beta else None)
+            scores = (
+                as_scores(new, rows),
+                as_scores(old, rows),
+                as_scores(reference, rows) if config.objective.kl_weight else None,
+            )
             batch = LossInputs(*scores, ADVANTAGES[rows], 6, int(LENGTHS.sum()), sampled[rows], kept[rows])
             losses, metrics = function(batch)
             ours, kl = ours + losses.sum() / 6, kl + metrics.get("kl", torch.zeros(1)).sum() / 6
         torch.testing.assert_close(ours, expected, atol=1e-12, rtol=0)
         torch.testing.assert_close(*(torch.autograd.grad(each, new) for each in (ours, expected)), atol=1e-12, rtol=0)
-        if config.beta and loss_type in ("dapo", "dr_grpo", "cispo"):
+        if config.objective.kl_weight and loss_type in ("dapo", "dr_grpo", "cispo"):
             assert kl.item() == pytest.approx(stub._metrics["eval"]["kl"][0])
         values.add(round(expected.item(), 9))
     assert len(values) == len(cases), "an option had no effect on these inputs"
