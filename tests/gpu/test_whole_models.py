@@ -3,6 +3,7 @@
 Speeds are printed beside their goals, and fail nothing: they depend on the card.
 """
 
+import gc
 import json
 import math
 import random
@@ -85,6 +86,7 @@ def test_a_runs_peak_memory_beside_the_dry_runs(tmp_path, shape, device, on_gpu,
     recipe = write_recipe(tmp_path, shape, device, on_gpu)
     estimate = dry_run_report(recipe, "train")["memory_gb"]["peak"]
 
+    gc.collect()  # or an earlier model, which cycles still hold, counts as there before and is freed during the run
     before = torch.accelerator.memory_allocated(device)
     model = random_model(shape, "bfloat16", device)
     model.tokenizer = load_tokenizer(tmp_path / "model", model.backbone.config)
