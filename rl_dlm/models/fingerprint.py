@@ -1,15 +1,25 @@
-"""Computes a cheap hash of a model's weights, to tell one set of weights from another."""
+"""Hashes tensors in memory, to tell one set of weights from another."""
 
 import hashlib
 from collections.abc import Iterable
 
+import torch
+import xxhash
 from torch import Tensor
 
 _SAMPLED_VALUES = 64
 
 
+def tensors_digest(tensors: Iterable[Tensor]) -> str:
+    """Hashes every byte of the tensors."""
+    digest = xxhash.xxh3_128()
+    for tensor in tensors:
+        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def fingerprint(tensors: Iterable[Tensor]) -> str:
-    """Hashes the first values of each tensor. Adapter folders store the result, so it must never change."""
+    """Hashes the first values of each tensor. Adapters saved without a digest know their base by this."""
     digest = hashlib.sha256()
     for tensor in tensors:
         digest.update(tensor.detach().flatten()[:_SAMPLED_VALUES].float().cpu().numpy().tobytes())

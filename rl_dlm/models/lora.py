@@ -15,7 +15,7 @@ from transformers import Conv1D, PreTrainedModel
 from rl_dlm.errors import UserError
 from rl_dlm.models.config import LoraSettings
 from rl_dlm.models.diffusion_lm import DiffusionLM
-from rl_dlm.models.fingerprint import fingerprint
+from rl_dlm.models.fingerprint import tensors_digest
 from rl_dlm.models.lora_forward import round_once
 from rl_dlm.models.merging import lora_layers
 
@@ -134,7 +134,7 @@ def add_lora(model: DiffusionLM, config: peft.LoraConfig, seed: int = 0) -> None
             f"init_lora_weights={config.init_lora_weights!r} is not supported: the base model must stay as it was "
             "loaded, since it is the reference policy. Use True, 'gaussian' or 'orthogonal'."
         )
-    if model.source and model.source.loaded_fingerprint != fingerprint(model.backbone.parameters()):
+    if model.source and model.source.loaded_digest != tensors_digest(model.backbone.parameters()):
         model.source = replace(model.source, base=None, merged_adapters=())
     config = copy.deepcopy(config)
     config.task_type = None  # A task's wrapper adds next-token generation, which a masked LM lacks.

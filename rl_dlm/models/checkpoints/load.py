@@ -25,12 +25,12 @@ from rl_dlm.models.checkpoints.source import (
     is_adapter,
     read_record,
 )
-from rl_dlm.models.checkpoints.stored import files_fingerprint
+from rl_dlm.models.checkpoints.stored import files_digest
 from rl_dlm.models.checkpoints.tokenizer import has_tokenizer, load_tokenizer
 from rl_dlm.models.checkpoints.weights import load_backbone, unused_tensors
 from rl_dlm.models.config import TINY, ModelConfig
 from rl_dlm.models.diffusion_lm import DiffusionLM
-from rl_dlm.models.fingerprint import fingerprint
+from rl_dlm.models.fingerprint import tensors_digest
 from rl_dlm.models.spec import Attention, BlockOrigin, DiffusionSpec
 from rl_dlm.section import validated
 
@@ -150,14 +150,14 @@ def source_of(found: ModelFiles, backbone: PreTrainedModel) -> Source:
     full, name = found.full, found.full.hub_id or str(found.full.folder)
     authors = full if found.family.published else Checkpoint(full.folder / AUTHORS_FOLDER)
     return Source(
-        base=Base(name=name, commit=full.commit, fingerprint=files_fingerprint(full.weight_files())),
+        base=Base(name=name, commit=full.commit, digest=files_digest(full.weight_files())),
         merged_adapters=tuple(
             {name: (adapter / name).read_bytes() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
             for adapter in found.adapters
         ),
         in_authors_layout=found.family.published,
         authors_files=authors.small_files() | unused_tensors(full.weight_files(), found.family),
-        loaded_fingerprint=fingerprint(backbone.parameters()),
+        loaded_digest=tensors_digest(backbone.parameters()),
     )
 
 

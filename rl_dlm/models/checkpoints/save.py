@@ -16,7 +16,6 @@ from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.adapters import load_adapter_weights, read_lora_config
 from rl_dlm.models.checkpoints.extra_weights import read_extra_weights, without_extra_weights, write_extra_weights
 from rl_dlm.models.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS, WEIGHTS_INDEX, Checkpoint
-from rl_dlm.models.checkpoints.model_card import write_card
 from rl_dlm.models.checkpoints.source import (
     AUTHORS_FOLDER,
     BASE_FOLDER,
@@ -27,11 +26,12 @@ from rl_dlm.models.checkpoints.source import (
     is_adapter,
     write_files,
 )
-from rl_dlm.models.checkpoints.stored import files_fingerprint, open_tensors
+from rl_dlm.models.checkpoints.stored import files_digest, open_tensors
 from rl_dlm.models.checkpoints.weights import check_tensors, gathered
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.extra_weights import ExtraWeights
 from rl_dlm.models.lora import ADAPTER
+from rl_dlm.models.model_card import write_card
 
 SHARD_SIZE = "5GB"
 
@@ -103,7 +103,7 @@ def _save_adapter(model: DiffusionLM, folder: Path, tensors: Mapping[str, Tensor
         inside.mkdir(exist_ok=True)
         _save_full(model, inside, without_extra_weights(model.backbone.state_dict()) | dict(tensors))
         name = str(destination.resolve() / BASE_FOLDER)
-        base = Base(name=name, fingerprint=files_fingerprint(Checkpoint(inside).weight_files()))
+        base = Base(name=name, digest=files_digest(Checkpoint(inside).weight_files()))
     elif Path(base.name) == destination.resolve():
         raise UserError(f"{folder} holds this adapter's base model. Save the adapter in another folder.")
 

@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt, ValidationError
 
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.files import ADAPTER_CONFIG, Checkpoint, locate, read_json
-from rl_dlm.models.checkpoints.stored import files_fingerprint
+from rl_dlm.models.checkpoints.stored import files_digest, files_fingerprint
 from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.section import Section
 
@@ -31,7 +31,14 @@ class Base(Section):
     """The commit, if `name` is a hub id."""
     relative_path: str | None = None
     """The path from the adapter's folder, which finds a base that moved with it."""
-    fingerprint: str
+    digest: str | None = None
+    """The hash of all its weights."""
+    fingerprint: str | None = None
+    """The hash of a sample of its weights, in an adapter that was saved without a digest."""
+
+    def matches(self, files: list[Path]) -> bool:
+        """Says whether these files hold this base's weights."""
+        return files_digest(files) == self.digest if self.digest else files_fingerprint(files) == self.fingerprint
 
     def seen_from(self, folder: Path) -> "Base":
         """Returns this base with its path relative to the adapter's `folder`. A hub model needs no path."""
@@ -71,8 +78,8 @@ class Source:
     """Whether the base's files are those of a published family, which no stock class reads."""
     authors_files: Files = field(default_factory=dict, repr=False)
     """A published family's config, tokenizer and code, for export."""
-    loaded_fingerprint: str | None = None
-    """The parameters' fingerprint as loaded. It shows whether they were trained before an adapter was added."""
+    loaded_digest: str | None = None
+    """The parameters' hash as loaded. It shows whether they were trained or edited before an adapter was added."""
 
     @property
     def is_stock(self) -> bool:
@@ -110,7 +117,7 @@ def is_adapter(folder: Path) -> bool:
 def find_base(adapter: Path, new_place: str | None = None, *, check_weights: bool = True) -> Checkpoint:
     """Finds the full model that an adapter was trained on, at `new_place` or else where the adapter says it is.
 
-    With `check_weights`, a model whose fingerprint differs from the recorded one is refused.
+    With `check_weights`, a model whose weights differ from the recorded ones is refused.
     """
     advice = "Set `base` (model.base in a recipe, --base for export) to the folder or hub id where it is now."
     record = read_record(adapter)
@@ -132,7 +139,7 @@ def find_base(adapter: Path, new_place: str | None = None, *, check_weights: boo
             checkpoint = locate(name, revision)
             if is_adapter(checkpoint.folder):
                 problems.append(f"{name} is an adapter, not a full model.")
-            elif base and check_weights and files_fingerprint(checkpoint.weight_files()) != base.fingerprint:
+            elif base and check_weights and not base.matches(checkpoint.weight_files()):
                 problems.append(f"{name} holds other weights than the adapter was trained on.")
             else:
                 return checkpoint

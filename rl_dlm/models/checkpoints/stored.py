@@ -1,10 +1,13 @@
 """Reads tensors from safetensors files lazily, each only when it is needed."""
 
+import json
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -12,6 +15,8 @@ from rl_dlm.errors import UserError
 from rl_dlm.models.fingerprint import fingerprint
 
 _TENSORS_PER_MAPPING = 32
+_HASHING_THREADS = 8
+_BYTES_PER_READ = 2**20
 
 
 @dataclass(frozen=True)
@@ -81,3 +86,29 @@ def _mapped_in_name_order(files: Sequence[Path]) -> Iterator[Tensor]:
 def files_fingerprint(files: Sequence[Path]) -> str:
     """Computes the fingerprint of the weights in `files`, whichever way they are sharded."""
     return fingerprint(_mapped_in_name_order(files))
+
+
+def _bytes_digest(path: Path, start: int, end: int) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        for offset in range(file.seek(start), end, _BYTES_PER_READ):
+            digest.update(file.read(min(_BYTES_PER_READ, end - offset)))
+    return digest.hexdigest()
+
+
+def files_digest(files: Sequence[Path]) -> str:
+    """Hashes the name, dtype, shape and every byte of each tensor in `files`, whichever way they are sharded.
+
+    Adapters and runs store the result, so it must never change.
+    """
+    tensors = {}
+    with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+        for path in files:
+            names = open_tensors([path])  # refuses a damaged header
+            with path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                for name in names:
+                    start, end = (file.tell() + offset for offset in header[name]["data_offsets"])
+                    tensors[name] = header[name], pool.submit(_bytes_digest, path, start, end)
+    entries = sorted((name, entry["dtype"], entry["shape"], job.result()) for name, (entry, job) in tensors.items())
+    return xxhash.xxh3_128_hexdigest(json.dumps(entries).encode())
