@@ -16,7 +16,8 @@ from rl_dlm.analysis.runs import read_metrics
 from rl_dlm.data.load import load_rows
 from rl_dlm.recipe.load import load_recipe
 from rl_dlm.recipe.resolve import resolve
-from rl_dlm.training.build import build_algorithm, run_record
+from rl_dlm.training.build import build_algorithm
+from rl_dlm.training.record import run_record
 from rl_dlm.training.runtime import Runtime
 from rl_dlm.training.setup import Rows
 from rl_dlm.training.trainer import Trainer
@@ -41,7 +42,7 @@ class Clock(TrainerCallback):
 
 def _timed_run(folder: Path, grader_seconds: float, *settings: str) -> tuple[float, float]:
     """Returns the seconds of a whole step, and of its update."""
-    rewards = f"rewards=[{{name: '{__file__}:waits', options: {{seconds: {grader_seconds}}}}}]"
+    rewards = f"rewards=[{{name: '{__file__}:waits', thread_safe: true, options: {{seconds: {grader_seconds}}}}}]"
     fixed = [f"training.output_dir={folder}", f"training.max_steps={TIMED_STEPS + 1}", "training.eval_steps=null"]
     recipe = resolve(load_recipe("sudoku-tiny", [*fixed, rewards, "data.max_train_rows=200", *settings]), "train")
     rows = Rows(load_rows(recipe.data, "train"), {})

@@ -138,6 +138,8 @@ class RewardConfig(Section):
     """Seconds for one sample of `math` (5), `code` or `reasoning_gym` (15), or for one call of your function (60)."""
     verdict: bool | None = None
     """Whether your function decides accuracy. A reward of 1 or more is then a correct answer."""
+    thread_safe: bool | None = None
+    """Whether your function gives the same values on any thread, so that `batches_ahead` may run it in the update."""
 
     @model_validator(mode="before")
     @classmethod
@@ -156,8 +158,9 @@ class RewardConfig(Section):
                 "Name your own as file.py:function or package.module:function, and a classifier as "
                 "{name: reward_model, options: {model: FOLDER_OR_HUB_ID}}."
             )
-        if self.verdict is not None:
-            raise ValueError(f"`verdict` is for your own functions, and {self.name} is built in: remove it.")
+        for key in ("verdict", "thread_safe"):
+            if getattr(self, key) is not None:
+                raise ValueError(f"`{key}` is for your own functions, and {self.name} is built in: remove it.")
         if self.timeout is not None and self.name in _WITHOUT_TIMEOUT:
             raise ValueError(f"The {self.name} reward takes no timeout: remove it.")
         validated(OPTIONS[self.name], self.options, f"options of the {self.name} reward: ")

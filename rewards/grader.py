@@ -104,7 +104,7 @@ class Grader:
         else:
             function = config.name
             name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-        return FunctionReward(function, name, config.options, config.timeout, self._stop, bool(config.verdict))
+        return FunctionReward(function, name, config, self._stop)
 
     @property
     def names(self) -> list[str]:
@@ -114,6 +114,16 @@ class Grader:
     def gives_verdicts(self) -> bool:
         """Whether any reward says that a completion is right or wrong, which accuracy needs."""
         return any(reward.gives_verdicts for reward, _ in self._rewards.values())
+
+    @property
+    def functions(self) -> list[str]:
+        """The names of the rewards that are a user's functions."""
+        return [name for name, (reward, _) in self._rewards.items() if isinstance(reward, FunctionReward)]
+
+    @property
+    def on_main_thread(self) -> list[str]:
+        """The names of the rewards that no other thread may run."""
+        return [name for name, (reward, _) in self._rewards.items() if not reward.thread_safe]
 
     @property
     def weight_bytes(self) -> int:
@@ -204,8 +214,8 @@ class Grader:
         message = f"The reward {name} failed on sample {index + 1} of {len(inputs.rows)}: {failure.reason}"
         if self._stop and not failure.bad_row:
             raise RewardError(
-                f"{message}\n  prompt: {excerpt(inputs.rows[index].get('prompt', ''))}\n"
-                f"  completion: {excerpt(inputs.texts[index])}"
+                f"{message} Its prompt: {excerpt(inputs.rows[index].get('prompt', ''))}, "
+                f"and its completion: {excerpt(inputs.texts[index])}."
             )
         if self._warn and failure.reason not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(failure.reason)

@@ -4,11 +4,16 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from rl_dlm.secrets import hide
+
 RESUME = "--resume (in Python, resume_from_checkpoint=True)"
 
 
 class UserError(ValueError):
     """Names a cause and its fix. The command line prints it without a traceback."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(hide(message))
 
 
 class RewardError(UserError):
@@ -32,7 +37,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def excerpt(value: object, limit: int = 160) -> str:
     """Formats a value on one line, with control characters escaped and the middle cut out if it is long."""
-    text = repr(value)
+    text = hide(repr(value))
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
 
 

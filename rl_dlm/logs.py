@@ -20,6 +20,10 @@ def without_clashes(values: Mapping[str, T], taken: re.Pattern[str], prefix: str
     return {f"{prefix}/{name}" if taken.fullmatch(name) else name: value for name, value in values.items()}
 
 
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
 def json_line(record: Any) -> str:
     """Writes a record as JSON that any reader takes, with null for a number that is not finite."""
-    return json.dumps(json.loads(json.dumps(record, default=str), parse_constant=lambda _: None))
+    return json.dumps(json.loads(json.dumps(record, default=_plain), parse_constant=lambda _: None))

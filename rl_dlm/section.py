@@ -5,7 +5,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
-from rl_dlm.errors import UserError, suggest
+from rl_dlm.errors import UserError, excerpt, suggest
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -61,7 +61,7 @@ def _unknown_key(location: tuple[str, ...], root: type[BaseModel]) -> str:
 
 
 def explain(error: ValidationError, root: type[BaseModel]) -> str:
-    """Writes a line for each mistake, which begins with its dotted key."""
+    """Describes the mistakes on one line, each after its dotted key."""
     lines = []
     for mistake in error.errors():
         if mistake["type"] == "extra_forbidden":
@@ -71,14 +71,14 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
         elif mistake["type"] == "value_error":
             text = mistake["msg"].removeprefix("Value error, ")
         else:
-            text = f"{mistake['msg']}, not {mistake['input']!r:.80}."
+            text = f"{mistake['msg']}, not {excerpt(mistake['input'], 80)}."
         key = ".".join(map(str, mistake["loc"]))
         lines.append(f"{key}: {text}" if key else text)
-    return "\n".join(lines)
+    return " Also, ".join(lines)
 
 
 def validated(section: type[Model], values: Any, context: str = "") -> Model:
-    """Builds a section, or raises a UserError with the `context` and a line for each mistake."""
+    """Builds a section, or raises a UserError with the `context` and each mistake."""
     try:
         return section.model_validate(values)
     except ValidationError as error:

@@ -3,10 +3,12 @@
 import hashlib
 import importlib
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from copy import copy
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +17,7 @@ from typing import Annotated, Any, get_type_hints
 from pydantic import BaseModel, SkipValidation, create_model
 
 from rl_dlm.errors import UserError, suggest
+from rl_dlm.secrets import REFERENCE, redacted, remember
 from rl_dlm.section import Section, validated
 
 Function = Callable[..., Any]
@@ -91,7 +94,8 @@ def name_of(choice: Any) -> str:
     if isinstance(choice, str):
         return choice
     if isinstance(choice, partial):
-        plain = (f"{key}={value!r}" for key, value in choice.keywords.items() if isinstance(value, str | int | float))
+        keywords = redacted({"options": choice.keywords})["options"]
+        plain = (f"{key}={value!r}" for key, value in keywords.items() if isinstance(value, str | int | float))
         return f"{name_of(choice.func)}({', '.join(plain)})"
     return getattr(choice, "__qualname__", type(choice).__qualname__)
 
@@ -128,9 +132,24 @@ class _AnyOptions(_Options, extra="allow"):
     pass
 
 
+def from_environment(options: Any) -> Any:
+    """Returns options with the value of the environment variable NAME in place of each `env:NAME`."""
+    if isinstance(options, dict | list):
+        keys = options if isinstance(options, dict) else range(len(options))
+        changed = {key: value for key in keys if (value := from_environment(options[key])) is not options[key]}
+        options = copy(options) if changed else options  # a script may share a list or a dict with its function
+        for key, value in changed.items():
+            options[key] = value
+    if not (isinstance(options, str) and (match := REFERENCE.fullmatch(options))):
+        return options
+    if match[1] not in os.environ:
+        raise UserError(f"An option is {options}, and that environment variable is not set. Export {match[1]}.")
+    return remember(os.environ[match[1]])
+
+
 def resolve_options(name: str, model: type[BaseModel], given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns every option of the function `name`, or raises a ValueError that names a wrong one."""
-    return dict(validated(model, given, f"options of {name}: "))
+    return dict(validated(model, from_environment(dict(given)), f"options of {name}: "))
 
 
 def call(kind: str, choice: Choice, /, *inputs: Any, **options: Any) -> Any:

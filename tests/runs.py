@@ -13,8 +13,9 @@ from oracles import PROMPTS, make_model
 from rl_dlm import DiffusionGRPOConfig, DiffusionGRPOTrainer
 from rl_dlm.data.load import load_rows
 from rl_dlm.recipe.load import load_recipe
-from rl_dlm.training.build import build_algorithm, run_record
+from rl_dlm.training.build import build_algorithm
 from rl_dlm.training.from_recipe import run
+from rl_dlm.training.record import run_record
 from rl_dlm.training.runtime import Runtime
 from rl_dlm.training.setup import Rows
 from rl_dlm.training.trainer import Trainer
@@ -78,6 +79,10 @@ def faulty(workshop, step, fault):
 
 def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def metrics(folder):

@@ -23,7 +23,7 @@ SOURCES = {
 LAYERS = [
     *("__main__", "cli", "analysis", "evaluation", "trl", "training", "episodes", "recipe", "runs", "methods"),
     *("objectives", "estimators", "rollout", "models", "data", "rewards", "distributed", "recipes"),
-    *("user_functions", "section", "randomness", "logs", "background", "errors"),
+    *("user_functions", "section", "randomness", "logs", "background", "errors", "secrets"),
 ]
 CORE = {
     name: text

@@ -176,7 +176,7 @@ def test_a_faulty_function_is_named_and_the_run_saves_and_resumes(tmp_path, key,
         made = trainer_for(tmp_path / folder, max_steps=2, gradient_accumulation_steps=2, **section)
         return made
 
-    with pytest.raises(UserError, match=rf"unlucky.*{message}.*\nSaved .*checkpoint-1\..*resume_from_checkpoint=True"):
+    with pytest.raises(UserError, match=rf"unlucky.*{message}.* Saved .*checkpoint-1\..*resume_from_checkpoint=True"):
         trainer("run", 1).train()
     if "not finite" in message:
         trainer("run", None).train(resume_from_checkpoint=True)

@@ -68,7 +68,7 @@ def start_coroutine(awaitable: Awaitable[Any], seconds: float) -> Callable[[], A
 def _event_loop() -> asyncio.AbstractEventLoop:
     """Returns the loop that all calls share, since the clients that async rewards keep are bound to their loop."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+    in_background(loop.run_forever)
     return loop
 
 

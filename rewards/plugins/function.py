@@ -11,9 +11,12 @@ from typing import Any
 
 from rl_dlm.errors import RewardError, excerpt, suggest
 from rl_dlm.rewards.cells import is_chat
+from rl_dlm.secrets import redacted
+from rl_dlm.user_functions import from_environment
 
 from ..base import Failure, Outcome, Reward, RewardInputs, Score
 from ..cells import Row
+from ..config import RewardConfig
 from .deadline import RewardTimeout, call_with_timeout, start_coroutine
 
 MAX_REWARD = 1e12  # its square, summed over a group, must fit a float32
@@ -34,16 +37,10 @@ class _CallFailed(Exception):
 class FunctionReward(Reward):
     """A reward that calls a user's function. With `stop`, the search for failing samples ends at the first."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        name: str,
-        options: Mapping[str, Any],
-        timeout: float | None,
-        stop: bool,
-        gives_verdicts: bool,
-    ) -> None:
-        self.name, self._timeout, self._stop, self.gives_verdicts = name, timeout or 60.0, stop, gives_verdicts
+    def __init__(self, function: Callable[..., Any], name: str, config: RewardConfig, stop: bool) -> None:
+        self.name, self._timeout, self._stop = name, config.timeout or 60.0, stop
+        self.gives_verdicts, options = bool(config.verdict), from_environment(config.options)
+        redacted({"options": options})  # from here on, messages hide its secrets
         self._check_options(function, options)
         parameters, has_kwargs = _parameters(function)
         if inspect.isclass(function) or not (has_kwargs or parameters.keys() & _SAMPLE_ARGUMENTS):
@@ -51,6 +48,9 @@ class FunctionReward(Reward):
             parameters, has_kwargs = _parameters(function)
         self._function, self._options, self._parameters, self._has_kwargs = function, options, parameters, has_kwargs
         self._columns: dict[str, None] = {}
+        # A coroutine runs on the event loop's thread in any case.
+        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self.thread_safe = is_async if config.thread_safe is None else config.thread_safe
 
     def _check_options(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         parameters, has_kwargs = _parameters(function)
@@ -203,9 +203,7 @@ def _describe(error: BaseException) -> str:
         if Path(frame.filename).parent != Path(__file__).parent
     ]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    off_main = "main thread" in str(error).lower() or "threaded environment" in str(error)
-    advice = ". With training.batches_ahead, rewards run on another thread and cannot use signals" * off_main
-    return f"raised {excerpt(error, 400)}{place}{advice}"
+    return f"raised {excerpt(error, 400)}{place}"
 
 
 def _read_rewards(result: Any, count: int) -> list[Outcome]:

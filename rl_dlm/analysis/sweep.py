@@ -1,12 +1,14 @@
 """Runs a recipe over a grid of overrides and seeds, a folder and a process for each run."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from itertools import product
+from itertools import chain, product
 from math import prod
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
 
 import xxhash
@@ -18,9 +20,11 @@ from rl_dlm.errors import Interrupted, UserError, printable
 from rl_dlm.recipe.config import Recipe
 from rl_dlm.recipe.load import load_recipe
 from rl_dlm.recipe.resolve import Verb, resolve
-from rl_dlm.runs.changes import dotted_keys
+from rl_dlm.runs.changes import dotted_keys, has_moved
 from rl_dlm.runs.folder import RunFolder
 from rl_dlm.runs.migrations import stored_defaults
+from rl_dlm.runs.paths import input_paths
+from rl_dlm.secrets import redacted
 
 MAX_RUNS = 1000
 _MAX_NAME = 100  # characters of a folder's name, before its seed
@@ -30,7 +34,8 @@ _DECIDED = {"training.seed": "--seeds", "training.output_dir": "--output-dir"}
 class PlannedRun(NamedTuple):
     arm: str
     folder: Path
-    overrides: list[str]
+    recipe: Recipe
+    """The recipe as it was checked. The run uses this one, whatever becomes of the file."""
     is_done: bool
 
 
@@ -56,6 +61,9 @@ def _arm_settings(grid: Sequence[tuple[str, Sequence[Any]]], overrides: Sequence
         raise UserError(f"A sweep sets {key} for each run. Use {_DECIDED[key]}.")
     if (count := seeds * prod(len(values) for _, values in grid)) > MAX_RUNS:
         raise UserError(f"This sweep has {count:,} runs, and the limit is {MAX_RUNS:,}. Split it.")
+    for key, values in grid:
+        if redacted(values, path=tuple(key.split("."))) != list(values):
+            raise UserError(f"--grid {key} holds a secret, which would name folders. Write env:NAME in its place.")
     return list(map(list, product(*([f"{key}={_as_yaml(value)}" for value in values] for key, values in grid))))
 
 
@@ -79,15 +87,14 @@ def plan(
 ) -> list[PlannedRun]:
     """Checks every recipe and folder before anything runs. A seed's runs come together, to pair up early."""
     arms: dict[str, list[str]] = {}
-    kept: dict[str, list[str]] = {}
     recipes: dict[str, Recipe] = {}
     seen: dict[frozenset[tuple[str, str]], str] = {}
     for settings in _arm_settings(grid, overrides, len(seeds)):
         label = ", ".join(settings) or Path(name).stem
         try:
             started = (RunFolder(_run_folder(folder, settings, seed)).read_recipe() for seed in seeds)
-            kept[label] = _kept_defaults(load_recipe(name, [*overrides, *settings]), next(filter(None, started), None))
-            recipe = resolve(load_recipe(name, [*overrides, *settings, *kept[label]]), verb)
+            kept = _kept_defaults(load_recipe(name, [*overrides, *settings]), next(filter(None, started), None))
+            recipe = resolve(load_recipe(name, [*overrides, *settings, *kept]), verb)
         except UserError as error:
             raise UserError(f"With {label}: {error}" if settings else str(error)) from None
         if (curve := frozenset(curve_settings(dotted_keys(recipe.resolved())).items())) in seen:
@@ -96,14 +103,9 @@ def plan(
     runs = []
     for seed, (label, settings) in product(seeds, arms.items()):
         run = _run_folder(folder, settings, seed)
-        own = [
-            *overrides,
-            *settings,
-            *kept[label],
-            f"training.seed={seed}",
-            f"training.output_dir={_as_yaml(str(run))}",
-        ]
-        runs.append(PlannedRun(label, run, own, _is_done(RunFolder(run), recipes[label])))
+        own = recipes[label].training.model_copy(update={"seed": seed, "output_dir": str(run)})
+        recipe = recipes[label].model_copy(update={"training": own})
+        runs.append(PlannedRun(label, run, recipe, _is_done(RunFolder(run), recipe)))
     return runs
 
 
@@ -112,13 +114,14 @@ def _is_done(folder: RunFolder, recipe: Recipe) -> bool:
     if (stored := folder.read_recipe()) is None:
         return False
     old, new = (curve_settings(dotted_keys(each)) for each in (stored, recipe.resolved()))
-    changes = {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)}
+    changed = (key for key in old | new if old.get(key) != new.get(key) and not has_moved(old.get(key), new.get(key)))
+    changes = {key: f"{key}: {old.get(key)} -> {new.get(key)}" for key in changed}
     # Under a schedule that decays, a run that is extended is not the run that was longer from its start.
     training = recipe.training
     extends = training.lr_scheduler_type == "constant" and training.max_steps > stored["training"]["max_steps"]
     if refused := [line for key, line in changes.items() if not (extends and key == "training.max_steps")]:
         raise UserError(
-            f"{folder.path} was started with other settings:\n  " + "\n  ".join(refused) + "\n"
+            f"{folder.path} was started with other settings: {'; '.join(refused)}. "
             "Restore them, or choose another --output-dir."
         )
     return folder.is_finished and not changes
@@ -137,6 +140,24 @@ def _record(folder: Path, arms: Mapping[str, Sequence[Path]]) -> None:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output-dir.") from None
 
 
+def _versions(runs: Sequence[PlannedRun]) -> dict[Path, tuple[int, int]]:
+    """Returns the size and the time of the last change of each file that the runs read."""
+    # An option may name a file that its function writes.
+    paths = {path for run in runs for path in input_paths(run.recipe.resolved(), but_for="options")}
+    files = filter(Path.is_file, chain(paths, *(path.glob("*") for path in paths)))
+    return {file: (file.stat().st_size, file.stat().st_mtime_ns) for file in files}
+
+
+def _start(verb: Verb, recipe: Recipe, processes: int) -> tuple[int, list[int]]:
+    """Makes one run in a process of its own, which gets the recipe's secrets through its environment."""
+    secrets: dict[str, str] = {}
+    with NamedTemporaryFile("w", encoding="utf-8", suffix=".yaml") as file:
+        yaml.safe_dump(recipe.resolved(secrets), file)
+        file.flush()
+        os.environ.update(secrets)
+        return launch.run_command([verb, "--resume", f"--processes={processes}", "--", file.name])
+
+
 def run_all(
     name: str, verb: Verb, runs: Sequence[PlannedRun], folder: Path, processes: int, metrics: Sequence[str]
 ) -> list[Path]:
@@ -148,6 +169,7 @@ def run_all(
         raise UserError(f"{folder} holds a run of its own. Choose another --output-dir for the sweep.")
     _record(folder, arms_in(runs))
     failed, arms = list[Path](), len(arms_in(runs))
+    versions = _versions(runs[:arms])
     for number, run in enumerate(runs, 1):
         if number == arms + 1 and not failed:
             for metric in metrics:
@@ -155,7 +177,13 @@ def run_all(
         print(printable(f"Run {number} of {len(runs)}: {run.folder}{', done' * run.is_done}"), file=sys.stderr)
         if run.is_done:
             continue
-        code, signals = launch.run_command([verb, "--resume", f"--processes={processes}", "--", name, *run.overrides])
+        now = _versions(runs[:arms])
+        if edited := next((file for file in versions if now.get(file) != versions[file]), None):
+            raise UserError(
+                f"{edited} has changed since the sweep began, so later runs would differ from earlier ones. "
+                "Restore it and repeat the command, or choose another --output-dir."
+            )
+        code, signals = _start(verb, run.recipe, processes)
         if signals:
             raise Interrupted("The sweep is stopped. The same command continues it.", signals[0])
         if code:

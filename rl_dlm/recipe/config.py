@@ -18,6 +18,7 @@ from rl_dlm.recipe.evaluation import EvalConfig
 from rl_dlm.recipe.sampling import SamplingConfig
 from rl_dlm.recipe.training import TrainingConfig
 from rl_dlm.rewards.config import RewardConfig
+from rl_dlm.secrets import redacted
 from rl_dlm.section import Section
 from rl_dlm.user_functions import check_choice, name_of
 
@@ -92,6 +93,9 @@ class Recipe(Section):
             raise UserError(f"objective: {self.objective.name} is for `rl-dlm sft`. For `train`, set objective=grpo.")
         return self.objective or ObjectiveConfig()
 
-    def resolved(self) -> dict[str, Any]:
-        """Returns every key, in a form that loads as an equal recipe from any folder. A callable becomes its name."""
-        return self.model_dump(mode="json", fallback=name_of)
+    def resolved(self, secrets: dict[str, str] | None = None) -> dict[str, Any]:
+        """Returns every key, in a form that loads as an equal recipe from any folder.
+
+        A callable becomes its name, and a secret that of an environment variable. `secrets` gains those variables.
+        """
+        return redacted(self.model_dump(mode="json", fallback=name_of), secrets)

@@ -7,11 +7,14 @@ from typing import Any
 from rl_dlm import recipes
 from rl_dlm.errors import UserError, suggest
 from rl_dlm.recipe.config import Recipe
-from rl_dlm.recipe.tree import anchor_reward_models, anchored, override, parse_yaml, path_override
+from rl_dlm.recipe.tree import anchor_reward_models, anchored, override, parse_yaml
 from rl_dlm.runs.folder import RunFolder
 from rl_dlm.runs.layout import MARKER, RECIPE, SCRIPT, is_from_script
 from rl_dlm.runs.migrations import upgraded
+from rl_dlm.runs.paths import relocated
+from rl_dlm.secrets import redacted
 from rl_dlm.section import validated
+from rl_dlm.user_functions import is_custom
 
 BUNDLED = Path(recipes.__file__).parent
 MAX_BYTES = 100_000
@@ -30,6 +33,16 @@ def _find(name: str) -> Path:
     raise UserError(f"There is no file or bundled recipe {name!r}.{suggest(path.stem, bundled_names())}")
 
 
+def _where_it_is(stored: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
+    """Points a run's stored recipe at the folder that holds it, which may be a copy or have been moved."""
+    if before := folder.read_inputs().get("folder"):
+        stored = relocated(stored, Path(before), folder.path.resolve())
+    if isinstance(training := stored.get("training"), dict):
+        named = RunFolder(str(training.get("output_dir"))).path
+        training |= {} if named.resolve() == folder.path.resolve() else {"output_dir": str(folder.path)}
+    return stored
+
+
 def _read(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES:,} bytes, the limit for a recipe. Is it the right file?")
@@ -39,7 +52,7 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(tree, dict):
         raise UserError(f"{path} holds no recipe: it needs at least the sections `model` and `data`.")
     if path.name == RECIPE and path.with_name(MARKER).exists():
-        tree = upgraded(tree, folder)
+        tree = _where_it_is(upgraded(tree, folder), RunFolder(folder))
     anchor_reward_models(tree, folder)
     return tree
 
@@ -49,11 +62,6 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     if is_from_script(tree := _read(_find(str(name)))):
         raise UserError(f"{name} is of a run that Python started. `rl-dlm eval` reads it, and its script resumes it.")
     return _build(tree, overrides, str(name))
-
-
-def _in_folder(folder: Path) -> str:
-    """Returns the override that points a stored recipe at its run's folder, which may have been moved."""
-    return path_override("training.output_dir", folder)
 
 
 def load_recipe_to_resume(name: str, overrides: Sequence[str]) -> tuple[Recipe, Path | None]:
@@ -68,15 +76,27 @@ def load_recipe_to_resume(name: str, overrides: Sequence[str]) -> tuple[Recipe, 
     folder = RunFolder(load_recipe(name, of_folder).training.output_dir)
     if folder.read_recipe() is None:
         return load_recipe(name, overrides), None
-    return load_recipe(folder.path / RECIPE, [_in_folder(folder.path), *overrides]), folder.path / RECIPE
+    return load_recipe(folder.path / RECIPE, overrides), folder.path / RECIPE
+
+
+def _without_training(tree: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Applies the overrides, and drops a user's loss, advantage and estimator, since checking those imports them."""
+    for text in overrides:
+        override(tree, text)
+    for key in ("objective", "estimator"):
+        section = tree.get(key)
+        names = (section.get("name"), section.get("advantage")) if isinstance(section, dict) else (section,)
+        if is_from_script(tree) or any(isinstance(name, str) and is_custom(name) for name in names):
+            tree.pop(key, None)
+    return tree
 
 
 def load_recipe_to_evaluate(name: str, overrides: Sequence[str]) -> Recipe:
     """Loads a recipe for a command that does not train. That may be the one of a run that a script started."""
-    if not is_from_script(tree := _read(_find(name))):
-        return _build(tree, overrides, name)
-    # These sections may name functions that only the script has.
-    recipe = _build(tree | {"objective": None, "estimator": None}, [_in_folder(Path(name).parent), *overrides], name)
+    from_script = is_from_script(tree := _read(_find(name)))
+    recipe = _build(_without_training(tree, overrides), (), name)
+    if not from_script:
+        return recipe
     if recipe.data.train == SCRIPT and not (recipe.data.eval or recipe.data.task):
         raise UserError(f"{name} is of a run from Python that stored no held-out rows. Add data.eval=FILE.")
     if not recipe.rewards or any(str(reward.name).startswith(SCRIPT) for reward in recipe.rewards):
@@ -94,7 +114,7 @@ def is_recipe(source: str) -> bool:
 def load_recipe_or_model(source: str, overrides: Sequence[str]) -> Recipe:
     """Loads a recipe for a command that reads no data. A model's name stands for a recipe with that model alone."""
     if is_recipe(source):
-        return load_recipe(source, overrides)
+        return _build(_without_training(_read(_find(source)), overrides), (), source)
     return _build({"model": source, "data": {"train": "unused.jsonl"}}, overrides, source)
 
 
@@ -102,6 +122,7 @@ def _build(tree: dict[str, Any], overrides: Sequence[str], name: str) -> Recipe:
     for text in overrides:
         override(tree, text)
     anchor_reward_models(tree, Path.cwd())
+    redacted(tree)  # from here on, messages hide its secrets
     # A section that is named and left empty keeps its defaults.
     given = {key: value for key, value in tree.items() if value is not None or key not in Recipe.model_fields}
-    return validated(Recipe, given, f"{name}:\n")
+    return validated(Recipe, given, f"{name}: ")

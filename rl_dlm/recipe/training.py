@@ -1,5 +1,6 @@
 """The recipe's `training` section."""
 
+import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -13,6 +14,7 @@ from pydantic import (
 
 from rl_dlm.errors import suggest
 from rl_dlm.section import Section
+from rl_dlm.user_functions import from_environment
 
 ZERO_STAGES = {"zero1": 1, "zero2": 2, "zero3": 3}
 # The keys of `TrainingArguments` that take effect here, and that no key of the recipe decides.
@@ -20,7 +22,7 @@ EXTRA_KEYS = {
     *("adam_beta1", "adam_epsilon", "optim", "optim_args", "optim_target_modules", "lr_scheduler_kwargs"),
     *("ddp_timeout", "ddp_backend", "ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers"),
     *("ddp_static_graph", "tf32", "full_determinism", "activation_checkpointing_kwargs"),
-    *("gradient_checkpointing_kwargs", "run_name", "project", "hub_private_repo"),
+    *("gradient_checkpointing_kwargs", "run_name", "project", "hub_private_repo", "hub_token"),
     *("trackio_space_id", "trackio_bucket_id", "trackio_static_space_id", "log_level", "log_level_replica"),
     *("log_on_each_node", "logging_strategy", "logging_steps", "logging_first_step", "save_strategy", "eval_delay"),
 }
@@ -82,6 +84,11 @@ class TrainingConfig(Section):
             if key not in EXTRA_KEYS:
                 raise ValueError(f"{key} would have no effect: remove it.{suggest(key, sorted(EXTRA_KEYS))}")
         return extra
+
+    def export_hub_token(self) -> None:
+        """Makes `extra.hub_token` the token of this process's requests to the hub."""
+        if token := self.extra.get("hub_token"):
+            os.environ["HF_TOKEN"] = str(from_environment(token))
 
     @property
     def schedule(self) -> str:

@@ -46,7 +46,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UserError(f"{origin} is not valid YAML, or not saved as UTF-8: {error}") from None
+        raise UserError(f"{origin} is not valid YAML, or not saved as UTF-8: {' '.join(str(error).split())}") from None
 
 
 def _anchor_path(key: str, value: str, folder: Path) -> str:
@@ -100,7 +100,7 @@ def path_override(key: str, path: Path) -> str:
 def override(tree: dict[str, Any], text: str) -> None:
     key, equals, raw = text.partition("=")
     if not equals or not all(key.split(".")):
-        raise UserError(f"{text!r} is no override. Write key=value, such as training.max_steps=10.")
+        raise UserError(f"{key!r} is no override. Write key=value, such as training.max_steps=10.")
     *parents, last = key.split(".")
     node: Any = tree
     try:

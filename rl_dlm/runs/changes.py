@@ -8,14 +8,17 @@ from typing import Any
 from rl_dlm.errors import UserError
 from rl_dlm.runs.layout import is_from_script
 from rl_dlm.runs.migrations import is_unrecorded
+from rl_dlm.runs.paths import split_path
+from rl_dlm.secrets import is_reference_to_secret
 
 # These change how a run is paced, split up or watched, and not what a step computes.
 _MAY_CHANGE = re.compile(
     r"eval\..*|sampling\.(batch_size|compile|engine|vllm\..*)|model\.(base|device)|data\.(mix\.\d+\.)?decimal_comma"
     r"|training\.(output_dir|max_steps|save_steps|save_total_limit|eval_steps|report_to|on_reward_error"
     r"|gradient_accumulation_steps|activation_checkpointing|positions_per_pass|gather_for_rollouts|merge_for_rollouts"
-    r"|extra\.logging_steps|allow_changed_data|metric_for_best_model|greater_is_better|load_best_model_at_end)"
-    r"|rewards\.\d+\.(timeout|options\.(workers|memory_mb|processes|output_mb|sandbox|batch_size|device|truncate))"
+    r"|extra\.(logging_steps|hub_token)|allow_changed_data|metric_for_best_model|greater_is_better"
+    r"|load_best_model_at_end)"
+    r"|rewards\.\d+\.(timeout|thread_safe|options\.(workers|memory_mb|processes|output_mb|sandbox|batch_size|device|truncate))"
 )
 # A script passes objects, and these keys only say where they could be found again.
 _WHERE_FOUND = re.compile(r"model\.name|data\.(eval|prefill)|rewards\.\d+\.(name|options\..*)")
@@ -34,17 +37,39 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 def dotted_keys(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a stored recipe's settings by dotted key."""
     from_script = is_from_script(recipe)
-    return {key: value for key, value in _flat(recipe) if not (from_script and _WHERE_FOUND.fullmatch(key))}
+    keys = {key: value for key, value in _flat(recipe) if not (from_script and _WHERE_FOUND.fullmatch(key))}
+    # A secret says who pays for a call, and not what it computes.
+    return {key: value for key, value in keys.items() if not is_reference_to_secret(key, value)}
 
 
-def allowed_changes(stored: Mapping[str, Any], recipe: Mapping[str, Any], folder: Path) -> list[str]:
-    """Describes each key that a resume changes. Refuses those that would make it another run."""
+def has_moved(old: Any, new: Any, may_be_copy: bool = False) -> bool:
+    """Tells whether two values of a key name one input, before and after a move."""
+    if not ((before := split_path(old)) and (now := split_path(new))):
+        return False
+    return (before[0].name, before[1]) == (now[0].name, now[1]) and (may_be_copy or not before[0].exists())
+
+
+def allowed_changes(
+    stored: Mapping[str, Any], recipe: Mapping[str, Any], inputs: Mapping[str, Any], folder: Path
+) -> list[str]:
+    """Describes each key that a resume changes. Refuses those that would make it another run.
+
+    An input may be somewhere else now, if the run's `inputs` know it by content, or if it is gone from where it was.
+    """
     old, new = dotted_keys(stored), dotted_keys(recipe)
-    changed = [key for key in old | new if old.get(key) != new.get(key) and not is_unrecorded(key, stored, recipe)]
+
+    def is_same(key: str) -> bool:
+        if key.replace("model.revision", "model.name") in inputs.get("models", ()):
+            return True
+        is_hashed = str(old.get(key)).partition(":")[0] in inputs.get("files", ())
+        may_be_copy = is_hashed or (key.startswith("data.") and "data" in inputs)
+        return has_moved(old.get(key), new.get(key), may_be_copy) or is_unrecorded(key, stored, recipe)
+
+    changed = [key for key in old | new if old.get(key) != new.get(key) and not is_same(key)]
     lines = {key: f"{key}: {old.get(key)!r} -> {new.get(key)!r}" for key in changed}
     if refused := [line for key, line in lines.items() if not _MAY_CHANGE.fullmatch(key)]:
         raise UserError(
-            f"The recipe differs from the one that {folder} was started with:\n  " + "\n  ".join(refused) + "\n"
+            f"The recipe differs from the one that {folder} was started with: {'; '.join(refused)}. "
             "Restore these keys, or start a new run with model.name set to a checkpoint."
         )
     return [f"a changed key, {line}" for line in lines.values()]

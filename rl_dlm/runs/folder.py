@@ -1,4 +1,4 @@
-"""Guards and writes the files of a run. Only rank 0 changes them."""
+"""Reads and writes the files of a run. Only rank 0 changes them."""
 
 import errno
 import fcntl
@@ -10,13 +10,12 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import yaml
 
 from rl_dlm.errors import UserError
 from rl_dlm.logs import json_line
-from rl_dlm.runs.changes import allowed_changes
 from rl_dlm.runs.integrity import read_progress, require_whole, write_progress
 from rl_dlm.runs.layout import (
     BEST,
@@ -31,17 +30,16 @@ from rl_dlm.runs.layout import (
     RECIPE,
     SAMPLES,
     STAGING,
-    is_from_script,
 )
 from rl_dlm.runs.migrations import upgraded
-from rl_dlm.runs.provenance import changed_inputs
+from rl_dlm.secrets import redacted
 
 logger = logging.getLogger(__name__)
 
 LOGS = (METRICS, SAMPLES)
 
 
-def _step_of(checkpoint: Path) -> int:
+def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.partition("-")[2])
 
 
@@ -53,23 +51,14 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-class RunRecord(NamedTuple):
-    """Says how a run was started. The folder keeps it, and a resume is checked against it."""
-
-    recipe: Mapping[str, Any]
-    inputs: Mapping[str, Any]
-    """The fingerprints of its rows, files and packages."""
-    eval_rows: Sequence[Mapping[str, Any]] = ()
-    """The held-out rows, if a script passed them and no file holds them."""
-
-
 class RunFolder:
-    """Reads and writes one run's folder, and refuses whatever would lose or mix up a run."""
+    """Reads and writes one run's folder, so that a kill at any moment leaves it whole."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         self.staging = self.path / STAGING
         self._lock: IO[str] | None = None
+        self._whole: list[Path] = []
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"checkpoint-{step}"
@@ -77,9 +66,10 @@ class RunFolder:
     def checkpoints(self) -> list[Path]:
         """Lists the checkpoints, oldest first. Each is whole, since it got its name only then."""
         found = [path for path in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-        return sorted(found, key=_step_of)
+        return sorted(found, key=step_of)
 
-    def _own_files(self) -> list[Path]:
+    def own_files(self) -> list[Path]:
+        """Lists what a run has written here. Nothing else is ever deleted."""
         names = (RECIPE, INPUTS, EVAL_ROWS, *LOGS, FINAL, "tensorboard", STAGING, DISCARDED, EXTENDING, BEST)
         return [*self.checkpoints(), *(self.path / name for name in names if os.path.lexists(self.path / name))]
 
@@ -88,12 +78,39 @@ class RunFolder:
         """Whether the run has reached its end since it last started."""
         return (self.path / FINAL).exists() and not (self.path / EXTENDING).exists()
 
+    def final_step(self) -> int:
+        """Returns the step at which `final` was written, or 0 if there is none."""
+        if not (self.path / FINAL).exists():
+            return 0
+        if (self.path / EXTENDING).exists():
+            return int((self.path / EXTENDING).read_text() or 1)  # format 2 left it empty
+        return max((line["step"] for line in self.read_metrics()), default=0) or 1
+
+    @property
+    def outlives_checkpoints(self) -> bool:
+        """Whether `final` is later than every checkpoint, so that a resume could only go back behind it."""
+        return self.final_step() > max(map(step_of, self.checkpoints()), default=0)
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Returns the whole lines of the metrics, up to any damage."""
+        lines = []
+        with suppress(OSError, ValueError), (self.path / METRICS).open("rb") as log:
+            for line in log:
+                lines.append(json.loads(line))
+        return lines
+
+    def require_whole(self) -> None:
+        """Refuses a run whose newest checkpoint is damaged. That reads all of it, so each is checked only once."""
+        if (found := self.checkpoints()) != self._whole:
+            require_whole(found)
+            self._whole = found
+
     def read_inputs(self) -> dict[str, Any]:
         return self._read_json(INPUTS) or {}
 
     def stored_recipe(self) -> Path | None:
         """Returns the recipe of the folder's run, if it has one. Refuses a run that this release cannot resume."""
-        if not (self.path / MARKER).exists() or not self._own_files():
+        if not (self.path / MARKER).exists() or not self.own_files():
             return None
         version = (self._read_json(MARKER) or {}).get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
@@ -112,60 +129,31 @@ class RunFolder:
             return None
         with suppress(yaml.YAMLError):
             if isinstance(recipe := yaml.safe_load(path.read_bytes()), dict) and "training" in recipe:
-                return upgraded(recipe, self.path)
+                return redacted(upgraded(recipe, self.path))  # earlier formats stored secrets
         raise UserError(f"{path} is damaged. Remove it, to resume with the recipe that you give, unchecked.")
 
-    def check(self, recipe: Mapping[str, Any], resume: bool, overwrite: bool) -> list[str]:
-        """Refuses what would lose or mix up a run, and describes the changes that a resume allows."""
-        if resume and overwrite:
-            raise UserError("A run cannot both resume and overwrite. Choose one.")
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"{self.path} is a file. Set training.output_dir to a folder.")
-        if not (used := self._own_files()):
-            return []
-        if not (self.path / MARKER).exists():
-            raise UserError(f"{self.path} holds {used[0].name}, but no run. Choose another training.output_dir.")
-        if not resume and not overwrite:
-            raise UserError(
-                f"{self.path} already holds a run. Pass --resume to continue it, --overwrite to replace it, "
-                "or choose another training.output_dir. In Python, train() takes resume_from_checkpoint and overwrite."
-            )
-        if overwrite:
-            start = Path(recipe["model"]["name"]).absolute()
-            if not is_from_script(recipe) and any(start.is_relative_to(path) for path in used):
-                raise UserError(f"--overwrite would delete the starting model, {start}. Choose another output_dir.")
-            return []
-        changes = allowed_changes(stored, recipe, self.path) if (stored := self.read_recipe()) else []
-        if (self.path / BEST).exists() and not recipe["training"]["metric_for_best_model"]:
-            raise UserError(
-                f"{self.path} keeps a best checkpoint, which could be deleted without training.metric_for_best_model. "
-                f"Set that again, or remove the link {BEST}."
-            )
-        max_steps = recipe["training"]["max_steps"]
-        for newest in self.checkpoints()[-1:]:
-            if _step_of(newest) > max_steps:
-                raise UserError(f"{newest} is past training.max_steps ({max_steps}). Raise it.")
-        return changes
+    def open(
+        self,
+        recipe: Mapping[str, Any],
+        inputs: Mapping[str, Any],
+        eval_rows: Sequence[Mapping[str, Any]],
+        overwrite: bool,
+    ) -> Path | None:
+        """Takes the folder for a run that `guard.check` has passed, and cuts its logs back to the newest checkpoint.
 
-    def open(self, record: RunRecord, resume: bool, overwrite: bool) -> Path | None:
-        """Takes the folder for this run. Returns the checkpoint to continue from, with the logs cut back to it.
-
-        What it refuses leaves the folder as it was.
+        Returns that checkpoint, if there is one.
         """
-        self.check(record.recipe, resume, overwrite)
-        if resume and self.checkpoints():
-            self._check_resume(record)
         try:
             self._take()
-            for path in (self.path / DISCARDED, self.staging, *(self._own_files() if overwrite else ())):
+            for path in (self.path / DISCARDED, self.staging, *(self.own_files() if overwrite else ())):
                 self._discard(path)
-            self._replace(INPUTS, json.dumps(record.inputs, indent=2) + "\n")
+            self._replace(INPUTS, json.dumps({"folder": str(self.path.resolve()), **inputs}, indent=2) + "\n")
             # After a write that a full disk would refuse, and before the recipe that `final` no longer ends.
-            if (self.path / FINAL).exists():
-                (self.path / EXTENDING).touch()
-            self._replace(RECIPE, yaml.safe_dump(dict(record.recipe), sort_keys=False, allow_unicode=True))
-            if record.eval_rows:
-                self._replace(EVAL_ROWS, "".join(json_line(dict(row)) + "\n" for row in record.eval_rows))
+            if self.is_finished:
+                self._replace(EXTENDING, str(self.final_step()))
+            self._replace(RECIPE, yaml.safe_dump(dict(recipe), sort_keys=False, allow_unicode=True))
+            if eval_rows:
+                self._replace(EVAL_ROWS, "".join(json_line(dict(row)) + "\n" for row in eval_rows))
             checkpoint = next(reversed(self.checkpoints()), None)
             for name in LOGS:
                 self._cut_back(name, read_progress(checkpoint)["log_bytes"].get(name, 0) if checkpoint else 0)
@@ -177,15 +165,6 @@ class RunFolder:
                 f"Cannot write to {self.path}: {error.strerror}. {advice} another training.output_dir."
             ) from None
         return checkpoint
-
-    def _check_resume(self, record: RunRecord) -> None:
-        require_whole(self.checkpoints())
-        for name in (MARKER, INPUTS):
-            if (self.path / name).exists() and self._read_json(name) is None:
-                logger.warning("%s is damaged, so it cannot be checked. It is written again.", self.path / name)
-        allowed = record.recipe["training"]["allow_changed_data"]
-        for change in changed_inputs(self.read_inputs(), record.inputs, allowed):
-            logger.warning("Resuming with %s", change)
 
     def _replace(self, name: str, text: str) -> None:
         try:
@@ -213,6 +192,7 @@ class RunFolder:
         self._lock.truncate()
 
     def close(self) -> None:
+        self._whole = []
         if self._lock is not None:
             with suppress(OSError):  # on a full disk it tries its failed write again
                 self._lock.close()
@@ -238,7 +218,8 @@ class RunFolder:
         staged = self.staging / name
         for path in (*staged.rglob("*"), staged):
             _sync(path)
-        self._discard(self.path / name)
+        if os.path.lexists(self.path / name):  # the earlier one is deleted only once the new one has its name
+            (self.path / name).rename(self.staging / DISCARDED)
         staged.rename(self.path / name)
         _sync(self.path)
         if name == FINAL:

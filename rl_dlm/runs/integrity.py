@@ -14,7 +14,8 @@ PROGRESS = "progress.json"
 _THREADS = 8
 
 
-def _checksum(path: Path) -> str | None:
+def checksum(path: Path) -> str | None:
+    """Hashes a file, or returns None if it cannot be read."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
@@ -24,7 +25,7 @@ def _checksum(path: Path) -> str | None:
 
 def _checksums(checkpoint: Path, names: list[str]) -> dict[str, str | None]:
     with ThreadPoolExecutor(_THREADS) as pool:
-        return dict(zip(names, pool.map(_checksum, (checkpoint / name for name in names)), strict=True))
+        return dict(zip(names, pool.map(checksum, (checkpoint / name for name in names)), strict=True))
 
 
 def _seal(progress: dict[str, Any]) -> str:

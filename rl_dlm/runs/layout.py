@@ -7,7 +7,7 @@ FORMAT_VERSION = 3
 MARKER, RECIPE, METRICS, SAMPLES, FINAL = "run.json", "recipe.yaml", "metrics.jsonl", "samples.jsonl", "final"
 INPUTS, EVAL_ROWS, BEST = "inputs.json", "eval_rows.jsonl", "best-checkpoint"
 STAGING, DISCARDED = ".saving", ".deleting"
-EXTENDING = ".extending"  # marks `final` as that of an earlier end
+EXTENDING = ".extending"  # marks `final` as that of an earlier end, and holds its step
 
 SCRIPT = "<script>"
 """Stands in a stored recipe for the rows and functions that a Python script passed as objects."""

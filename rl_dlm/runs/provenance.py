@@ -1,4 +1,4 @@
-"""What a run's result depends on besides its recipe: package versions, its rows, and the user's files."""
+"""What a run's result depends on besides its recipe: package versions, its models, its rows, and the user's files."""
 
 import inspect
 import json
@@ -13,8 +13,15 @@ from typing import Any
 import xxhash
 
 from rl_dlm.errors import UserError
+from rl_dlm.runs.integrity import checksum
 
 PACKAGES = ("rl-dlm", "torch", "transformers", "peft", "accelerate", "deepspeed", "numpy", "math-verify", "tokenizers")
+LOADED_MODEL = "the loaded model"
+"""Stands in place of a recipe's key for a model that a script passed as an object."""
+OTHER_WEIGHTS = (
+    "The weights of {} are not those that this run started from. Give it those, wherever they are now, "
+    "or start a new run."
+)
 
 
 def _plain(value: Any) -> Any:
@@ -39,33 +46,51 @@ def _source_files(functions: Iterable[Any]) -> Iterator[Path]:
             yield Path(getattr(sys.modules.get(match[1]), "__file__", None) or match[1]).expanduser()
 
 
-def provenance(train: Sequence[Mapping], held_out: Sequence[Mapping], functions: Iterable[Any]) -> dict[str, Any]:
-    """Describes a run's inputs. `functions` are its rewards, loss and so on, as names or callables."""
+def of_prompts(prompt_ids: Iterable[Sequence[int]]) -> str:
+    """Returns a fingerprint of encoded prompts, which changes with the tokenizer and the chat template."""
+    digest = xxhash.xxh3_64()
+    for ids in prompt_ids:
+        digest.update(repr(ids).encode())
+    return digest.hexdigest()
+
+
+def provenance(
+    train: Sequence[Mapping], held_out: Sequence[Mapping], functions: Iterable[Any], others: Iterable[Path]
+) -> dict[str, Any]:
+    """Describes a run's inputs. `functions` are its rewards, loss and so on, and `others` further files it reads."""
     packages = {"python": sys.version.split()[0]}
     for name in PACKAGES:
         with suppress(PackageNotFoundError):
             packages[name] = version(name)
-    paths = sorted({path.absolute() for path in _source_files(functions) if path.is_file()})
-    files = {str(path): xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in paths}
+    paths = sorted({path.absolute() for path in (*_source_files(functions), *others) if path.is_file()})
+    files = {str(path): checksum(path) for path in paths}
     return {"packages": packages, "data": {"train": _of_rows(train), "eval": _of_rows(held_out)}, "files": files}
 
 
-def changed_inputs(before: Mapping[str, Any], now: Mapping[str, Any], allow_changed_data: bool) -> list[str]:
-    """Describes what has changed since a run last started. Refuses other training rows, unless they are allowed."""
+def changed_inputs(before: Mapping[str, Any], now: Mapping[str, Any], training: Mapping[str, Any]) -> list[str]:
+    """Describes what has changed since a run last started. Refuses other weights, and other data unless allowed."""
 
     def changes(kind: str) -> dict[str, str]:
         old = before.get(kind, {})
-        return {name: f"{old[name]} -> {new}" for name, new in now[kind].items() if old.get(name, new) != new}
+        return {name: f"{old[name]} -> {new}" for name, new in now.get(kind, {}).items() if old.get(name, new) != new}
 
+    if key := next(iter(changes("models")), None):
+        raise UserError(OTHER_WEIGHTS.format(key))
     data = changes("data")
-    if "train" in data and not allow_changed_data:
-        raise UserError(
-            f"The training data is not what this run has trained on ({data['train']}). Its order would change, and "
-            "with `holdout`, trained rows could become held-out ones. Restore the data, or accept it with "
-            "training.allow_changed_data=true."
-        )
+    reasons = {
+        "train": "The training data is not what this run has trained on ({}). Its order would change, and with "
+        "`holdout`, trained rows could become held-out ones. Restore the data",
+        "prompts": "The training prompts no longer encode as they did ({}). Restore the tokenizer and chat template",
+    }
+    if training.get("metric_for_best_model"):
+        reasons["eval"] = "The held-out data is not what chose this run's best checkpoint ({}). Restore the data"
+    for kind, reason in reasons.items():
+        if kind in data and not training["allow_changed_data"]:
+            raise UserError(f"{reason.format(data[kind])}, or accept it with training.allow_changed_data=true.")
+    old_files = {(Path(path).name, digest) for path, digest in before.get("files", {}).items()}  # they may have moved
+    edited = [path for path, digest in now.get("files", {}).items() if (Path(path).name, digest) not in old_files]
     return [
-        *(f"changed {'training' if split == 'train' else 'held-out'} data: {change}" for split, change in data.items()),
-        *(f"a changed file, {path}" for path in changes("files")),
+        *(f"changed {'held-out' if kind == 'eval' else 'training'} data: {change}" for kind, change in data.items()),
+        *(f"a changed file, {path}" for path in edited if Path(path).name in dict(old_files)),
         *(f"another version of {name}: {change}" for name, change in changes("packages").items()),
     ]

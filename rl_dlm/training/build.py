@@ -1,11 +1,8 @@
 """Chooses and builds the algorithm that a recipe asks for."""
 
-from rl_dlm.objectives.config import ObjectiveConfig
 from rl_dlm.objectives.vrpo_config import VrpoConfig
 from rl_dlm.recipe.config import Recipe
 from rl_dlm.recipe.resolve import Verb
-from rl_dlm.runs.folder import RunRecord
-from rl_dlm.runs.provenance import provenance
 from rl_dlm.training.algorithm import Algorithm
 from rl_dlm.training.preference import PreferenceTraining
 from rl_dlm.training.rl.policy_gradient import PolicyGradient
@@ -26,12 +23,3 @@ def build_algorithm(recipe: Recipe, verb: Verb, rows: Rows, runtime: Runtime) ->
     kind = algorithm_class(recipe, verb)
     kind.prepare(recipe, rows, runtime)
     return kind(set_up(recipe, verb, rows, runtime, kind.dropout))
-
-
-def run_record(recipe: Recipe, rows: Rows) -> RunRecord:
-    """Describes a run for its folder: its recipe, and fingerprints of its rows and of the user's files."""
-    functions = [*(each.name for each in recipe.rewards), *(each.order for each in recipe.samplings)]
-    functions.append(recipe.estimator.name)
-    if isinstance(recipe.objective, ObjectiveConfig):
-        functions += [recipe.objective.name, recipe.objective.advantage]
-    return RunRecord(recipe.resolved(), provenance(rows.train, rows.held_out, functions))

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerState
 from transformers.trainer_pt_utils import safe_globals
 
@@ -47,6 +48,15 @@ def _set_generators(states: dict[str, Any], device: torch.device) -> None:
     if device.type == "cuda" and (cuda := states.get("cuda")) is not None:
         # Format 1 has a list, with every GPU's state, if the run had several processes.
         torch.cuda.set_rng_state(cuda[device.index % len(cuda)] if isinstance(cuda, list) else cuda, device)
+
+
+def _follow_schedule(scheduler: Any) -> None:
+    """Replaces the stored learning rates by the schedule's, which is another one if the run has been extended."""
+    if isinstance(schedule := getattr(scheduler, "scheduler", scheduler), LambdaLR):  # accelerate may have wrapped it
+        for group, peak, factor in zip(
+            schedule.optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas, strict=True
+        ):
+            group["lr"] = peak * factor(schedule.last_epoch)
 
 
 @dataclass
@@ -115,7 +125,7 @@ class Checkpoints:
         except Exception as error:  # torch, safetensors and DeepSpeed each report a full disk in their own way
             shutil.rmtree(self.folder.staging, ignore_errors=True)
             raise UserError(
-                f"Could not save {self.folder.path / name}: {error}\n"
+                f"Could not save {self.folder.path / name}: {' '.join(str(error).split())}. "
                 f"Earlier checkpoints are whole. If the disk is full, free some space, then continue with {RESUME}."
             ) from error
 
@@ -123,10 +133,13 @@ class Checkpoints:
         """Restores the run from a checkpoint, and returns whether it has any work left."""
         max_steps = self.backend.config.max_steps
         progress = read_progress(checkpoint)
-        self.ended_early, self.unevaluated = progress["ended_early"], progress.get("unevaluated")
+        self.unevaluated, target = progress.get("unevaluated"), algorithm.recipe.eval.stop_at_accuracy
         try:
             stored = TrainerState.load_from_json(checkpoint / TRAINER_STATE)
             self.state.global_step, self.state.log_history = stored.global_step, stored.log_history
+            accuracies = [line["eval_accuracy"] for line in stored.log_history if "eval_accuracy" in line]
+            # The target may have been raised or removed since.
+            self.ended_early = progress["ended_early"] and target is not None and accuracies[-1] >= target
             self.best.restore(stored, progress)
             ranks.on_first_rank(lambda: self.folder.link_best(self.best.path))
             if (
@@ -137,6 +150,7 @@ class Checkpoints:
                 load_weights(self.backend.policy, checkpoint)
                 return False
             self.backend.load(checkpoint, progress["processes"])
+            _follow_schedule(self.backend.scheduler)
             algorithm.load(checkpoint, progress["step"])
             if (file := _generators_file(checkpoint)).exists():  # not if the run had fewer processes
                 with safe_globals():
@@ -145,6 +159,7 @@ class Checkpoints:
             raise
         except Exception as error:  # an older checkpoint has no checksums, and each reader fails in its own way
             raise UserError(
-                f"Cannot resume from {checkpoint}: {error}\nIs it damaged? Remove it, to resume from the one before."
+                f"Cannot resume from {checkpoint}: {' '.join(str(error).split())}. Is it damaged? Remove it, to "
+                "resume from the one before."
             ) from error
         return True

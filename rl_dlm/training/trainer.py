@@ -16,8 +16,9 @@ from transformers.trainer_utils import TrainOutput
 from rl_dlm.distributed import ranks
 from rl_dlm.distributed.preemption import countdown
 from rl_dlm.errors import RESUME, Interrupted, UserError
-from rl_dlm.models.checkpoints.save import save_model
-from rl_dlm.runs.folder import RunFolder, RunRecord
+from rl_dlm.models.checkpoints.save import load_weights, save_model
+from rl_dlm.runs.folder import RunFolder
+from rl_dlm.runs.guard import RunRecord, require_replaceable
 from rl_dlm.runs.layout import FINAL
 from rl_dlm.training.algorithm import Algorithm
 from rl_dlm.training.best import BestCheckpoint
@@ -26,6 +27,7 @@ from rl_dlm.training.evaluator import held_out_rewards
 from rl_dlm.training.metrics.log import StepLog
 from rl_dlm.training.metrics.progress import ProgressDisplay
 from rl_dlm.training.metrics.usage import usage_metrics
+from rl_dlm.training.record import check_start, with_prompts
 from rl_dlm.training.setup import NO_VERDICTS
 from rl_dlm.training.stopping import StopOnSignal
 
@@ -37,12 +39,20 @@ class Trainer:
     them, since the data order needs no restart.
     """
 
-    def __init__(self, algorithm: Algorithm, record: RunRecord, callbacks: Sequence[TrainerCallback] = ()) -> None:
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        record: RunRecord,
+        callbacks: Sequence[TrainerCallback] = (),
+        folder: RunFolder | None = None,
+    ) -> None:
         setup, config = algorithm.setup, algorithm.recipe.training
-        self._algorithm, self._record, self._backend = algorithm, record, setup.backend
+        self._algorithm, self._record, self._backend = algorithm, with_prompts(record, setup), setup.backend
         self.args, self.state, self.policy = setup.args, setup.state, setup.backend.policy
         self.control, self.is_in_train = TrainerControl(), False
-        self._folder = RunFolder(config.output_dir)
+        self._folder = folder or RunFolder(config.output_dir)
+        self._is_trained = False
+        """Whether the weights are no longer those that the run starts from."""
         self._log, self._signals = StepLog(self._folder), StopOnSignal()
         self._display = ProgressDisplay(config.eval_steps, algorithm.recipe.eval.stop_at_accuracy)
 
@@ -62,10 +72,16 @@ class Trainer:
         resume = bool(resume_from_checkpoint)
         self._best.check_callbacks()
         try:
-            for change in ranks.on_first_rank(lambda: self._folder.check(self._record.recipe, resume, overwrite)):
+            for change in ranks.on_first_rank(lambda: self._check(resume, overwrite)):
                 ranks.warn(f"Resuming with {change}")
             self._backend.prepare()
-            checkpoint = ranks.on_first_rank(lambda: self._folder.open(self._record, resume, overwrite))
+            if resume and ranks.on_first_rank(lambda: self._folder.outlives_checkpoints):  # and so it is finished
+                self._is_trained = True
+                load_weights(self.policy, self._folder.path / FINAL)
+                return None
+            recipe, inputs, eval_rows, _ = self._record
+            checkpoint = ranks.on_first_rank(lambda: self._folder.open(recipe, inputs, eval_rows, overwrite))
+            self._is_trained = checkpoint is not None
             self.state.global_step, self.state.log_history = 0, []
             self._best.reset()
             self._checkpoints.ended_early, self._checkpoints.unevaluated = False, None
@@ -88,6 +104,15 @@ class Trainer:
             self._folder.close()
             if worker := self._algorithm.setup.worker:
                 worker.grader.close()
+
+    def _check(self, resume: bool, overwrite: bool) -> list[str]:
+        changes = check_start(self._folder, self._record, resume, overwrite)
+        if self._is_trained and not (resume and (self._folder.checkpoints() or self._folder.is_finished)):
+            raise UserError(
+                "This trainer has changed its weights, so it cannot start at step 0. Make a new one, and load the "
+                "model again."
+            )
+        return changes
 
     def _loop(self) -> TrainOutput:
         started, state, meter, losses = time.perf_counter(), self.state, self._algorithm.setup.meter, []
@@ -116,10 +141,11 @@ class Trainer:
             if isinstance(halt, ranks.Preempted):
                 saved = f"and saved {checkpoint}. Continue with {RESUME}" if checkpoint else "before any update"
                 raise Interrupted(f"Stopped in the middle of a step, {saved}.", signal.SIGTERM) from None
-            saved = f"\nSaved {checkpoint}. Mend the cause, then continue with {RESUME}." if checkpoint else ""
-            raise UserError(f"{halt}{saved}") from None
+            saved = f" Saved {checkpoint}. Mend the cause, then continue with {RESUME}." if checkpoint else ""
+            raise UserError(f"{str(halt).removesuffix('.')}.{saved}") from None
 
     def _notify(self, event: str, *arguments: Any) -> None:
+        self._is_trained |= event == "on_pre_optimizer_step"
         self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control, *arguments)
 
     def _begin(self) -> None:
@@ -148,6 +174,8 @@ class Trainer:
     def _end(self, seconds: float, losses: Sequence[float]) -> TrainOutput:
         self._notify("on_epoch_end")
         self._follow_control()
+        if self.state.global_step and self.args.save_strategy != "no":
+            self._checkpoints.save(self._algorithm)  # after a callback's stop too, or no resume could follow `final`
         summary = {
             "train_runtime": seconds,
             "train_samples_per_second": len(losses) * self._backend.config.prompts_per_step / seconds,
@@ -222,11 +250,12 @@ class Trainer:
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         """Writes a folder that `load_model` reads; by default `final/`. Call it on every rank."""
+        folder = Path(output_dir or self._folder.path / FINAL).absolute()
+        if not (is_staged := folder.parent == self._folder.staging):
+            ranks.on_first_rank(lambda: require_replaceable(folder, self._folder, self._record, self._is_trained))
         tensors = self._backend.state_dict()
         if ranks.rank() == 0:
             trained = (name for name, parameter in self.policy.backbone.named_parameters() if parameter.requires_grad)
             if not all(tensors[name].isfinite().all() for name in trained):
                 raise UserError("The weights have overflowed, and are not saved. Lower training.learning_rate.")
-            folder = Path(output_dir or self._folder.path / FINAL)
-            is_staged = folder.parent == self._folder.staging
             save_model(self.policy, folder, tensors, self._folder.path / folder.name if is_staged else None)

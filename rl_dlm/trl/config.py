@@ -60,7 +60,7 @@ class DiffusionGRPOConfig(TrainingConfig, PromptConfig):
         except ValueError as error:
             message = explain(error, type(self)) if isinstance(error, ValidationError) else str(error)
             keys = [
-                f"\n{name} sets {MOVED[name]}."
+                f" {name} sets {MOVED[name]}."
                 for name in given
                 if name in MOVED and MOVED[name].split(".")[-1] in message
             ]

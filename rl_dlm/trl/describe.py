@@ -10,19 +10,21 @@ from pydantic_core import to_jsonable_python
 
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.rewards.config import RewardConfig
-from rl_dlm.runs.folder import RunFolder, RunRecord
+from rl_dlm.runs.guard import RunRecord
 from rl_dlm.runs.layout import EVAL_ROWS, FINAL, SCRIPT
+from rl_dlm.runs.provenance import LOADED_MODEL
+from rl_dlm.secrets import redacted
 from rl_dlm.training.setup import Setup
 from rl_dlm.user_functions import name_of
 
 _GUARD = re.compile(r"""^if __name__ == ["']__main__["']""", re.MULTILINE)
 
 
-def _model_section(policy: DiffusionLM, dtype: str, folder: Path) -> dict[str, Any]:
+def _model_section(policy: DiffusionLM, dtype: str, start: str | None) -> dict[str, Any]:
     """Names the starting model, or else the trained one if no folder or hub id holds the start as it was."""
     source, spec = policy.source, policy.spec
-    if source is None or source.base is None or source.merged_adapters:
-        return {"name": str(folder / FINAL), "dtype": dtype}
+    if not (source and source.base) or source.merged_adapters or start not in (None, source.loaded_digest):
+        return {"name": f"./{FINAL}", "dtype": dtype}
     section = {"name": source.base.name, "revision": source.base.commit, "dtype": dtype}
     section |= spec.model_dump(mode="json", include={"attention", "block_size", "block_origin", "logit_shift"})
     tokens = {"mask_token": spec.mask_id, "stop_tokens": list(spec.stop_ids)} if policy.tokenizer else {}
@@ -59,12 +61,18 @@ def _reward_entry(reward: RewardConfig) -> dict[str, Any]:
     return dict(reward) | {"name": name, "options": to_jsonable_python(options, fallback=name_of)}
 
 
-def with_objects_described(record: RunRecord, setup: Setup) -> RunRecord:
-    """Puts names in place of a script's model, rewards and held-out rows, so that `rl-dlm eval` can read the run."""
-    folder, dtype = RunFolder(setup.recipe.training.output_dir).path, str(setup.backend.dtype).removeprefix("torch.")
+def with_objects_described(record: RunRecord, setup: Setup, start: str | None) -> RunRecord:
+    """Puts names in place of a script's model, rewards and held-out rows, so that `rl-dlm eval` can read the run.
+
+    `start` is the digest of the model's weights, if the script passed it loaded.
+    """
+    policy, inputs, folders = setup.backend.policy, record.inputs, record.model_folders
     described = {
-        "model": _model_section(setup.backend.policy, dtype, folder),
+        "model": _model_section(policy, str(setup.backend.dtype).removeprefix("torch."), start),
         "rewards": list(map(_reward_entry, setup.recipe.rewards)),
         "data": record.recipe["data"] | ({"eval": f"./{EVAL_ROWS}", "prefill": True} if setup.held_out else {}),
     }
-    return RunRecord({**record.recipe, **described}, record.inputs, [example.row for example in setup.held_out])
+    if start is not None:
+        inputs = {**inputs, "models": inputs["models"] | {LOADED_MODEL: start}}
+        folders = [Path(name).absolute() for name in [policy.backbone.config.name_or_path] if name]
+    return RunRecord(redacted({**record.recipe, **described}), inputs, [each.row for each in setup.held_out], folders)

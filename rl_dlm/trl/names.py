@@ -87,7 +87,6 @@ REFUSED = {
     "fsdp.*|parallelism_config": "Set deepspeed='zero3'.",
     "torch_compile.*": "Set sampling={'compile': True}.",
     "generation_kwargs|cache_implementation|(use_)?transformers_.*": "Set the keys of `sampling`.",
-    "chat_template_kwargs": "Render the prompts with your tokenizer, and pass them as strings.",
     "use_adaptive_entropy|entropy_.*|vespo_.*|off_policy_mask_threshold": "Write your own loss: docs/extending.md.",
     "vllm_.*": "Give such settings to `rl-dlm serve`, and its address as vllm_server_base_url.",
     "ref_model_.*": FIXED["sync_ref_model"][1],

@@ -15,11 +15,13 @@ from transformers.trainer_utils import TrainOutput
 from rl_dlm.distributed import ranks
 from rl_dlm.errors import UserError
 from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.fingerprint import tensors_digest
 from rl_dlm.recipe.resolve import for_model, resolve
 from rl_dlm.rewards.cells import Row
 from rl_dlm.runs.layout import SCRIPT
 from rl_dlm.training.backends.arguments import PASSED_ON
-from rl_dlm.training.build import algorithm_class, build_algorithm, run_record
+from rl_dlm.training.build import algorithm_class, build_algorithm
+from rl_dlm.training.record import run_record
 from rl_dlm.training.runtime import Runtime
 from rl_dlm.training.setup import Rows
 from rl_dlm.training.trainer import Trainer
@@ -73,19 +75,25 @@ class DiffusionGRPOTrainer(Trainer):
         self._given = config.recipe(section, rewards, lora_section(peft_config), len(rows.train))
 
         recipe = resolve(self._given, "train")
+        recipe.training.export_hub_token()
+        start = None if loaded is None else tensors_digest(loaded.backbone.parameters())
         runtime = Runtime(section, loaded, processing_class, peft_config, torch.bfloat16 if config.bf16 else None)
         algorithm = build_algorithm(recipe, "train", rows, runtime)
         self.model, self.processing_class = algorithm.backend.policy.backbone, algorithm.backend.policy.tokenizer
         self.accelerator = algorithm.backend.accelerator
-        super().__init__(algorithm, with_objects_described(run_record(recipe, rows), algorithm.setup), callbacks or ())
+        record = ranks.on_first_rank(lambda: run_record(recipe, rows))
+        super().__init__(algorithm, with_objects_described(record, algorithm.setup, start), callbacks or ())
         self._shown = copy.copy(self.args)
 
     def __init_subclass__(cls) -> None:
-        """Warns a subclass that overrides a hook of transformers' `Trainer`, since that would silently do nothing."""
+        """Refuses a subclass that overrides a hook of transformers' `Trainer`, since that would silently do nothing."""
         if cls.__module__.startswith("rl_dlm."):  # transformers' class would import datasets
             return
         if hooks := vars(cls).keys() & set(dir(transformers.Trainer)) - set(dir(DiffusionGRPOTrainer)):
-            ranks.warn(f"{cls.__name__} overrides {', '.join(sorted(hooks))}, which rl-dlm's loop never calls.")
+            raise UserError(
+                f"{cls.__name__} overrides {', '.join(sorted(hooks))}, which rl-dlm's loop never calls. Remove that, "
+                "and give a loss of your own as `objective`, or a TrainerCallback."
+            )
 
     def train(self, resume_from_checkpoint: bool | None = False, *, overwrite: bool = False) -> TrainOutput | None:
         """Trains to the end and writes `final/`. Returns None if the checkpoint to resume from was already the end."""

@@ -1,6 +1,7 @@
 """`rl-dlm sweep`, `compare` and `plot`."""
 
 import json
+import shutil
 import signal
 import time
 
@@ -74,7 +75,7 @@ def test_a_sweep_ends_in_paired_intervals_and_its_folder_gives_the_same_table(cl
     cli(*sweep, "--grid", "training.learning_rate=0.1,0.01", "--seeds", "0,1")
     assert len(started) == 3  # the new value, and the run that lost its end
     for change in ("sampling.temperature=2", "eval.samples=2", "training.max_steps=1"):
-        assert f"other settings:\n  {change.partition('=')[0]}" in cli(*sweep, *RATES, change, code=1)
+        assert f"other settings: {change.partition('=')[0]}" in cli(*sweep, *RATES, change, code=1)
     assert "Did you mean 'entropy'" in cli(*sweep, *RATES, "--seeds", "0,7", "--metric", "entrpy", code=1)
     assert len(started) == 3
 
@@ -90,6 +91,23 @@ def test_a_run_that_was_cut_short_while_it_was_extended_is_not_finished(cli, wor
     with pytest.raises(ValueError, match="boom"):
         train(workshop, tmp_path / "b", *settings, "training.seed=1", resume=True)
     assert [row["seeds"] for row in cli("compare", "a", "b", "--json")] == [1, 0]
+
+
+def test_a_sweep_keeps_the_recipe_that_it_checked_and_stops_at_an_edited_input(
+    cli, workshop, tmp_path, started, monkeypatch
+):
+    def edit_and_run(arguments):
+        name, old, new = edits.pop(0)
+        (own / name).write_text((own / name).read_text().replace(old, new))
+        return run_command(arguments)
+
+    own = shutil.copytree(workshop, tmp_path / "own")
+    edits = [("recipe.yaml", "0.01", "0.5"), ("rewards.py", "/ 10", "/ 3")]
+    run_command = launch.run_command
+    monkeypatch.setattr(launch, "run_command", edit_and_run)
+    errors = cli("sweep", own / "recipe.yaml", "training.max_steps=1", "--output-dir", "s", code=1)
+    assert "rewards.py has changed" in errors and not (tmp_path / "s/seed-2").exists()
+    assert metrics(tmp_path / "s/seed-1")[-1]["learning_rate"] == 0.01
 
 
 def test_a_run_that_fails_leaves_the_others_and_is_tried_again(cli, workshop, started, monkeypatch, capsys):

@@ -152,7 +152,7 @@ def test_a_sweep_gives_an_arms_new_seeds_the_defaults_of_its_earlier_ones(worksh
     for run, any_order in zip(planned("sweep", [0]), ("true", "false"), strict=True):
         earlier = [run.arm, "sampling.order=confidence", f"estimator.any_order={any_order}"]
         as_format_2(train(workshop, tmp_path / any_order, *earlier), run.folder)
-    recipes = [load_recipe(workshop / "recipe.yaml", run.overrides) for run in planned("sweep", [0, 1])]
+    recipes = [run.recipe for run in planned("sweep", [0, 1])]
     assert [recipe.estimator.any_order for recipe in recipes] == [True, False] * 2
     assert {(each.sampling.order, each.eval.sampling["temperature"]) for each in recipes} == {("confidence", 1)}
-    assert load_recipe(workshop / "recipe.yaml", planned("new", [0])[0].overrides).sampling.order == "tempered"
+    assert planned("new", [0])[0].recipe.sampling.order == "tempered"

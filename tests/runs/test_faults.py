@@ -12,13 +12,14 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
+from layouts import write_checkpoint
 from oracles import MASK, PROMPTS
-from rl_dlm import load_model
+from rl_dlm import DiffusionGRPOConfig, DiffusionGRPOTrainer, load_model
 from rl_dlm.analysis.runs import arms_of
 from rl_dlm.cli.main import app
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.export import export_model
-from runs import assert_same_run, digits, lines, metrics, train, trainer_for, weights
+from runs import assert_same_run, contents, digits, lines, metrics, train, trainer_for, weights
 
 
 def command(*arguments):
@@ -27,10 +28,6 @@ def command(*arguments):
 
 def printed(result):
     return [json.loads(line) for line in result.stdout.splitlines()]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("value", [0.35, 1, 10])
@@ -59,6 +56,20 @@ def test_a_run_in_which_nothing_is_graded_fails_and_names_the_reward(tmp_path, s
             with pytest.raises(UserError, match=f"No sample could be graded.*{cause}"):
                 trainer_for(tmp_path, reward=reward, on_reward_error="skip", max_steps=steps).train(**flags)
         assert not (tmp_path / "final").exists()
+
+
+def test_a_reward_that_never_varies_is_named_and_told_that_it_gets_messages(tmp_path, caplog):
+    def zeros(completions, **_):
+        return [text.count("0") for text in completions]
+
+    def varied(completion_ids, **_):
+        return list(map(sum, completion_ids))
+
+    args = DiffusionGRPOConfig(tmp_path, max_steps=1, prompts_per_step=1, sampling={"max_new_tokens": 4})
+    rows = [{"prompt": [{"role": "user", "content": "Hi"}], "target": np.int64(4)}]
+    DiffusionGRPOTrainer(write_checkpoint("sdar", tmp_path / "sdar"), [varied, zeros], args, rows, rows).train()
+    assert caplog.text.count("never varied") == 1 and "zeros has never varied" in caplog.text
+    assert "gets messages" in caplog.text and lines(tmp_path / "eval_rows.jsonl")[0]["target"] == 4
 
 
 def test_what_a_reward_logs_overwrites_nothing_and_every_line_is_strict_json(tmp_path):
@@ -130,13 +141,13 @@ def test_damage_to_any_one_file_is_named_or_changes_nothing(workshop, tmp_path, 
     for name in ("run.json", "inputs.json", "metrics.jsonl", "recipe.yaml"):
         copy = shutil.copytree(stopped, tmp_path / name)
         (copy / name).write_bytes((copy / name).read_bytes()[:7])
-        if name == "recipe.yaml":
-            with pytest.raises(UserError, match=r"recipe\.yaml is damaged"):
+        if name in ("recipe.yaml", "inputs.json"):
+            with pytest.raises(UserError, match=f"{name} is damaged"):
                 train(workshop, copy, resume=True)
             (copy / name).unlink()
         train(workshop, copy, resume=True)
         torch.testing.assert_close(weights(copy / "final"), weights(whole / "final"), atol=0, rtol=0)
-        assert metrics(copy)[-1]["step"] == 4 and (name == "recipe.yaml" or str(copy / name) in caplog.text)
+        assert metrics(copy)[-1]["step"] == 4 and (name != "metrics.jsonl" or str(copy / name) in caplog.text)
     shutil.rmtree(stopped / "checkpoint-3")
     assert_same_run(train(workshop, stopped, resume=True), whole)
 
@@ -175,6 +186,14 @@ def test_a_run_from_python_can_be_evaluated_by_its_recipe(workshop, tmp_path, by
     # A model that no folder holds as it was is evaluated as it ended.
     assert report["reward"] == pytest.approx(metrics(tmp_path)[0 if by_name else -1]["eval/reward"])
     assert "its script resumes it" in str(command("train", tmp_path / "recipe.yaml").exception)
+
+
+def test_a_command_imports_only_the_functions_that_it_uses(workshop, tmp_path, cli):
+    (tmp_path / "own.py").write_text("open('imported', 'w').close()")
+    unused = ["objective={name: own.py:loss, advantage: own.py:advantage}", "estimator=own.py:views"]
+    cli("generate", workshop / "recipe.yaml", *unused, "rewards=[own.py:reward]", "-p", "31")
+    cli("eval", workshop / "recipe.yaml", *unused)
+    assert not (tmp_path / "imported").exists()
 
 
 def test_eval_asks_for_a_reward_that_it_cannot_load(workshop, tmp_path):

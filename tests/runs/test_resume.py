@@ -7,7 +7,7 @@ import torch
 from rl_dlm import load_model
 from rl_dlm.errors import Interrupted, UserError
 from rl_dlm.estimators.scorer import Scorer
-from rl_dlm.runs.folder import RunFolder, RunRecord
+from rl_dlm.runs.folder import RunFolder
 from runs import assert_same_run, faulty, metrics, train, weights
 
 
@@ -116,9 +116,9 @@ def test_a_used_folder_is_kept_unless_asked(workshop, tmp_path, caplog):
 
 def test_two_runs_cannot_share_a_folder_nor_replace_a_users_recipe(workshop, tmp_path):
     first = RunFolder(tmp_path / "run")
-    first.open(record := RunRecord({"training": {"max_steps": 1}}, {}), resume=False, overwrite=False)
+    first.open({"training": {}}, {}, (), overwrite=False)
     with pytest.raises(UserError, match="Another run"):
-        RunFolder(tmp_path / "run").open(record, resume=True, overwrite=False)
+        train(workshop, tmp_path / "run", resume=True)
     first.close()
     with pytest.raises(UserError, match="but no run"):
         train(workshop, workshop, overwrite=True)

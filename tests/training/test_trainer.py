@@ -134,7 +134,7 @@ def test_what_a_callback_logs_joins_the_steps_line(tmp_path):
     assert trainer.state.log_history[-1]["later"] == 1
 
 
-def test_a_subclass_sees_each_log_and_save_and_a_callback_can_be_removed(tmp_path, monkeypatch, caplog):
+def test_a_subclass_sees_each_log_and_save_and_a_callback_can_be_removed(tmp_path, monkeypatch):
     class Mine(DiffusionGRPOTrainer):
         def log(self, logs, start_time=None):
             super().log(logs | {"twice": 2 * logs.get("reward", 0)}, start_time)
@@ -143,10 +143,8 @@ def test_a_subclass_sees_each_log_and_save_and_a_callback_can_be_removed(tmp_pat
             super().save_model(output_dir)
             (output_dir / "mine.txt").touch()
 
-        def create_optimizer(self):
-            raise AssertionError
-
-    assert "Mine overrides create_optimizer, which" in caplog.text
+    with pytest.raises(UserError, match="Ported overrides compute_loss, which"):
+        type("Ported", (DiffusionGRPOTrainer,), {"compute_loss": print})
     monkeypatch.setattr("runs.DiffusionGRPOTrainer", Mine)
     trainer = trainer_for(tmp_path, callbacks=[stop := setting("should_training_stop", 1)], max_steps=2)
     trainer.remove_callback(stop)
@@ -200,6 +198,7 @@ def test_a_damaged_checkpoint_is_named(tmp_path, name, damage):
     with pytest.raises(UserError, match=r"checkpoint-1 is damaged.*remove checkpoint-1 to start again"):
         trainer_for(tmp_path, max_steps=2, **settings).train(resume_from_checkpoint=True)
     shutil.rmtree(file.parent)
+    shutil.rmtree(tmp_path / "final")
     assert trainer_for(tmp_path, max_steps=2, **settings).train(resume_from_checkpoint=True).global_step == 2
 
 

@@ -84,7 +84,11 @@ def _keywords(recipe: Recipe, evaluates: bool) -> dict[str, Any]:
         ranks.warn("training.extra.lr_scheduler_kwargs has no effect on a constant rate.")
     return {
         "logging_steps": 1,
-        **{key: value for key, value in config.extra.items() if key != "gradient_checkpointing_kwargs"},
+        **{
+            key: value
+            for key, value in config.extra.items()
+            if key not in ("gradient_checkpointing_kwargs", "hub_token")
+        },
         **{key: getattr(config, key) for key in PASSED_ON},
         "activation_checkpointing_kwargs": config.checkpointing_options,
         "lr_scheduler_type": config.schedule,

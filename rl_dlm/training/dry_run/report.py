@@ -19,6 +19,7 @@ from rl_dlm.recipe.config import Recipe
 from rl_dlm.recipe.resolve import Verb
 from rl_dlm.recipe.tree import MODEL_KEYS
 from rl_dlm.rewards.grader import Grader
+from rl_dlm.runs.folder import RunFolder
 from rl_dlm.training.algorithm import Algorithm
 from rl_dlm.training.build import build_algorithm
 from rl_dlm.training.dry_run.memory import MemoryEstimate
@@ -28,6 +29,7 @@ from rl_dlm.training.dry_run.placeholders import placeholder_recipe, placeholder
 from rl_dlm.training.dry_run.weightless import Unavailable, Weightless
 from rl_dlm.training.dry_run.workload import workload_of
 from rl_dlm.training.from_recipe import check_folder
+from rl_dlm.training.record import check_start, run_record, with_prompts
 from rl_dlm.training.setup import UNNAMED, Rows, Setup, require_verdicts
 
 # The hours are for this share of an H100 SXM's dense bfloat16 rate.
@@ -37,12 +39,16 @@ UTILISATION, DEVICE_FLOPS = 0.4, 989e12
 def dry_run_report(
     recipe: Recipe, verb: Verb, processes: int = 1, resume: bool = False, overwrite: bool = False
 ) -> dict[str, Any]:
-    """Refuses what the run would refuse before its first step, and returns its sizes. It reads no weights."""
+    """Refuses what the run would refuse before its first step, and returns its sizes. It loads no weights."""
     check_folder(recipe, resume, overwrite)
+    recipe.training.export_hub_token()
     report: dict[str, Any] = {"recipe": recipe.resolved(), "processes": processes}
     not_checked: list[str] = []
     if rows := _rows(recipe, not_checked):
         report["rows"] = {"train": len(rows.train), "eval": len(rows.held_out)}
+    folder = RunFolder(recipe.training.output_dir)
+    if record := run_record(recipe, rows) if rows and folder.own_files() else None:
+        check_start(folder, record, resume, overwrite)
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
@@ -56,6 +62,8 @@ def dry_run_report(
             return report | {"no_estimate": str(error), "not_checked": [*not_checked, f"The model: {error}"]}
         if (setup := algorithm.setup).worker:
             setup.worker.grader.close()
+        if record and has_prompts:
+            check_start(folder, with_prompts(record, setup), resume, overwrite)
         setup.backend.prepare()
         workload = workload_of(algorithm, processes)
         lengths = [len(example.prompt_ids) for example in setup.train_examples]

@@ -1,7 +1,9 @@
 """Describes each new batch, and notices a run that gets no rewards or no gradient."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from rl_dlm.distributed import ranks
 from rl_dlm.episodes.records import sample_record
 from rl_dlm.objectives.advantages import deviation, has_spread
 from rl_dlm.recipe.config import Recipe
+from rl_dlm.rewards.cells import is_chat
 from rl_dlm.training.algorithm import Step
 from rl_dlm.training.rl.batch import Batch
 from rl_dlm.training.worker import RolloutWorker
@@ -25,13 +28,26 @@ class BatchMonitor:
     batches: int = 0
     idle: int = 0
     ungraded: int = 0
+    values: dict[str, set[float | None]] = field(default_factory=dict)
+    """By metric, what each reward has paid in the run's first batches."""
+
+    def restore(self, lines: Iterable[Mapping[str, Any]]) -> None:
+        """Counts the batches in a run's metrics, so that a resumed run stops where an unbroken one would."""
+        self.batches = self.ungraded = 0
+        for line in lines:
+            if "no_spread_share" in line:
+                self._count("reward" in line)
+
+    def _count(self, is_graded: bool) -> None:
+        self.batches, self.ungraded = self.batches + 1, 0 if is_graded else self.ungraded + 1
+
+    def _is_last(self, batch: Batch) -> bool:
+        return (batch.number + 1) * self.recipe.rl.updates_per_batch >= self.recipe.training.max_steps
 
     def require_rewards(self, batch: Batch) -> None:
         """Stops a run in which no sample gets a reward: in several batches in a row, or in all since it started."""
-        self.batches += 1
-        self.ungraded = self.ungraded + 1 if np.isnan(batch.summary.rewards).all() else 0
-        is_last = (batch.number + 1) * self.recipe.rl.updates_per_batch >= self.recipe.training.max_steps
-        if self.ungraded >= IDLE_BATCHES or (is_last and self.ungraded == self.batches):
+        self._count(not np.isnan(batch.summary.rewards).all())
+        if self.ungraded >= IDLE_BATCHES or (self._is_last(batch) and self.ungraded == self.batches):
             notes = ranks.gather([episode.note for episode in chain(*batch.groups[:1])])
             cause = next(filter(None, chain(*notes)), f"{', '.join(self.worker.grader.names)} returned None.")
             self.batches = self.ungraded = 0
@@ -48,11 +64,26 @@ class BatchMonitor:
         if (sums := ranks.add_up({"nats": sum(entropies), "tokens": len(entropies)}))["tokens"]:
             metrics["entropy"] = sums["nats"] / sums["tokens"]
         self._warn_if_idle(metrics)
+        self._warn_if_constant(batch)
         records = [
             sample_record(episode, "train", tokenizer) | {"advantage": episode.turns[-1].advantage}
             for episode in chain(*batch.groups[:1])
         ]
         return Step(metrics | batch.gaps, records)
+
+    def _warn_if_constant(self, batch: Batch) -> None:
+        """Names each reward that has paid one value alone, which the other rewards' spread would hide."""
+        grader = self.worker.grader
+        if self.batches > IDLE_BATCHES:
+            return
+        for name in grader.names:
+            paid = self.values.setdefault(name, set())
+            paid.update(episode[f"reward/{name}"] for episode in chain(*batch.summary.groups))
+            if len(numbers := paid - {None}) == 1 and (self.batches == IDLE_BATCHES or self._is_last(batch)):
+                advice = "Read samples.jsonl to see why."
+                if name in grader.functions and any(is_chat(group[0].row["prompt"]) for group in batch.groups):
+                    advice = "The prompts are chats, so it gets messages: a text is `completion[0]['content']`."
+                ranks.warn(f"The reward {name} has never varied: it has paid every sample {numbers.pop():g}. {advice}")
 
     def _warn_if_idle(self, metrics: dict[str, float]) -> None:
         all_dropped = self.recipe.rl.drop_truncated and metrics["truncated_share"] == 1

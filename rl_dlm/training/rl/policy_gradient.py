@@ -14,6 +14,7 @@ from rl_dlm.estimators.scorer import make_scorer
 from rl_dlm.objectives.inputs import Loss, LossInputs
 from rl_dlm.objectives.losses import make_loss
 from rl_dlm.randomness import Key
+from rl_dlm.runs.folder import RunFolder
 from rl_dlm.training.algorithm import Algorithm, Notify, Step
 from rl_dlm.training.data_order import draw_rows
 from rl_dlm.training.metrics.usage import timed
@@ -121,6 +122,7 @@ class PolicyGradient(Algorithm):
 
     def load(self, checkpoint: Path, step: int) -> None:
         self.restore(load_batches(checkpoint, step, self.setup), step)
+        self.monitor.restore(ranks.on_first_rank(RunFolder(checkpoint.parent).read_metrics))
 
     def restore(self, batches: dict[int, Batch], step: int) -> None:
         """Takes back what `unfinished_batches` gave, by number."""

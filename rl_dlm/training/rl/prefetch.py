@@ -5,7 +5,6 @@ step alone, and never on what happens to be ready, so a run repeats and resumes.
 that drew it are replaced. Those are its old scores, so the loss's ratio corrects for the lag.
 """
 
-import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future, wait
@@ -43,7 +42,12 @@ class PrefetchingPolicyGradient(PolicyGradient):
         self._grading: dict[int, Future[dict[str, float]]] = {}
         self._unscored: tuple[Batch, Started, Future[list[Group]]] | None = None
         """The one batch whose weights are still the policy's."""
-        self._closed, self._has_warned = threading.Event(), False
+        self._closed = threading.Event()
+        if names := self.worker.grader.on_main_thread:
+            ranks.warn(
+                f"Grading will not overlap the update, since {', '.join(names)} must run on the main thread. Give "
+                "a reward's entry `thread_safe: true` if it uses no signals, thread-bound state or redirected output."
+            )
 
     def _sampled_at(self, number: int) -> int:
         """Returns the optimiser step of the policy that samples this batch."""
@@ -64,15 +68,10 @@ class PrefetchingPolicyGradient(PolicyGradient):
         return self._batches[batch.number].groups
 
     def reward(self, batch: Batch, groups: Sequence[Group]) -> Summary:
-        summary = self.worker.reward(groups, self._grading.pop(batch.number))
-        # math-verify raises off the main thread, and the usual reward around it turns every exception into a 0.
-        if "math_verify" in sys.modules and not self._has_warned:
-            self._has_warned = True
-            ranks.warn(
-                "With training.batches_ahead, rewards run on another thread, where math-verify's timeouts raise. If a "
-                "reward of yours calls it, pass parsing_timeout=None to parse and timeout_seconds=None to verify."
-            )
-        return summary
+        if batch.number in self._grading:
+            return self.worker.reward(groups, self._grading.pop(batch.number))
+        logs = self._batches[batch.number].reward_logs  # a checkpoint may hold it graded
+        return self.worker.reward(groups, None if logs is None else already(logs))
 
     def _start(self, number: int, indices: range) -> None:
         self.before_update()  # a server holds one version of the weights at a time
@@ -89,6 +88,8 @@ class PrefetchingPolicyGradient(PolicyGradient):
         """Grades in the background. Rewards see a copy of the trainer's state, at the step that the batch is for."""
         state, step = self.setup.state, batch.number * self.recipe.rl.updates_per_batch
         if step >= state.max_steps:  # it is sampled only so that a resume can extend the run exactly
+            return
+        if self.worker.grader.on_main_thread:  # it is graded when it falls due
             return
         state = replace(state, global_step=step, epoch=step / state.max_steps, log_history=[*state.log_history])
         earlier, closed = self.worker.grading, self._closed

@@ -1,10 +1,11 @@
 """`training.batches_ahead`."""
 
 import copy
+import decimal
 import shutil
 import signal
+import sqlite3
 import threading
-from contextlib import suppress
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ from rl_dlm.rollout.sampler import make_sampler
 from rl_dlm.training.rl.policy_gradient import PolicyGradient
 from runs import assert_same_run, digits, faulty, metrics, train, trainer_for, weights
 
-AHEAD = "training.batches_ahead=1"
+AHEAD, SAFE = "training.batches_ahead=1", "rewards.0.thread_safe=true"
 
 
 class Versions(TrainerCallback):
@@ -78,7 +79,9 @@ def test_a_batch_is_graded_while_the_one_before_is_trained_on(tmp_path):
             meeting.wait()
         return digits(completions)
 
-    trainer_for(tmp_path, reward=reward, callbacks=[InUpdate()], batches_ahead=1, max_steps=3).train()
+    trainer_for(
+        tmp_path, reward={"name": reward, "thread_safe": True}, callbacks=[InUpdate()], batches_ahead=1, max_steps=3
+    ).train()
     assert len(metrics(tmp_path)) == 3
 
 
@@ -90,13 +93,15 @@ def test_the_first_update_and_a_run_with_none_ahead_are_those_of_the_loop_in_ste
     assert metrics(ahead)[3]["reward"] != metrics(plain)[3]["reward"]
 
 
-@pytest.mark.parametrize("settings", [["training.batches_ahead=2", "objective.updates_per_batch=1"], [AHEAD]], ids=str)
+@pytest.mark.parametrize(
+    "settings", [["training.batches_ahead=2", "objective.updates_per_batch=1", SAFE], [AHEAD]], ids=str
+)
 def test_a_run_resumes_bit_for_bit_from_every_step(workshop, tmp_path, settings):
     """Also with a reward that draws from the global generator, and evaluations between the batches."""
-    settings = [*settings, f"rewards=[{workshop}/rewards.py:dice]", "training.eval_steps=2", "training.max_steps=5"]
+    settings = [f"rewards=[{workshop}/rewards.py:dice]", *settings, "training.eval_steps=2", "training.max_steps=5"]
     unbroken = train(workshop, tmp_path / "unbroken", *settings)
     for step in range(4, 0, -1):
-        run = shutil.copytree(unbroken, tmp_path / f"from-{step}")
+        run = shutil.copytree(unbroken, tmp_path / f"from-{step}", ignore=shutil.ignore_patterns("final"))
         for later in range(step + 1, 6):
             shutil.rmtree(run / f"checkpoint-{later}")
         assert_same_run(train(workshop, run, *settings, resume=True), unbroken)
@@ -114,6 +119,7 @@ def test_an_extended_run_is_the_longer_run_also_with_a_methods_state(workshop, t
 
 def test_a_reward_that_fails_ahead_stops_the_run_when_its_batch_is_due(workshop, tmp_path, monkeypatch):
     settings = [AHEAD, faulty(workshop, 2, "raise"), "objective.updates_per_batch=1", "training.save_steps=99"]
+    settings += [SAFE, "rewards.1.thread_safe=true"]
     with pytest.raises(UserError, match=r"(?s)faulty failed on sample 1 .*boom.*checkpoint-2"):
         train(workshop, tmp_path / "run", *settings)
     assert [line["step"] for line in metrics(tmp_path / "run")] == [0, 1, 2]
@@ -128,7 +134,8 @@ def test_a_mended_reward_grades_again_what_was_skipped_ahead(tmp_path):
         assert is_mended or trainer_state.global_step < 1
         return digits(completions)
 
-    is_mended, settings = False, {"reward": broken, "batches_ahead": 1, "on_reward_error": "skip", "max_steps": 4}
+    reward = {"name": broken, "thread_safe": True}
+    is_mended, settings = False, {"reward": reward, "batches_ahead": 1, "on_reward_error": "skip", "max_steps": 4}
     with pytest.raises(UserError, match="No sample could be graded"):
         trainer_for(tmp_path, **settings).train()
     is_mended = True
@@ -150,16 +157,15 @@ def test_a_timeout_ends_a_reward_that_spins_in_the_background():
     assert ended.wait(10)
 
 
-def test_a_reward_that_hides_math_verifys_error_brings_a_warning(tmp_path, caplog):
-    def verified(completions, **_):
-        import math_verify
+def test_a_reward_gives_the_same_values_ahead_as_in_step(tmp_path, caplog):
+    def bound_to_its_thread(completions, **_):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        return [database.execute("select 1").fetchone()[0] * decimal.getcontext().prec] * len(completions)
 
-        with suppress(ValueError):
-            return [float(bool(math_verify.parse(text))) for text in completions]
-        return [0.0] * len(completions)
-
-    trainer_for(tmp_path, reward=verified, batches_ahead=1, max_steps=2).train()
-    assert caplog.text.count("parsing_timeout=None") == 1
+    database = sqlite3.connect(":memory:")
+    with decimal.localcontext(prec=50):
+        trainer_for(tmp_path, reward=bound_to_its_thread, batches_ahead=1, max_steps=2).train()
+    assert [line["reward"] for line in metrics(tmp_path)] == [50, 50] and "thread_safe: true" in caplog.text
 
 
 def test_a_resume_keeps_the_masks_that_the_old_scores_were_taken_on(workshop, tmp_path):
@@ -172,14 +178,6 @@ def test_a_resume_keeps_the_masks_that_the_old_scores_were_taken_on(workshop, tm
     train(workshop, tmp_path / "run", *settings, "training.max_steps=1")
     steps = metrics(train(workshop, tmp_path / "run", *settings, resume=True))[1:]
     assert [line["clip_share"] for line in steps] == [0] * 4 and all(line["grad_norm"] for line in steps)
-
-
-def test_a_reward_that_needs_the_main_thread_is_told_why_it_fails(tmp_path):
-    def alarmed(completions, **_):
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-
-    with pytest.raises(UserError, match="rewards run on another thread"):
-        trainer_for(tmp_path, reward=alarmed, batches_ahead=1).train()
 
 
 @pytest.mark.parametrize(
