@@ -60,11 +60,14 @@ class Scores:
         return self.sum_by_plan(self.weights * self.log_probs)
 
 
-def recomputed(function: Callable[..., Tensor], *arguments: object) -> Tensor:
-    """Calls the function without keeping its activations. The backward pass calls it again."""
+def recomputed(function: Callable[..., Tensor], first: Tensor, *others: object) -> Tensor:
+    """Calls the function without keeping its activations. The backward pass calls it again, with the same dropout.
+
+    `first` must be on the model's device: torch restores a GPU's generator only if an argument is there.
+    """
     if torch.is_grad_enabled():
-        return checkpoint(function, *arguments, use_reentrant=False)
-    return function(*arguments)
+        return checkpoint(function, first, *others, use_reentrant=False)
+    return function(first, *others)
 
 
 @dataclass(frozen=True)
@@ -142,8 +145,9 @@ class Scorer:
         """Runs the body in chunks, and slices the scored positions' states and targets into what the head takes."""
         *earlier, last = self._chunks(plans)
         # The last chunk is the first to run backward, so keeping its activations leaves the peak at one chunk.
-        body = self._one_of_several if earlier else self._body
-        states = torch.cat([*(self.recomputed_chunk(body, plans) for plans in earlier), body(last)])
+        on_device = torch.empty(0, device=self.model.device)
+        chunks = [self.recomputed_chunk(self._one_of_several, on_device, plans) for plans in earlier]
+        states = torch.cat([*chunks, self._one_of_several(on_device, last) if earlier else self._body(last)])
         count = self._agreed(len(states) * self.model.backbone.config.vocab_size // LOGITS_PER_CALL + 1)
         return zip(*(tensor.tensor_split(count) for tensor in (states, *self.targets(plans))), strict=True)
 
@@ -151,8 +155,8 @@ class Scorer:
         with nullcontext() if self.dropout else self.model.without_dropout():
             return self.states(plans)
 
-    def _one_of_several(self, plans: Sequence[Plan]) -> Tensor:
-        if torch.is_grad_enabled() and self.model.device.type == "cpu":
+    def _one_of_several(self, on_device: Tensor, plans: Sequence[Plan]) -> Tensor:
+        if torch.is_grad_enabled() and on_device.is_cpu:
             trim_heap()  # each chunk's graph pins holes in the heap, so resident memory would grow
         with self.model.without_checkpointing():
             return self._body(plans)

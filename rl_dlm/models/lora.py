@@ -138,8 +138,8 @@ def add_lora(model: DiffusionLM, config: peft.LoraConfig, seed: int = 0) -> None
         model.source = replace(model.source, base=None, merged_adapters=())
     config = copy.deepcopy(config)
     config.task_type = None  # A task's wrapper adds next-token generation, which a masked LM lacks.
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)  # peft draws from the global generator
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)  # peft draws from the CPU's global generator
         model.backbone = wrap(model.backbone, config)
     if model.dtype == torch.bfloat16 and any(isinstance(layer, ParamWrapper) for layer in lora_layers(model.backbone)):
         warnings.warn(

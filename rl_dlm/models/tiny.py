@@ -57,6 +57,6 @@ def tiny_model(
         mask_id=vocabulary[MASK],
         stop_ids=(vocabulary[STOP],),
     )
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)  # transformers draws from the global generator
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)  # transformers draws from the global generator
         return DiffusionLM(GPT2LMHeadModel(config), tokenizer, spec).eval()

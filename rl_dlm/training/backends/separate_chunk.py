@@ -5,7 +5,7 @@ ZeRO-3, torch's checkpoint holds every weight that the chunk gathers. Either wou
 """
 
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 import peft
 import torch
@@ -24,17 +24,16 @@ def separates_chunks(backbone: nn.Module, sharded: bool) -> bool:
 class SeparateChunk:
     def __init__(self, function: Callable[[], Tensor], device: torch.device) -> None:
         self._function = function
-        self._dropout = (
-            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        )
-        self._dropout_state = self._dropout.get_state()
+        # Dropout draws from the global generator of its device. A GPU's module acts on the current GPU.
+        self._random: Any = torch.random if device.type == "cpu" else torch.get_device_module(device)
+        self._dropout_state = self._random.get_rng_state()
         with torch.no_grad():
             self.states = function().detach().requires_grad_()
 
     def loss(self) -> Tensor:
         """Runs the chunk again, and returns a number whose gradient is that of the loss through `states`."""
-        later_state = self._dropout.get_state()
-        self._dropout.set_state(self._dropout_state)
+        later_state = self._random.get_rng_state()
+        self._random.set_rng_state(self._dropout_state)
         states = self._function()
-        self._dropout.set_state(later_state)
+        self._random.set_rng_state(later_state)
         return (states * cast(Tensor, self.states.grad)).sum()

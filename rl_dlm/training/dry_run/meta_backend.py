@@ -63,14 +63,14 @@ class MetaBackend(Backend):
 
     def recomputed_chunk(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         """Runs two chunks of each size, and of further ones only what they add to the peak, which is the embedding."""
-        (plans,) = arguments
+        _, plans = arguments
         self._chunks[positions := count_positions(plans)] += 1
         if self._chunks[positions] > 2:
             ids = torch.empty(positions, dtype=torch.long, device="meta")
             scored = ids.new_empty(sum(len(view.scored) for plan in plans for view in plan.views))
             states = self.policy.embed(ids).index_select(0, scored)
         else:
-            states = super().recomputed_chunk(function, plans)
+            states = super().recomputed_chunk(function, *arguments)
         separate = self.deepspeed and separates_chunks(self.policy.backbone, sharded=self.zero_stage == 3)
         return states.detach() if separate else states
 
