@@ -4,7 +4,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-_SPECIAL_TOKEN = re.compile(r"<\|[\w-]{1,40}\|>|</s>")
+# The stop, pad and mask tokens of published models, which a file of saved generations may hold.
+_HIDDEN_TOKEN = re.compile(
+    r"<\|(?:eo[stm](?:_id)?|im_end|role_end|end|return|endoftext|end_of_text|pad|(?:mdm_)?mask|MASK)\|>"
+)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s{0,9}\{|(?: {1,9}|(?=[\\\d]))([^$\s][^$\n]{0,80}(?=\$)|[^$\s]{1,80}))")
 _PROSE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2}")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
@@ -54,7 +57,9 @@ class Answer(NamedTuple):
 
 
 def without_special_tokens(text: str) -> str:
-    return _SPECIAL_TOKEN.sub("", text) if "<" in text else text
+    """Removes stop, pad and mask tokens. Any other token may be part of an answer, as `</s>` is after `<s>`."""
+    text = _HIDDEN_TOKEN.sub("", text)
+    return text if "<s>" in text else text.replace("</s>", "")
 
 
 def last_box(text: str) -> Answer | None:

@@ -38,19 +38,19 @@ def generate(
     steps: Annotated[bool, typer.Option("--show-steps", help="Show how each block was denoised.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Complete prompts, with the recipe's `model`, `sampling` and `data.chat`."""
+    """Complete prompts, with the recipe's `model`, `sampling`, `data.chat` and `data.chat_template_kwargs`."""
     from rl_dlm.recipe.load import load_recipe_or_model
 
     if steps and as_json:
         raise UserError("--show-steps cannot go with --json, whose `reveal_steps` says the same.")
     recipe, prompt = load_recipe_or_model(source, overrides or ()), prompt or [""]
     with quiet_stdout():
-        from rl_dlm.episodes.examples import as_model_prompts
+        from rl_dlm.episodes.examples import PromptEncoder
         from rl_dlm.episodes.generate import generate
         from rl_dlm.models.checkpoints.load import load_model
 
         model = load_model(**recipe.model.model_dump())
-        prompts = as_model_prompts(prompt, model.tokenizer, recipe.data.chat)
+        prompts = PromptEncoder(model.tokenizer, recipe.data).ids([{"prompt": text} for text in prompt])
         rollouts = generate(model, prompts, recipe.sampling, samples, seed)
     for index, rollout in enumerate(rollouts):
         if as_json:

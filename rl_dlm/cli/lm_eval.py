@@ -16,8 +16,9 @@ DEFAULTS = {"model": "rl-dlm", "device": "auto", "batch_size": "auto"}
 HELP = """rl-dlm lm-eval --model_args pretrained=FOLDER[,KEY=VALUE...] --tasks NAME [--processes N]
 
 This is lm-eval's own command line, but --model is rl-dlm, and --device and --batch_size are auto. Besides pretrained,
---model_args takes peft, estimator, mc_num, check_greedy, max_length, and the keys of a recipe's `model` and `sampling`,
-such as dtype, steps_per_block and threshold. docs/lm-eval.md describes them. lm-eval's own help follows.
+--model_args takes peft, estimator, mc_num, check_greedy, max_length, chat_template_kwargs, and the keys of a recipe's
+`model` and `sampling`, such as dtype, steps_per_block and threshold. docs/lm-eval.md describes them. lm-eval's own help
+follows.
 """
 
 

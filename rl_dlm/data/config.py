@@ -147,10 +147,17 @@ class PromptConfig(Section):
 
     chat: bool | None = None
     """Whether a plain prompt is wrapped as a user message. By default, if the tokenizer has a chat template."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """Variables for the chat template, such as `enable_thinking`. A row's column of this name goes over them."""
     max_prompt_tokens: int = Field(default=1024, ge=1)
     """The longest prompt, in tokens, with its chat template."""
     overlong: Literal["drop", "refuse"] = "drop"
     """What happens to longer prompts. They are counted, and never cut."""
+
+    @property
+    def templates(self) -> list[str]:
+        """The texts that the prompts were filled into."""
+        return []
 
 
 class DataConfig(PromptConfig, SourceConfig):
@@ -162,6 +169,10 @@ class DataConfig(PromptConfig, SourceConfig):
     @property
     def sources(self) -> list[SourceConfig]:
         return self.mix or [self]
+
+    @property
+    def templates(self) -> list[str]:
+        return [text for source in self.sources if (text := source.template or source.build_task().template())]
 
     def _check_keys(self) -> None:
         if not self.mix:

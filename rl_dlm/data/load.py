@@ -2,12 +2,14 @@
 
 import logging
 import random
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
+from rl_dlm.data.chats import column_with_more, without_arrow_nulls
 from rl_dlm.data.config import DataConfig, HubSource, SourceConfig
-from rl_dlm.data.prompts import ends_with_reply, template_fields, with_prompt
+from rl_dlm.data.prompts import template_fields, with_prompt
 from rl_dlm.data.rows import Located, with_columns
 from rl_dlm.data.sources import is_local, read_source
 from rl_dlm.data.splits import Split, digest
@@ -74,13 +76,7 @@ def _prompted_rows(source: SourceConfig, task: Task, split: Split) -> list[Row]:
         return [row for _, row in rows]
     template = source.template or task.template()
     fields = template_fields(template, [row for _, row in rows]) if template and rows else set()
-    prompted = _convert_rows(rows, lambda row: with_prompt(row, template, fields, source.system, bool(source.prefill)))
-    if source.prefill is None and (location := next((at for at, row in rows if ends_with_reply(row)), None)):
-        logger.warning(
-            "%s: the prompt's closing assistant message is taken off, as its `completion`. If the model is to continue "
-            "it, set data.prefill=true. data.prefill=false silences this.",
-            location,
-        )
+    prompted = _convert_rows(rows, lambda row: with_prompt(row, template, fields, source.system, source.prefill))
     return [row for _, row in prompted]
 
 
@@ -88,13 +84,26 @@ def _task_rows(source: SourceConfig, task: Task, split: Split) -> list[Located]:
     default = HubSource(**task.hub[split]) if split in task.hub else None
     if origin := (source.eval if split == "test" else source.train) or default:
         rows = read_source(origin, split, source.decimal_comma)
-        return _convert_rows(with_columns(rows, source.columns, "data.columns"), task.read)
+        from_arrow = not re.search(r"\.(nd)?jsonl?(\.\w+)?$", getattr(origin, "name", str(origin)), re.IGNORECASE)
+        rows = with_columns(rows, source.columns, "data.columns")
+        return _convert_rows(
+            rows, lambda row: task.read(_with_one_prompt(without_arrow_nulls(row, from_arrow), source))
+        )
     if not isinstance(task, GeneratedTask):
         return []
     # The one time that a split reads the other's source: generated rows must avoid the problems of an eval file.
     avoid = [row for _, row in _task_rows(source, task, "test")] if source.eval and is_local(source.eval) else []
     location = f"{source.task}, {split} split"
     return [(location, row) for row in task.generate(split, avoid)]
+
+
+def _with_one_prompt(row: Row, source: SourceConfig) -> Row:
+    if "prompt" not in source.columns and source.task != "preference" and (name := column_with_more(row)):
+        raise UserError(
+            f"`{name}` has a message that `prompt` lacks. "
+            f"Choose the column to use: set data.columns.prompt={name}, or data.columns.prompt=prompt."
+        )
+    return row
 
 
 def _convert_rows(rows: list[Located], convert: Callable[[Row], Row]) -> list[Located]:

@@ -6,12 +6,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from rl_dlm.data.cells import required_cell
-from rl_dlm.data.chats import Chat, as_chat, holds_messages
+from rl_dlm.data.chats import CHAT_COLUMNS, Chat, as_chat, as_target, holds_messages
 from rl_dlm.data.rows import cell_at, column_name, has_cell, is_blank
 from rl_dlm.errors import UserError
 from rl_dlm.rewards.cells import Row
 
-_CHAT_COLUMNS = ("messages", "conversations")
 # The first branch skips LaTeX arguments: filling in \boxed{answer} would put the gold in the prompt.
 _FIELD = re.compile(r"\\[A-Za-z]+(?:\{[^{}]*\})+|\{(?P<name>\w[\w .-]*)\}")
 
@@ -42,47 +41,59 @@ def _is_ids(prompt: Any) -> bool:
     return isinstance(prompt, list) and bool(prompt) and all(type(token) is int for token in prompt)
 
 
-def ends_with_reply(row: Row) -> bool:
-    """Whether the column `prompt` holds a chat that closes with an assistant message."""
-    prompt = row.get("prompt")
-    return holds_messages(prompt) and not _is_ids(prompt) and as_chat(prompt)[-1]["role"] == "assistant"
-
-
-def with_prompt(row: Row, template: str | None, fields: Collection[str], system: str | None, prefill: bool) -> Row:
-    """Returns the row with its final `prompt`, and its `completion` as text. `fields` are the template's columns."""
-    has_chat = holds_messages(next(filter(None, map(row.get, ("prompt", *_CHAT_COLUMNS))), None))
+def with_prompt(
+    row: Row, template: str | None, fields: Collection[str], system: str | None, prefill: bool | None
+) -> Row:
+    """Returns the row with its final `prompt` and `completion`. `fields` are the template's columns."""
+    has_chat = holds_messages(next(filter(None, map(row.get, ("prompt", *CHAT_COLUMNS))), None))
     built_from_columns = template and "prompt" not in fields and not has_chat
-    given = "" if built_from_columns else required_cell(row, "prompt", *_CHAT_COLUMNS)
-    completion = row.get("completion")
+    given = "" if built_from_columns else required_cell(row, "prompt", *CHAT_COLUMNS)
+    completion = _completion(row.get("completion"), given)
     prompt: Any
     if _is_ids(given) and not template and not system:
         prompt = list(given)
     elif holds_messages(given):
-        prompt = as_chat(given)
-        if prompt[-1]["role"] == "assistant" and not prefill:
-            reply = prompt.pop()["content"]
-            completion = completion or reply
-        asked = [message for message in prompt if message["role"] == "user"]
-        if not asked:
+        prompt, is_whole_chat = as_chat(given), given in map(row.get, CHAT_COLUMNS)
+        if not any(message["role"] == "user" for message in prompt):
             raise UserError("the chat has no message with the role 'user'.")
+        if prompt[-1]["role"] == "assistant" and not prefill:
+            reply = as_target([prompt.pop()])
+            if prefill is None and not (is_whole_chat and completion in (None, reply)):
+                raise UserError(
+                    "the chat ends with an assistant message. Set data.prefill=true if the model is to continue it, "
+                    "or data.prefill=false to take it off, as the `completion` of a row that has none."
+                )
+            completion = completion or reply
         if template:
-            asked[-1]["content"] = _fill(template, fields, row | {"prompt": asked[-1]["content"]})
+            asked = [message for message in prompt if message["role"] == "user"][-1]
+            asked["content"] = _fill(template, fields, row | {"prompt": asked["content"]})
+        # ShareGPT's layout keeps the system message in a column of its own.
+        if is_whole_chat and "system" not in fields and isinstance(own := row.get("system"), str) and own.strip():
+            prompt = prompt if prompt[0]["content"] == own else _with_system(prompt, own, "the column `system`")
     else:
         prompt = _fill(template, fields, row) if template else str(given)
-    row = row | {"prompt": _with_system(prompt, system) if system else prompt}
+    row = row | {"prompt": _with_system(prompt, system, "data.system") if system else prompt, "completion": completion}
     if is_blank(completion):
-        row.pop("completion", None)
-    elif holds_messages(completion):
-        row["completion"] = "".join(message["content"] for message in as_chat(completion))
-    else:
-        row["completion"] = str(completion)
+        del row["completion"]
     return row
 
 
-def _with_system(prompt: str | Chat, system: str) -> Chat:
+def _completion(cell: Any, prompt: Any) -> str | Chat | None:
+    """Reads a `completion` as a text or as messages. If it is a whole chat, the prompt's own messages are taken off."""
+    if is_blank(cell) or not holds_messages(cell):
+        return None if is_blank(cell) else str(cell)
+    messages = as_chat(cell)
+    if messages[0]["role"] != "assistant" and not _is_ids(prompt):
+        asked = as_chat(prompt) if holds_messages(prompt) else [{"role": "user", "content": prompt}]
+        said, repeated = ([(each["role"], each["content"]) for each in chat] for chat in (asked, messages[:-1]))
+        messages = messages[len(said) :] if repeated[: len(said)] == said else messages
+    return as_target(messages)
+
+
+def _with_system(prompt: str | Chat, system: str, source: str) -> Chat:
     chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if chat[0]["role"] == "system":
-        raise UserError("the chat has its own system message. Remove that one, or data.system.")
+        raise UserError(f"the chat has its own system message. Remove that one, or {source}.")
     return [{"role": "system", "content": system}, *chat]
 
 

@@ -1,16 +1,15 @@
 """Encodes rows as the prompts that a model is given."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from rl_dlm.data.chats import objects_in
 from rl_dlm.data.config import PromptConfig
 from rl_dlm.data.lengths import fitting
 from rl_dlm.errors import UserError
-from rl_dlm.rewards.cells import Row
-from rl_dlm.rollout.prompts import encode_prompts, reply_header
-
-logger = logging.getLogger(__name__)
+from rl_dlm.rewards.cells import Row, cell, is_chat
+from rl_dlm.rollout.chat_template import ChatTemplate
+from rl_dlm.rollout.prompts import Rendered, encode_prompts
 
 
 class Example(NamedTuple):
@@ -20,41 +19,79 @@ class Example(NamedTuple):
     prompt_ids: list[int]
 
 
+def template_variables(row: Row) -> dict[str, Any]:
+    """Returns what a row's columns `tools` and `chat_template_kwargs` give to the chat template."""
+    given = objects_in(cell(row, "chat_template_kwargs") or [], "chat_template_kwargs")
+    variables = {key: value for each in given for key, value in each.items() if value is not None}
+    tools = objects_in(cell(row, "tools") or [], "tools")
+    if tools and variables.setdefault("tools", tools) != tools:
+        raise UserError("`tools` and `chat_template_kwargs` name different tools. Keep one.")
+    return variables
+
+
+class PromptEncoder:
+    """Decides which prompts go through the chat template, and encodes them."""
+
+    def __init__(self, tokenizer: Any, config: PromptConfig) -> None:
+        self.tokenizer, self.config = tokenizer, config
+        self.template = ChatTemplate(tokenizer, config.chat_template_kwargs or {})
+
+    def wrapped(self, prompt: Any) -> Any:
+        """Wraps a plain prompt as a user message, unless `chat` is off or the prompt is rendered already."""
+        prompt, chat = prompt.tolist() if hasattr(prompt, "tolist") else prompt, self.config.chat
+        if not (prompt and isinstance(prompt, str) and (self.template.exists if chat is None else chat)):
+            return prompt
+        if not (signs := self.template.signs_in(prompt)):
+            return [{"role": "user", "content": prompt}]
+        if chat or signs == 1:
+            raise UserError(
+                "The prompt holds the chat template, or a part of it, and would be wrapped in it again. "
+                "Remove that, or set data.chat=false to take every prompt as it stands."
+            )
+        if not all(text.endswith("}") or self.template.has_header(text) for text in self.config.templates):
+            raise UserError(
+                "The prompt holds the chat template, so the text of data.template or of the task would land in the "
+                "model's turn. Give the question alone, or set data.template='{prompt}', or data.chat=false."
+            )
+        return prompt
+
+    def ids(self, rows: Sequence[Row]) -> list[list[int]]:
+        prompts = []
+        for number, row in enumerate(rows, 1):
+            if row.get("prompt") is None:
+                raise UserError(f"Row {number} has no `prompt`. Its columns are: {', '.join(row)}.")
+            try:
+                prompt = self.wrapped(row["prompt"])
+                if is_chat(prompt):
+                    prompt = Rendered(self.template.prompt(prompt, template_variables(row)))
+            except UserError as error:
+                raise UserError(f"Row {number}: {error}") from None
+            prompts.append(prompt)
+        self._check_variables(prompts)
+        return encode_prompts(self.tokenizer, prompts)
+
+    def _check_variables(self, prompts: Sequence[Any]) -> None:
+        """Refuses a key of data.chat_template_kwargs that has no effect."""
+        for key in self.template.variables:
+            if prompts and all(type(prompt) is str for prompt in prompts):
+                raise UserError("No prompt goes through a chat template. Remove data.chat_template_kwargs.")
+            if self.template.exists and key not in str(self.tokenizer.chat_template):
+                raise UserError(
+                    f"The model's chat template reads no {key!r}. Remove it from data.chat_template_kwargs."
+                )
+
+
 def as_model_prompts(prompts: Sequence[Any], tokenizer: Any, chat: bool | None) -> list[Any]:
-    """Wraps plain prompts as user messages, if `chat` asks for that. By default, those that are rendered stay."""
-    has_template = getattr(tokenizer, "chat_template", None) is not None
-    if not (has_template if chat is None else chat):
-        return list(prompts)
-    wrapped = [isinstance(prompt, str) and bool(prompt) for prompt in prompts]
-    header = reply_header(tokenizer) if has_template and any(wrapped) else None
-    rendered = [
-        plain and header is not None and header in prompt for plain, prompt in zip(wrapped, prompts, strict=True)
-    ]
-    if any(rendered):
-        outcome = "data.chat=true wraps them a second time" if chat else "they are not wrapped again"
-        logger.warning(
-            "%d prompts already hold the chat template, and %s. data.chat=false takes every prompt as it stands.",
-            sum(rendered),
-            outcome,
-        )
-    return [
-        [{"role": "user", "content": prompt}] if plain and (chat or not done) else prompt
-        for prompt, plain, done in zip(prompts, wrapped, rendered, strict=True)
-    ]
+    return list(map(PromptEncoder(tokenizer, PromptConfig(chat=chat)).wrapped, prompts))
 
 
 def reference_text(row: Row) -> str | None:
+    """Returns the text of the model's first turn in a row's `completion`, which text measures compare with."""
     completion = row.get("completion")
-    if isinstance(completion, list):  # a chat's reply
-        return "".join(message["content"] for message in completion)
-    return None if completion is None else str(completion)
+    return completion[0]["content"] if is_chat(completion) else None if completion is None else str(completion)
 
 
 def encode_rows(rows: Sequence[Row], tokenizer: Any, config: PromptConfig) -> list[Example]:
-    for number, row in enumerate(rows, 1):
-        if row.get("prompt") is None:
-            raise UserError(f"Row {number} has no `prompt`. Its columns are: {', '.join(row)}.")
-    prompts = as_model_prompts([row["prompt"] for row in rows], tokenizer, config.chat)
-    examples = list(map(Example, rows, encode_prompts(tokenizer, prompts)))
+    examples = list(map(Example, rows, PromptEncoder(tokenizer, config).ids(rows)))
     lengths = [len(example.prompt_ids) for example in examples]
     return [examples[index] for index in fitting(lengths, config.max_prompt_tokens, config.overlong)]

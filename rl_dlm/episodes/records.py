@@ -40,9 +40,10 @@ def _denoising(rollout: Rollout, tokenizer: Any) -> dict[str, list[Any]] | None:
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
         return None
     ids = rollout.completion_ids if rollout.truncated else rollout.completion_ids[:-1]
-    stream = DecodeStream(skip_special_tokens=True)
-    try:
-        tokens = [stream.step(backend, token) or "" for token in ids]  # a split character goes to its last token
+    added, stream = backend.get_added_tokens_decoder(), DecodeStream(skip_special_tokens=False)
+    hidden = {token for token in added.keys() & ids if added[token].content not in rollout.text}
+    try:  # a split character goes to its last token
+        tokens = ["" if token in hidden else stream.step(backend, token) or "" for token in ids]
     except Exception:  # the library raises a bare one where a token changes the text before it
         return None
     if not rollout.text.startswith(spelt := "".join(tokens)):

@@ -41,8 +41,10 @@ class ModelArguments(Section):
     mc_num: PositiveInt = 128
     """Draws of the estimator for each likelihood. The name and default are those of LLaDA's and Dream's scripts."""
     check_greedy: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template. They go over those of a recipe."""
     max_length: int | None = Field(None, ge=2)
-    """Positions for a context and what follows it. By default the model's."""
+    """Cuts the start off a context to fit it and what follows in so many positions. By default none is cut."""
     positions_per_pass: PositiveInt = 8192
 
 
@@ -93,4 +95,6 @@ def read_arguments(arguments: Mapping[str, Any]) -> Settings:
         logger.warning("This is the recipe's starting model. For what it has trained, add peft=RUN/final.")
     recipe = load_recipe_or_model(own.pretrained, [f"model.{key}={json.dumps(value)}" for key, value in model.items()])
     size = {"block_size": model["block_size"]} if "block_size" in model else {}
+    variables = (recipe.data.chat_template_kwargs or {}) | own.chat_template_kwargs
+    own = own.model_copy(update={"chat_template_kwargs": variables})
     return Settings(own, recipe.model, recipe.sampling.changed(recipe.eval.sampling), size | trees["sampling"])

@@ -1,7 +1,6 @@
 """Our models as a model of EleutherAI's lm-eval. Importing this module registers it there, as `rl-dlm`."""
 
 import json
-import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -25,11 +24,11 @@ from rl_dlm.evaluation.continuations import Continuation, ContinuationScorer
 from rl_dlm.evaluation.lm_eval_config import read_arguments
 from rl_dlm.models.checkpoints.load import choose_device, load_model
 from rl_dlm.recipe.sampling import SamplingConfig
+from rl_dlm.rollout.chat_template import ChatTemplate
 from rl_dlm.rollout.config import check_cache
-from rl_dlm.rollout.prompts import encode_prompts, render_chat
+from rl_dlm.rollout.prompts import Rendered, encode_continuation, encode_prompts
 from rl_dlm.rollout.sampler import make_sampler
 
-logger = logging.getLogger(__name__)
 _BATCHES_AT_ONCE = 8  # between two updates of the progress bar
 
 
@@ -56,6 +55,7 @@ class DiffusionHarnessLM(TemplateLM):
         self.tokenizer, self.max_length = model.tokenizer, own.max_length or model.max_positions
         if self.max_length > model.max_positions:
             raise UserError(f"--model_args: max_length is above the model's {model.max_positions:,} positions.")
+        self._template, self._has_rendered = ChatTemplate(model.tokenizer, own.chat_template_kwargs), False
         scorer = Scorer(model, positions_per_pass=own.positions_per_pass)
         self._scorer = ContinuationScorer(scorer, own.estimator, sampling, own.mc_num)
 
@@ -79,16 +79,30 @@ class DiffusionHarnessLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return self._settings.model.name.replace("/", "__")
+        """The key of lm-eval's cache of rendered requests."""
+        variables = (f"{key}={value}" for key, value in self._template.variables.items())
+        return "-".join([self._settings.model.name, *variables]).replace("/", "__")
+
+    def _is_rendered(self, text: str) -> bool:
+        """Tells whether a context came from the chat template, in this process or through lm-eval's cache."""
+        return self._template.has_header(text) and (self._has_rendered or self._template.signs_in(text) == 2)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is False:
             return self.tokenizer.encode(string, add_special_tokens=False)
-        return encode_prompts(self.tokenizer, [string])[0]
+        return encode_prompts(self.tokenizer, [Rendered(string) if self._is_rendered(string) else string])[0]
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """Keeps a header's closing newline in the context, where lm-eval would move it into the continuation."""
+        if not self._is_rendered(context):
+            return super()._encode_pair(context, continuation)
+        kept = context.rstrip(" ")
+        return encode_continuation(self.tokenizer, kept, context[len(kept) :] + continuation)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """lm-eval turns the generation prompt off just where a last assistant message is to be continued."""
-        return render_chat(self.tokenizer, chat_history)
+        self._has_rendered = True
+        return self._template.prompt(chat_history)
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """lm-eval gathers only the ranks' counts of requests, and pads the shorter ones with repeats that it scores.
@@ -104,7 +118,7 @@ class DiffusionHarnessLM(TemplateLM):
         ranks.barrier()
 
     def _fitting(self, contexts: Sequence[list[int]], following: Sequence[int]) -> list[list[int]]:
-        """Cuts the start off each context that leaves no room for so many tokens, as lm-eval's own models do."""
+        """Refuses a context that leaves no room for so many tokens, or with `max_length` cuts its start off."""
         block = self.model.spec.block_size if self.model.spec.block_causal else None
         limit = self.max_length - (block - 1 if block else 0)  # a sampler finishes its last block
         if max(following, default=0) >= limit:
@@ -113,8 +127,11 @@ class DiffusionHarnessLM(TemplateLM):
                 "positions. Raise max_length, or lower max_new_tokens."
             )
         kept = [context[length - limit :] for context, length in zip(contexts, following, strict=True)]
-        if cut := sum(len(short) < len(context) for short, context in zip(kept, contexts, strict=True)):
-            logger.warning("%d contexts are too long for %d positions, and lose their start.", cut, self.max_length)
+        if kept != list(contexts) and self._settings.own.max_length is None:
+            raise UserError(
+                f"A context of {max(map(len, contexts)):,} tokens and its reply exceed the model's {self.max_length:,} "
+                f"positions. Use fewer shots, or add max_length={self.max_length} to --model_args to cut its start off."
+            )
         return kept
 
     def _progress(self, items: Any, total: int, name: str) -> Any:
@@ -176,7 +193,7 @@ class DiffusionHarnessLM(TemplateLM):
         return texts
 
     def _generate(self, requests: Sequence[Instance], sampling: SamplingConfig, samples: int) -> list[str]:
-        contexts = encode_prompts(self.tokenizer, [request.args[0] for request in requests])
+        contexts = [self.tok_encode(request.args[0]) for request in requests]
         prompts = self._fitting(contexts, [sampling.max_new_tokens] * len(contexts))
         keys = [(self._seed, 0, request.doc_id or 0) for request in requests]
         return [rollout.text for rollout in make_sampler(self.model, sampling).sample(prompts, keys, samples)]

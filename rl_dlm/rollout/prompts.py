@@ -4,32 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from jinja2 import TemplateError
-
 from rl_dlm.errors import UserError
 from rl_dlm.rewards.cells import is_chat
+from rl_dlm.rollout.chat_template import ChatTemplate
 
-Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 BATCH = 1024
 
 
-def render_chat(tokenizer: Any, chat: Sequence[Mapping[str, str]]) -> str:
-    """Renders a chat up to where the reply goes on: after a new turn's header, or inside a last assistant message."""
-    if tokenizer.chat_template is None:
-        raise UserError("A prompt is a chat, but the model's tokenizer has no chat template. Use plain prompts.")
-    prefilled = chat[-1].get("role") == "assistant"
-    try:
-        return tokenizer.apply_chat_template(
-            list(chat), tokenize=False, add_generation_prompt=not prefilled, continue_final_message=prefilled
-        )
-    except (TemplateError, ValueError) as error:
-        raise UserError(f"The model's chat template refuses the prompt {list(chat)!r:.200}: {error!s:.300}") from None
-
-
-def reply_header(tokenizer: Any) -> str | None:
-    """Returns what the chat template puts between a question and its reply, if a special token is part of that."""
-    header = render_chat(tokenizer, [{"role": "user", "content": "\0"}]).rpartition("\0")[2].strip()
-    return header if any(token.content in header for token in tokenizer.added_tokens_decoder.values()) else None
+class Rendered(str):
+    """A text that the chat template wrote. It has its special tokens already, so the tokenizer adds none."""
 
 
 def _open_ended(tokenizer: Any, text: str, ids: list[int]) -> list[int]:
@@ -52,16 +36,24 @@ def encode_prompts(tokenizer: Any, prompts: Sequence[Prompt]) -> list[list[int]]
     """Encodes each string as it stands, and each chat through the tokenizer's template."""
     if isinstance(prompts, str) or any(isinstance(prompt, int | Mapping) for prompt in prompts):
         raise UserError("`prompts` is a single prompt. Put it in a list.")
-    texts: list[Any] = [prompt for prompt in prompts if isinstance(prompt, str)]
-    chats: list[Any] = list(filter(is_chat, prompts))
-    if tokenizer is None and (texts or chats):
+    if tokenizer is None and any(isinstance(prompt, str) or is_chat(prompt) for prompt in prompts):
         raise UserError("This model has no tokenizer. Give prompts as lists of ids.")
+    template = ChatTemplate(tokenizer)
+    given: list[Any] = [Rendered(template.prompt(each)) if is_chat(each) else each for each in prompts]
+    texts = [each for each in given if isinstance(each, str) and not isinstance(each, Rendered)]
     of_texts = map(partial(_open_ended, tokenizer), texts, _tokenised(tokenizer, texts, True))
-    of_chats = _tokenised(tokenizer, [render_chat(tokenizer, chat) for chat in chats], False)
+    of_chats = _tokenised(tokenizer, [str(each) for each in given if isinstance(each, Rendered)], False)
     encoded = [
-        next(of_texts) if isinstance(each, str) else next(of_chats) if is_chat(each) else list(map(int, each))  # type: ignore[arg-type]
-        for each in prompts
+        next(of_chats if isinstance(each, Rendered) else of_texts) if isinstance(each, str) else list(map(int, each))
+        for each in given
     ]
     if not all(encoded):
         raise UserError("A prompt has no tokens. Give at least one, or the empty string.")
     return encoded
+
+
+def encode_continuation(tokenizer: Any, rendered: str, text: str) -> tuple[list[int], list[int]]:
+    """Encodes a rendered prompt and the text after it. They are encoded as one text, unless a token would span both."""
+    prompt, whole = _tokenised(tokenizer, [rendered, rendered + text], False)
+    is_split = whole[: len(prompt)] == prompt
+    return prompt, whole[len(prompt) :] if is_split else tokenizer.encode(text, add_special_tokens=False)

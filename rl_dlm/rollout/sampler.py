@@ -89,6 +89,13 @@ class Sampler:
         self.model.check_length(end)
         return end
 
+    def text_of(self, ids: Sequence[int]) -> str:
+        """Decodes all but the tokens that stand for no text. Other special tokens stay, since a task may use them."""
+        if (tokenizer := self.model.tokenizer) is None:
+            return ""
+        hidden = {*self.spec.stop_ids, self.spec.mask_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
+        return tokenizer.decode([token for token in ids if token not in hidden], skip_special_tokens=False)
+
     def make_rollout(
         self,
         request: Request,
@@ -107,12 +114,11 @@ class Sampler:
         stopped = bool(stops) and self.config.stop_at_eos
         if stopped:
             completion = completion[: stops[0] + 1]
-        tokenizer, threshold = self.model.tokenizer, self.config.threshold
-        words = completion[:-1] if stopped else completion
+        threshold = self.config.threshold
         return Rollout(
             prompt_ids=list(request.prompt_ids),
             completion_ids=completion,
-            text="" if tokenizer is None else tokenizer.decode(words, skip_special_tokens=True),
+            text=self.text_of(completion),
             truncated=not stopped,
             response_ids=ids,
             reveal_steps=steps,

@@ -10,10 +10,10 @@ from typing import Any, ClassVar, cast
 from torch import Tensor
 
 from rl_dlm.distributed import ranks
-from rl_dlm.episodes.examples import Example, reference_text
+from rl_dlm.episodes.examples import Example
+from rl_dlm.episodes.targets import Targets
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.plan import Plan, Response
-from rl_dlm.estimators.references import reference_response
 from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.models.config import TINY
 from rl_dlm.models.diffusion_lm import DiffusionLM
@@ -34,10 +34,10 @@ TINY_POSITIONS = 64
 
 def _tiny_for(recipe: Recipe, rows: Sequence[Row]) -> DiffusionLM:
     """Makes a new tiny model whose vocabulary and positions fit these rows."""
-    if not all(isinstance(row["prompt"], str) for row in rows):
-        raise UserError("The tiny model has no chat template. Use plain prompts, and no data.system.")
+    if not all(isinstance(row[name], str) for row in rows for name in ("prompt", "completion")):
+        raise UserError("The tiny model has no chat template. Use plain texts, and no data.system.")
     settings, sampling = recipe.model, recipe.sampling
-    tokenizer = tiny_tokenizer(text for row in rows for text in (row["prompt"], reference_text(row) or ""))
+    tokenizer = tiny_tokenizer(text for row in rows for text in (row["prompt"], row["completion"]))
     block_size = settings.block_size or sampling.block_size or 4
     longest = max(len(re.findall(PIECE, row["prompt"])) for row in rows) + sampling.max_new_tokens + block_size
     return tiny_model(
@@ -56,13 +56,11 @@ class Supervised(Algorithm):
         self.eval_scorer = Scorer(backend.policy, 1.0, recipe.training.positions_per_pass, backend.max_over_ranks)
         super().__init__(setup, self.eval_scorer)
         self.sampler = make_sampler(backend.policy, recipe.sampling)
-        self.targets, self.held_out = (
-            list(filter(None, map(self.lay_out, examples))) for examples in (setup.train_examples, setup.held_out)
-        )
-        self._report_dropped(len(self.targets), len(setup.train_examples))
+        self.responses = Targets(self.sampler, recipe.data).responses
+        self.targets, self.held_out = self._fitting(setup.train_examples), self._fitting(setup.held_out, "held-out ")
 
-    def lay_out(self, example: Example) -> Any:
-        """Returns what the example trains, as the sampler would write it, or None if that is too long."""
+    def lay_out(self, example: Example) -> list[Any] | None:
+        """Returns the targets that the example gives, as the sampler would write them, or None if one is too long."""
         raise NotImplementedError
 
     def count(self, targets: Iterable[Any]) -> int:
@@ -86,15 +84,18 @@ class Supervised(Algorithm):
             sums.update({name: loss.item() for name, loss in losses.items()})
         return {name: total / self.count(self.held_out) for name, total in ranks.add_up(sums).items()}
 
-    def _report_dropped(self, kept: int, given: int) -> None:
+    def _fitting(self, examples: Sequence[Example], split: str = "") -> list[Any]:
+        """Returns the examples' targets. An example with one that is too long is refused or dropped."""
+        laid_out = list(map(self.lay_out, examples))
         limit = f"sampling.max_new_tokens ({self.recipe.sampling.max_new_tokens})"
-        if not kept:
+        if not split and not any(laid_out):
             raise UserError(f"Every {self.unit} is longer than {limit}. Raise it.")
-        if kept < given:
-            count = f"{given - kept:,} of {given:,} {self.unit}s are longer than {limit}"
+        if overlong := laid_out.count(None):
+            count = f"{overlong:,} of {len(examples):,} {split}{self.unit}s are longer than {limit}"
             if self.recipe.data.overlong == "refuse":
                 raise UserError(f"{count}. Raise it, or set data.overlong=drop.")
             ranks.warn(f"{count} and are dropped.")
+        return [target for targets in laid_out for target in targets or ()]
 
 
 class FineTuning(Supervised):
@@ -116,7 +117,7 @@ class FineTuning(Supervised):
     @classmethod
     def prepare(cls, recipe: Recipe, rows: Rows, runtime: Runtime) -> None:
         for number, row in enumerate(rows.train, 1):
-            if reference_text(row) is None:
+            if row.get("completion") is None:
                 raise UserError(
                     f"Training row {number} has no `completion`. Its columns are: {', '.join(row)}. "
                     "Name the right one in data.columns, as {completion: NAME}."
@@ -124,8 +125,8 @@ class FineTuning(Supervised):
         if recipe.model.name == TINY:
             runtime.model = _tiny_for(recipe, rows.train).to(*runtime.placement())
 
-    def lay_out(self, example: Example) -> Response | None:
-        return reference_response(self.sampler, example.prompt_ids, reference_text(example.row))
+    def lay_out(self, example: Example) -> list[Response] | None:
+        return self.responses(example, "completion")
 
     def count(self, targets: Iterable[Response]) -> int:
         return sum(map(len, targets))

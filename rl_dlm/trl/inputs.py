@@ -9,7 +9,7 @@ import peft
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from rl_dlm.data.chats import text_of
+from rl_dlm.data.chats import column_with_more, text_of, without_arrow_nulls
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.adopt import adopt
 from rl_dlm.models.config import LoraSettings
@@ -64,11 +64,16 @@ def rows_of(argument: str, dataset: Any) -> list[Row]:
     rows = list(dataset or ())
     if not all(isinstance(row, Mapping) for row in rows):
         raise UserError(f"{argument} must hold rows, which are dicts with a `prompt`.")
-    return [dict(row) | ({"prompt": _as_texts(row["prompt"])} if is_chat(row.get("prompt")) else {}) for row in rows]
+    return [_row(argument, row, isinstance(getattr(dataset, "features", None), Mapping)) for row in rows]
 
 
-def _as_texts(chat: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    return [{key: text_of(value) if key == "content" else value for key, value in message.items()} for message in chat]
+def _row(argument: str, given: Mapping[str, Any], from_arrow: bool) -> Row:
+    row = without_arrow_nulls(dict(given), from_arrow)
+    if name := column_with_more(row):
+        raise UserError(f"In {argument}, `{name}` has a message that `prompt` lacks. Add it there, or remove `{name}`.")
+    if is_chat(chat := row.get("prompt")):
+        row["prompt"] = [{key: text_of(v) if key == "content" else v for key, v in each.items()} for each in chat]
+    return row
 
 
 def eval_sets_of(dataset: Any) -> dict[str, list[Row]]:

@@ -106,20 +106,18 @@ def test_the_solver_finds_the_known_ambiguous_puzzles(shared, every_grid):
 
 
 @pytest.mark.parametrize("name", ["4x4_test_sudoku.csv", "test_sudoku_split_new.csv"])
-def test_training_grids_solve_no_puzzle_of_an_eval_file(shared, name, caplog):
+def test_training_grids_solve_no_puzzle_of_an_eval_file(shared, name):
     path = str(shared / "data/sudoku" / name)
     puzzles = [row["puzzle"] for row in load_rows(DataConfig(task="sudoku", eval=path), "eval")]
     grids = {row["solution"] for row in generate("sudoku", "train", 2000, eval=path)}
     assert not fits(puzzles, digits(grids)).any()
-    assert f"from the other {len(grids)}" in caplog.text
 
 
-def test_an_eval_file_with_every_grid_is_reported_and_its_puzzles_avoided(tmp_path, caplog):
+def test_an_eval_file_with_every_grid_is_refused(tmp_path):
     puzzles = ["0" + grid[1:] for grid in small_grids()]
     (tmp_path / "a.csv").write_text("\n".join(["puzzle", *puzzles]))
-    rows = generate("sudoku", "train", 200 * 15, eval=str(tmp_path / "a.csv"), blanks=1)
-    assert not set(puzzles) & set(map(problem, rows))
-    assert "share solution grids" in caplog.text
+    with pytest.raises(UserError, match="uses 200 of the 200 solution grids"):
+        generate("sudoku", "train", 10, eval=str(tmp_path / "a.csv"), blanks=1)
 
 
 @pytest.mark.parametrize("task", ["countdown", "running_sum"])

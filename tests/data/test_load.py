@@ -53,7 +53,7 @@ def test_chats_take_a_template_and_a_system_message_and_give_their_reply(save):
         {"prompt": "Hi", "completion": "Hello"},
     )
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi!"}]
-    rows = load(train=path, template="{prompt}!", system="Be brief.")
+    rows = load(train=path, template="{prompt}!", system="Be brief.", prefill=False)
     assert [(row["prompt"], row["completion"]) for row in rows] == [(chat, "Hello")] * 5
 
 

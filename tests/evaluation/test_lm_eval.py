@@ -12,6 +12,7 @@ import yaml
 from lm_eval.api.instance import Instance
 from lm_eval.tasks import TaskManager
 
+from layouts import write_checkpoint
 from oracles import MASK, STOP
 from rl_dlm import SamplingConfig, estimate_log_likelihood, generate, load_model
 from rl_dlm.errors import UserError
@@ -124,7 +125,7 @@ def test_longer_continuations_get_the_block_elbo(workshop, kind):
     assert [is_greedy for _, is_greedy in harness.loglikelihood(asked)] == [True, False]
 
 
-def test_an_adapter_a_recipe_and_a_long_context(workshop, tmp_path, caplog):
+def test_an_adapter_a_recipe_and_a_long_context(workshop, tmp_path):
     final = train(workshop, tmp_path / "run", "training.max_steps=1") / "final"
     asked = [request("generate_until", "3141592653589793", {"max_gen_toks": 6})]
     config = SamplingConfig(max_new_tokens=6, temperature=0, steps_per_block=2)
@@ -135,7 +136,22 @@ def test_an_adapter_a_recipe_and_a_long_context(workshop, tmp_path, caplog):
         {"pretrained": str(workshop / "recipe.yaml"), "peft": str(final)},
     ):
         assert DiffusionHarnessLM(**arguments, max_length=13).generate_until(asked) == [expected.text]
-    assert "lose their start" in caplog.text
+    harness = DiffusionHarnessLM(pretrained=str(final))
+    with pytest.raises(UserError, match=f"add max_length={harness.max_length}"):
+        harness.loglikelihood([request("loglikelihood", "3" * harness.max_length, "1")])
+
+
+@pytest.mark.parametrize("prefill", [[], [{"role": "assistant", "content": "So:\n"}]])
+def test_a_choice_after_the_chat_template_is_scored_alone(tmp_path, prefill):
+    harness = DiffusionHarnessLM(
+        pretrained=str(write_checkpoint("llada", tmp_path)), **{"chat_template_kwargs.bos_token": ""}
+    )
+    chat, tokenizer = [{"role": "user", "content": "A or B?"}], harness.tokenizer
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)[1:]
+    prompt += tokenizer.encode("So:\n" * len(prefill))
+    context = harness.apply_chat_template(chat + prefill, add_generation_prompt=not prefill)
+    ((score, _),) = harness.loglikelihood([request("loglikelihood", context, "B")])
+    assert score == pytest.approx(estimate_log_likelihood(harness.model, [prompt], ["B"], "exact").item(), abs=1e-4)
 
 
 @pytest.mark.parametrize(

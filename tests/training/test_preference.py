@@ -7,8 +7,9 @@ import pytest
 import torch
 from trl import maybe_extract_prompt
 
+from layouts import write_checkpoint
 from oracles import STOP, Plain
-from rl_dlm import load_model
+from rl_dlm import estimate_log_likelihood, load_model
 from rl_dlm.data.config import DataConfig
 from rl_dlm.data.load import load_rows
 from rl_dlm.errors import UserError
@@ -16,8 +17,8 @@ from runs import assert_same_run, metrics, train, weights
 
 
 def pairs(path, count, start=0):
-    """The chosen reply has two of the digits 5 to 9, and the rejected one three of the others."""
-    rows = [(f"{n * 37 % 10000:04}", f"{5 + n % 5}{5 + n % 3}", f"{n % 5}{n % 4}{n % 3}") for n in range(start, count)]
+    """The chosen reply has three of the digits 5 to 9. The rejected one has two others, and so starts out likelier."""
+    rows = [(f"{n * 37 % 10000:04}", f"{5 + n % 5}{5 + n % 3}5", f"{n % 5}{n % 4}") for n in range(start, count)]
     path.write_text("\n".join(["prompt,chosen,rejected", *map(",".join, rows)]))
     return path
 
@@ -65,15 +66,29 @@ def test_an_update_is_dpos_on_the_enumerated_elbo(workshop, tmp_path):
     reference, policy = (Plain(load_model(path)) for path in (workshop / "block_causal", folder / "checkpoint-1"))
     loss = 0
     for prompt, *replies in (
-        [list(map(int, text)) for text in row] for row in (("0000", "55", "000"), ("0037", "66", "111"))
+        [list(map(int, text)) for text in row] for row in (("0000", "555", "00"), ("0037", "665", "11"))
     ):
-        new, old = ([each.elbo(prompt, (y + [STOP] * 2)[:4]) for y in replies] for each in (policy, reference))
+        new, old = ([each.elbo(prompt, [*y, STOP], canvas=4) for y in replies] for each in (policy, reference))
         margin = 0.2 * (new[0] - old[0].detach() - new[1] + old[1].detach())
         loss += (-margin.sigmoid().log() - 0.05 * new[0] / 4) / 2
     loss.backward()
     assert metrics(folder)[-1]["loss"] == pytest.approx(loss.item(), abs=1e-5)
     for name, before in policy.backbone.named_parameters():
         torch.testing.assert_close(weights(folder / "final")[name], before - 0.01 * before.grad, atol=1e-6, rtol=0)
+
+
+def test_a_reply_of_several_turns_is_the_sum_of_the_models_own(tmp_path):
+    model = load_model(write_checkpoint("sdar", tmp_path / "model"))
+    chosen, rejected = said("Sky?", "Hm.", "Well?", "Blue."), said("Sky?", "Red")
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"chosen": chosen, "rejected": rejected}))
+    (tmp_path / "recipe.yaml").write_text(
+        "{model: model, data: {train: rows.jsonl}, estimator: exact, "
+        "sampling: {max_new_tokens: 16}, training: {max_steps: 1, prompts_per_step: 1}}"
+    )
+    prompts, replies = [chosen[:1], chosen[:3]], [f"{text}<|im_end|>" for text in ("Hm.", "Blue.")]
+    elbo = estimate_log_likelihood(model, prompts, replies, "exact", max_new_tokens=16).sum().item()
+    (line,) = metrics(train(tmp_path, tmp_path / "run", "objective={name: vrpo, sft_weight: 1}", verb="sft"))
+    assert line["loss"] == pytest.approx(log(2) - elbo / 10, abs=1e-4)
 
 
 def test_it_raises_held_out_accuracy_and_resumes_bit_for_bit(workshop, tmp_path):
@@ -118,6 +133,14 @@ def test_each_layout_reads_as_in_trl(tmp_path, row):
         key: text if isinstance(text := expected[key], str) else text[0]["content"] for key in ("chosen", "rejected")
     }
     assert read(tmp_path, row) == [{"prompt": expected["prompt"], **replies}]
+
+
+def test_a_reply_keeps_its_reasoning_and_the_prompt_never_ends_in_one(tmp_path):
+    question, reply = said("Sky?", "Blue.")
+    chosen, rejected = ([reply, reply | {"reasoning_content": text}] for text in ("Look.", "Guess."))
+    assert read(tmp_path, {"chosen": [question, *chosen], "rejected": [question, *rejected]}) == [
+        {"prompt": [question], "chosen": chosen, "rejected": rejected}
+    ]
 
 
 def test_an_implicit_prompt_ends_between_words_and_useless_pairs_are_dropped(tmp_path, caplog):

@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from rl_dlm.data.cells import required_cell
-from rl_dlm.data.chats import as_chat, holds_messages
+from rl_dlm.data.chats import Chat, as_chat, as_target, holds_messages
 from rl_dlm.data.rows import is_blank
 from rl_dlm.data.tasks.base import Task, UngradableRow
 from rl_dlm.errors import UserError
@@ -27,16 +27,19 @@ def _of_texts(prompt: Any, chosen: str, rejected: str) -> tuple[Any, str, str]:
     return shared[0], chosen[shared.end() :], rejected[shared.end() :]
 
 
-def _of_chats(prompt: Any, chosen: list[Row], rejected: list[Row]) -> tuple[Any, str, str]:
+def _of_chats(prompt: Any, chosen: Chat, rejected: Chat) -> tuple[Any, str | Chat, str | Chat]:
     shared = _common_start(chosen[:-1], rejected[:-1])
-    if any([message["role"] for message in chat[len(shared) :]] != ["assistant"] for chat in (chosen, rejected)):
-        raise UngradableRow("`chosen` and `rejected` must be the same chat but for one last assistant message each.")
+    while shared and shared[-1]["role"] == "assistant":  # it would read as a prefill
+        shared.pop()
+    chosen, rejected = chosen[len(shared) :], rejected[len(shared) :]
+    if chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
+        raise UngradableRow("`chosen` and `rejected` must be the same chat up to an assistant message.")
     if holds_messages(prompt):
         given = as_chat(prompt)
         shared = shared if shared[: len(given)] == given else given + shared
     elif not shared and is_blank(prompt):
         raise UserError("there is no `prompt`, and `chosen` and `rejected` hold no user message to serve as one.")
-    return shared or [{"role": "user", "content": str(prompt)}], chosen[-1]["content"], rejected[-1]["content"]
+    return shared or [{"role": "user", "content": str(prompt)}], as_target(chosen), as_target(rejected)
 
 
 class Preference(Task):

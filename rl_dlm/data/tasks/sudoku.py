@@ -1,7 +1,6 @@
 """The `sudoku` task: 4x4 and 9x9 puzzles with one solution each. Splits are disjoint by solution grid."""
 
 import itertools
-import logging
 import math
 import re
 from collections.abc import Collection
@@ -17,8 +16,6 @@ from rl_dlm.data.tasks.sudoku_puzzles import blank_cells, small_grids, small_puz
 from rl_dlm.errors import UserError
 from rl_dlm.rewards.cells import Row
 from rl_dlm.rewards.planning.sudoku_solver import is_consistent, solutions
-
-logger = logging.getLogger(__name__)
 
 # The 288 grids, in the order of their digests.
 _SMALL_SPLITS = {"train": slice(0, 200), "validation": slice(200, 232), "test": slice(232, 288)}
@@ -70,7 +67,7 @@ class Sudoku(GeneratedTask):
     def generate(self, split: Split, avoid: list[Row]) -> list[Row]:
         puzzles = {row["puzzle"] for row in avoid if len(row["puzzle"]) == self.size**2}
         grids = {grid for puzzle in puzzles for grid in itertools.islice(solutions(puzzle), _MAX_SOLUTIONS)}
-        pairs = self._draw_small(split, grids, puzzles) if self.size == 4 else self._draw_large(split, grids)
+        pairs = self._draw_small(split, grids) if self.size == 4 else self._draw_large(split, grids)
         return [self._solved_row(puzzle, solution) for puzzle, solution in pairs]
 
     def _solved_row(self, puzzle: str, solution: str) -> Row:
@@ -87,29 +84,21 @@ class Sudoku(GeneratedTask):
             f"Every row, column and {box}x{box} box must hold each digit from 1 to {size} once."
         )
 
-    def _draw_small(
-        self, split: Split, eval_grids: Collection[str], eval_puzzles: Collection[str]
-    ) -> list[tuple[str, str]]:
-        """Draws 4x4 puzzles with their solutions. It avoids `eval_grids`, unless too few puzzles would remain."""
-
-        def draw(grids: list[str]) -> list[tuple[str, str]]:
-            streams = [small_puzzles(grids, blanks, (self.seed, blanks)) for blanks in self.blank_counts]
-            in_turn = itertools.chain.from_iterable(itertools.zip_longest(*streams))
-            return list(itertools.islice((pair for pair in in_turn if pair and pair[0] not in eval_puzzles), count))
-
+    def _draw_small(self, split: Split, eval_grids: Collection[str]) -> list[tuple[str, str]]:
+        """Draws 4x4 puzzles with their solutions, from all of the split's grids but `eval_grids`."""
         count = self._row_count(split)
         grids = sorted(small_grids(), key=digest)[_SMALL_SPLITS[split]]
         free = [grid for grid in grids if grid not in eval_grids]
-        pairs = draw(free)
-        overlap = f"data.eval uses {len(grids) - len(free)} of the {len(grids)} solution grids of the {split} split"
-        if len(pairs) == count:
-            if len(free) < len(grids):
-                logger.warning("%s. Puzzles are generated from the other %d.", overlap, len(free))
-            return pairs
-        pairs = draw(grids) if len(free) < len(grids) else pairs
+        streams = [small_puzzles(free, blanks, (self.seed, blanks)) for blanks in self.blank_counts]
+        in_turn = itertools.chain.from_iterable(itertools.zip_longest(*streams))
+        pairs = list(itertools.islice(filter(None, in_turn), count))
+        if len(pairs) < count and len(free) < len(grids):
+            raise UserError(
+                f"data.eval uses {len(grids) - len(free)} of the {len(grids)} solution grids of the {split} split. "
+                f"The rest have {len(pairs):,} puzzles. Lower data.options.{split}_rows, or use another eval file."
+            )
         if len(pairs) < count:
             raise self._too_few(len(pairs), split)
-        logger.warning("%s, which leaves too few. The two share solution grids, though no puzzle.", overlap)
         return pairs
 
     def _draw_large(self, split: Split, eval_grids: Collection[str]) -> list[tuple[str, str]]:

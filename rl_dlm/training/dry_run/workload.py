@@ -69,7 +69,7 @@ def _length(row: Any) -> int:
     """Counts the tokens of a prompt, a response or a pair."""
     if isinstance(row, Response):
         return len(row.tokens)
-    return sum(map(_length, row)) if isinstance(row[0], Response) else len(row)
+    return len(row) if isinstance(row[0], int) else sum(map(_length, row))
 
 
 @dataclass
