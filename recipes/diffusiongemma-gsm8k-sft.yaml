@@ -1,4 +1,4 @@
-# DiffusionGemma on GSM8K's solutions, with the settings of TRL's example. Not run at full size.
+# DiffusionGemma on GSM8K's solutions, as in TRL's example, but its rate decays to 0. Not run at full size.
 model: {name: google/diffusiongemma-26B-A4B-it, dtype: bfloat16}
 lora: {r: 16, alpha: 32}
 data: {task: gsm8k}
@@ -10,6 +10,8 @@ training:
   learning_rate: 1.5e-4
   lr_scheduler_type: cosine
   warmup_steps: 25
+  weight_decay: 1e-4
+  extra: {adam_beta1: 0.95}
   max_steps: 800
   eval_steps: 200
   save_total_limit: 3

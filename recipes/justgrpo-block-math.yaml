@@ -14,7 +14,9 @@ objective:
 training:
   output_dir: runs/justgrpo-block-math
   prompts_per_step: 128
-  learning_rate: 3e-6
+  learning_rate: 3e-6  # ten times the authors' rate, which is for all weights
+  adam_beta2: 0.999
+  weight_decay: 0.01
   warmup_steps: 13
   max_steps: 100
   eval_steps: 20

@@ -9,7 +9,8 @@ objective: {loss_type: dr_grpo, group_size: 16, scale_rewards: group}
 training:
   output_dir: runs/justgrpo-gsm8k
   prompts_per_step: 64
-  learning_rate: 5e-6
+  learning_rate: 5e-5  # ten times the authors' rate, which is for all weights
+  adam_beta2: 0.999
   max_steps: 125
   eval_steps: 25
   save_steps: 5

@@ -3,8 +3,8 @@ model: {name: GSAI-ML/LLaDA-8B-Instruct, dtype: bfloat16}
 lora: {r: 128, alpha: 64}
 data: {task: gsm8k}
 rewards:
-  - math
-  - {name: format, weight: 0.1}
+  - {name: math, weight: 2}  # as the authors pay: advantages are not scaled, so the size matters
+  - {name: format, weight: 0.5}
 sampling: {max_new_tokens: 256, block_size: 32, steps_per_block: 16, temperature: 0.9, order: confidence}
 estimator: {name: spg_block}
 objective: {name: spg, group_size: 6, advantage: mean, updates_per_batch: 4, exponent: 1.5, upper_bound_share: 0.5}

@@ -8,7 +8,7 @@ objective: {name: vrpo, beta: 0.2, sft_weight: 0.05}
 training:
   output_dir: runs/vrpo-ultrafeedback
   prompts_per_step: 64
-  learning_rate: 5e-6
+  learning_rate: 5e-6  # ten times the authors' rate, which is for all weights
   lr_scheduler_type: cosine
   warmup_steps: 15
   adam_beta2: 0.95

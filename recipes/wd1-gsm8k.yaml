@@ -3,14 +3,14 @@ model: {name: GSAI-ML/LLaDA-8B-Instruct, dtype: bfloat16}
 lora: {r: 128, alpha: 64}
 data: {task: gsm8k}
 rewards:
-  - math
-  - {name: format, weight: 0.1}
+  - {name: math, weight: 2}  # as the authors pay: advantages are not scaled, so the size matters
+  - {name: format, weight: 0.5}
 sampling: {max_new_tokens: 256, block_size: 32, steps_per_block: 16, temperature: 0.9, order: confidence}
 estimator: {name: mean_field}
 objective: {name: wd1, group_size: 6, advantage: mean, updates_per_batch: 12}
 training:
   output_dir: runs/wd1-gsm8k
-  prompts_per_step: 16
+  prompts_per_step: 8
   learning_rate: 3e-6
   weight_decay: 0.1
   max_grad_norm: 0.2
