@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from io import BytesIO
 from math import ceil
 from pathlib import Path
+from textwrap import fill
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,27 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from rl_dlm.analysis.runs import PHASES, Lines, arms_of, default_metrics, elapsed, known_metric, read_metrics, series
-from rl_dlm.errors import UserError, printable
+from rl_dlm.analysis.runs import (
+    PHASES,
+    Lines,
+    arms_of,
+    default_metrics,
+    elapsed,
+    known_metric,
+    one_line,
+    read_metrics,
+    series,
+)
+from rl_dlm.errors import UserError
 
 GREYS = dict(zip(PHASES, ("0.25", "0.55", "0.8"), strict=True))
 # Names come from users, and a dollar sign in one is no formula.
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
+
+
+def _label(text: object, width: int) -> str:
+    """Breaks a user's text into lines, so that all of it fits on the figure."""
+    return fill(one_line(str(text)), width, break_on_hyphens=False)
 
 
 def _band(axes: Axes, seeds: list[Lines], key: str, by_time: bool, **style: Any) -> None:
@@ -41,10 +57,10 @@ def _save(figure: Figure, path: Path) -> None:
 
 
 def _curves(axes: Axes, arms: Mapping[str, list[Lines]], key: str, by_time: bool) -> None:
-    for index, (name, seeds) in enumerate(arms.items()):
-        _band(axes, seeds, key, by_time, color=f"C{index}", linestyle=("-", "--", ":")[index // 10 % 3], label=name)
+    for index, seeds in enumerate(arms.values()):
+        _band(axes, seeds, key, by_time, color=f"C{index}", linestyle=("-", "--", ":")[index // 10 % 3])
     label = key.replace("eval/", "held-out ") if key.startswith("eval/") else f"training {key}"
-    axes.set(xlabel="training seconds" if by_time else "step", ylabel=label)
+    axes.set(xlabel="training seconds" if by_time else "step", ylabel=_label(label, 40))
 
 
 def _phases(axes: Axes, arms: Mapping[str, list[Lines]]) -> None:
@@ -57,7 +73,7 @@ def _phases(axes: Axes, arms: Mapping[str, list[Lines]]) -> None:
     axes.set(
         xlabel="seconds a step",
         yticks=range(len(arms)),
-        yticklabels=[name.replace(", ", "\n") for name in arms],
+        yticklabels=[_label(name, 36) for name in arms],
         ylim=(len(arms) - 0.3, -1.2),
     )
     handles = [Patch(color=grey, label=phase.removeprefix("seconds/")) for phase, grey in GREYS.items()]
@@ -75,7 +91,9 @@ def plot_arms(runs: Mapping[str, Sequence[Path]], path: Path, metrics: Sequence[
     held_out, training = default_metrics(logs)
     keys = [known_metric(name, logs) for name in metrics] or [held_out]
     rows = len(keys) + (not metrics)
-    figure = Figure(figsize=(11, 3.5 * rows + 0.5 + 0.1 * len(arms)), layout="constrained")
+    labels = [_label(name, 110) for name in arms]
+    height = 3.5 * rows + 0.5 + sum(0.1 + len(label) / 100 for label in labels)
+    figure = Figure(figsize=(11, height), layout="constrained")
     grid = figure.subplots(rows, 2, squeeze=False)
     for key, (by_step, by_time) in zip(keys, grid, strict=False):
         _curves(by_step, arms, key, by_time=False)
@@ -83,8 +101,8 @@ def plot_arms(runs: Mapping[str, Sequence[Path]], path: Path, metrics: Sequence[
     if not metrics:
         _curves(grid[1, 0], arms, training, by_time=False)
         _phases(grid[1, 1], arms)
-    columns = max(1, min(3, 110 // max(map(len, arms))))
-    figure.legend(grid[0, 0].get_lines(), list(arms), loc="outside upper center", ncols=columns)
+    columns = max(1, min(3, 110 // max(map(len, labels))))
+    figure.legend(grid[0, 0].get_lines(), labels, loc="outside upper center", ncols=columns)
     _save(figure, path)
 
 
@@ -101,7 +119,7 @@ def curves_as_svg(lines: Lines, keys: Sequence[str]) -> bytes:
     for index, key in enumerate(keys):
         axes = figure.add_subplot(rows, 3, index + 1, xlabel="step")
         _band(axes, [lines], key, by_time=False, color="C0")
-        axes.set_title(printable(key), fontsize=10, loc="left")
+        axes.set_title(_label(key, 45), fontsize=10, loc="left")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     figure.savefig(svg := BytesIO(), format="svg", metadata={"Date": None})
     return svg.getvalue()
@@ -119,7 +137,9 @@ def plot_variance(rows: Sequence[dict[str, Any]], path: Path) -> None:
     colours = ["C0" if row["unbiased"] else "0.7" for row in rows]
     for axes, (key, title) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
         values, lows, highs = (np.array([row[name] for row in rows]) for name in (key, f"{key}_low", f"{key}_high"))
-        axes.barh([row["estimator"] for row in rows], values, xerr=[values - lows, highs - values], color=colours)
+        axes.barh(
+            [_label(row["estimator"], 60) for row in rows], values, xerr=[values - lows, highs - values], color=colours
+        )
         axes.set(xlabel=title, ylim=(len(rows) - 0.4, -0.6))
         axes.locator_params(axis="x", nbins=4)
     handles = [Patch(color="C0", label="unbiased for the block ELBO"), Patch(color="0.7", label="another quantity")]
@@ -134,7 +154,7 @@ def _label_points(axes: Axes, rows: Sequence[Mapping[str, Any]], x: str, y: str,
     groups: dict[int, list[str]] = defaultdict(list)
     for index, row in enumerate(rows):
         near = (first for first in groups if np.abs(places[first] - places[index]).max() < 0.05)
-        groups[next(near, index)].append(str(row["value"]))
+        groups[next(near, index)].append(_label(row["value"], 40))
     for first, group in groups.items():
         axes.annotate(", ".join(group), points[first], textcoords="offset points", fontsize=8, **style)
 
@@ -147,11 +167,11 @@ def plot_sweep(curves: Mapping[str, Sequence[Mapping[str, Any]]], path: Path) ->
     key = "accuracy" if "accuracy" in first else "reward"
     costs = {"tokens_per_pass": "tokens per forward pass", "seconds": "seconds"}
     for axes, (cost, title) in zip(figure.subplots(1, 2, sharey=True), costs.items(), strict=True):
-        for name, rows in curves.items():
+        for rows in curves.values():
             x, y = [row[cost] for row in rows], [row[key] for row in rows]
             edges = np.array([[row.get(f"{key}_{side}") for row in rows] for side in ("low", "high")], float)
             errors = np.abs(edges - y)  # NaN, and so no bar, where there is no interval
-            axes.errorbar(x, y, errors, marker="o", markersize=4, capsize=2, linewidth=1.2, label=name)
+            axes.errorbar(x, y, errors, marker="o", markersize=4, capsize=2, linewidth=1.2)
         # Labels come after all curves, since what counts as near depends on the final limits.
         for index, rows in enumerate(curves.values()):
             offset = (5, -10 if index % 2 else 4)  # a model's curve often meets its base's
@@ -159,9 +179,10 @@ def plot_sweep(curves: Mapping[str, Sequence[Mapping[str, Any]]], path: Path) ->
         axes.set(xlabel=title)
     figure.axes[0].set(ylabel=key)
     figure.legend(
-        *figure.axes[0].get_legend_handles_labels(),
+        figure.axes[0].containers,
+        [_label(name, 55) for name in curves],
         loc="outside upper center",
-        ncols=4,
-        title=f"Points are values of {first['swept']}, with 95% intervals",
+        ncols=4 if max(map(len, curves)) < 25 else 2,
+        title=f"Points are values of {one_line(first['swept'])}, with 95% intervals",
     )
     _save(figure, path)

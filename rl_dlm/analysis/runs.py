@@ -1,6 +1,7 @@
 """Finds run folders, reads their metrics, and groups the runs that differ only in their seeds into arms."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -102,11 +103,16 @@ def stored_keys(run: Path) -> dict[str, Any]:
 
 
 def _short(values: Sequence[str]) -> list[str]:
-    """Cuts paths down to as many of their last parts as tell them apart."""
-    for parts in range(1, 20):
-        if len(set(short := ["/".join(value.split("/")[-parts:]) for value in values])) == len(set(values)):
-            return short
-    return list(values)
+    """Leaves out the folder that paths share. Any other value stays whole, also one with slashes."""
+    folders = [str(Path(value).parent) for value in values if value.startswith("/")]
+    shared = os.path.commonpath(folders) if folders else "/"
+    is_folder = shared != "/" and os.path.isdir(shared)  # noqa: PTH112 (`Path` raises for a long text)
+    return [value.removeprefix(f"{shared}/") if is_folder else value for value in values]
+
+
+def one_line(label: str) -> str:
+    """Spells out each character that a table or a figure cannot show. SVG forbids most of them."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in label)
 
 
 def _labels(arms: Sequence[dict[str, str]]) -> list[str]:
@@ -137,10 +143,25 @@ def _arms_of_sweep(runs: Sequence[Path]) -> Arms | None:
     return None
 
 
+def by_inputs(arms: Arms) -> Arms:
+    """Splits each arm whose runs had other rows, or other files of the user's functions, under one recipe."""
+    split = Arms()
+    for label, runs in arms.items():
+        inputs = {run: RunFolder(run).read_inputs() for run in runs}
+        groups: dict[str, list[Path]] = {}
+        for run, found in inputs.items():
+            found = found or next(filter(None, inputs.values()), {})  # early runs have no such record
+            rows = [found.get("data", {}).get(part) for part in ("train", "eval")]
+            groups.setdefault(repr([rows, sorted(found.get("files", {}).values())]), []).append(run)
+        named = {f"{label}, rows and code of {paths[0]}": paths for paths in groups.values()}
+        split |= named if len(groups) > 1 else {label: runs}
+    return split
+
+
 def arms_of(runs: Sequence[Path]) -> Arms:
     """Runs that differ only in their seeds, and in how they were saved and watched, are one arm."""
     if named := _arms_of_sweep(runs):
-        return named
+        return by_inputs(named)
     groups: dict[frozenset[tuple[str, str]], tuple[dict[str, str], list[Path]]] = {}
     for run in runs:
         settings = curve_settings(stored_keys(run))
@@ -148,4 +169,4 @@ def arms_of(runs: Sequence[Path]) -> Arms:
     labels, arms = _labels([settings for settings, _ in groups.values()]), Arms()
     for label, (_, paths) in zip(labels, groups.values(), strict=True):
         arms.setdefault(label or paths[0].absolute().name, []).extend(paths)
-    return arms
+    return by_inputs(arms)

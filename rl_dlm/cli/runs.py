@@ -15,16 +15,17 @@ Metrics = Annotated[
 
 
 def _print_comparison(rows: list[dict[str, Any]]) -> None:
+    from rl_dlm.analysis.runs import one_line
     from rl_dlm.evaluation.intervals import describe
 
     def cells(row: dict[str, Any]) -> list[str]:
         fewer = f" ({row['pairs']} paired)" if row.get("pairs", row["seeds"]) != row["seeds"] else ""
         difference = "baseline" if row["baseline"] else describe(row, "difference", "+.4g") + fewer
         figures = [describe(row, "step", "g"), describe(row, "first", ".4g"), describe(row, "last", ".4g")]
-        return [row["arm"], str(row["seeds"]), *figures, difference]
+        return [one_line(row["arm"]), str(row["seeds"]), *figures, difference]
 
     for metric in dict.fromkeys(row["metric"] for row in rows):
-        header = [printable(metric), "seeds", "step", "first", "last", "difference"]
+        header = [one_line(metric), "seeds", "step", "first", "last", "difference"]
         print_table(header, (cells(row) for row in rows if row["metric"] == metric))
     print("Means [95% intervals] over seeds. Differences are paired by seed.")
 

@@ -1,7 +1,7 @@
 """Means with 95% intervals."""
 
 from collections.abc import Sequence
-from math import ceil, floor
+from math import ceil, floor, inf
 from typing import NamedTuple
 
 import numpy as np
@@ -17,13 +17,16 @@ class Interval(NamedTuple):
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
 
-def mean_interval(values: Sequence[float] | np.ndarray) -> Interval:
-    """Computes Student's interval for the mean of independent values. One value has no interval."""
+def mean_interval(values: Sequence[float] | np.ndarray, within: tuple[float, float] = (-inf, inf)) -> Interval:
+    """Computes Student's interval for the mean of independent values, cut to the range that the mean must lie in.
+
+    One value has no interval.
+    """
     mean = float(np.mean(values))
     if len(values) < 2:
         return Interval(mean, None, None)
     margin = float(stats.t.ppf(0.975, len(values) - 1) * np.std(values, ddof=1) / len(values) ** 0.5)
-    return Interval(mean, mean - margin, mean + margin)
+    return Interval(mean, max(mean - margin, within[0]), min(mean + margin, within[1]))
 
 
 def share_interval(values: Sequence[float] | np.ndarray) -> Interval:

@@ -56,9 +56,14 @@ def _text(value: Any, limit: int | None = None) -> str:
     return printable(text.replace("\r\n", "\n"))
 
 
+def _message(message: Mapping[str, Any]) -> str:
+    others = {key: value for key, value in message.items() if key not in ("role", "content") and value}
+    return f"{message.get('role')}: {_text(message.get('content') or '')}" + (f" {_text(others)}" if others else "")
+
+
 def _prompt(prompt: Any) -> str:
     if is_chat(prompt):
-        prompt = "\n".join(f"{message.get('role')}: {message.get('content')}" for message in prompt)
+        prompt = "\n".join(map(_message, prompt))
     return _text(prompt, MAX_PROMPT)
 
 
