@@ -6,7 +6,7 @@ from typing import Any
 
 from rl_dlm.errors import RewardError, excerpt
 
-from .cells import Row
+from .cells import Row, header_advice
 from .grader import Grader
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,8 @@ def grade_saved(rows: Sequence[Row], reward: Mapping[str, Any], source: str) -> 
 
 def _completion(row: Row, location: str) -> str:
     if "completion" not in row:
-        raise RewardError(f"{location} has no `completion`, only {excerpt(list(row))}. Try --column completion=YOURS.")
+        advice = header_advice(row, "completion") or "Try --column completion=YOURS."
+        raise RewardError(f"{location} has no `completion`, only {excerpt(list(row))}. {advice}")
     match row["completion"]:
         case None:
             return ""

@@ -4,7 +4,7 @@ from typing import Any
 
 from rl_dlm.data.rows import is_blank
 from rl_dlm.errors import UserError
-from rl_dlm.rewards.cells import Row
+from rl_dlm.rewards.cells import Row, header_advice
 
 
 def required_cell(row: Row, name: str, *aliases: str) -> Any:
@@ -15,10 +15,10 @@ def required_cell(row: Row, name: str, *aliases: str) -> Any:
             return row[column]
     if present:
         raise UserError(f"the column {present[0]!r} is empty. Fill it, or remove the row.")
-    raise UserError(
-        f"no column {' or '.join(map(repr, (name, *aliases)))}. The row has {list(row)!r:.300}. "
-        f"Name the right one with data.columns, as in {{{name}: your_column}}."
+    advice = (
+        header_advice(row, name, *aliases) or f"Name the right one with data.columns, as in {{{name}: your_column}}."
     )
+    raise UserError(f"no column {' or '.join(map(repr, (name, *aliases)))}. The row has {list(row)!r:.300}. {advice}")
 
 
 def required_text(row: Row, name: str, *aliases: str) -> str:

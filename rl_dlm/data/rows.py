@@ -1,17 +1,17 @@
-"""Rows: their column names, their size limit, and paths into their nested cells."""
+"""Rows: their column names, the checks that all sources share, and paths into their nested cells."""
 
 import itertools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rl_dlm.data import limits
 from rl_dlm.errors import UserError
-from rl_dlm.rewards.cells import Row, parse_cell
+from rl_dlm.rewards.cells import Row, check_contents, header_advice, parse_cell
 
 Located = tuple[str, Row]
 """A row's location for error messages, such as `train.csv, line 7`, and the row."""
 
-MAX_ROW_CHARACTERS = 4_000_000
 VERL_GOLD = "reward_model.ground_truth"
 
 
@@ -29,12 +29,6 @@ def column_names(names: Iterable[str], location: str) -> list[str]:
         repeated = next(a for a, b in itertools.pairwise(sorted(folded)) if a == b)
         raise UserError(f"{location}: two columns are named {repeated!r} (case does not matter). Rename one.")
     return folded
-
-
-def too_long(location: str) -> UserError:
-    return UserError(
-        f"{location}: the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten or remove it."
-    )
 
 
 def cell_at(row: Row, path: str) -> Any:
@@ -68,7 +62,7 @@ def with_columns(rows: list[Located], columns: Mapping[str, str], setting: str) 
             )
             raise UserError(
                 f"{rows[0][0]}: no column {path!r}, which {setting} gives for {ours!r}. "
-                f"The data has {sorted(set().union(*nested))!r:.300}."
+                f"The data has {sorted(set().union(*nested))!r:.300}. {header_advice(rows[0][1], path)}".rstrip()
             )
     return [
         (location, row | {ours: cell_at(row, path) if has_cell(row, path) else None for ours, path in columns.items()})
@@ -77,7 +71,7 @@ def with_columns(rows: list[Located], columns: Mapping[str, str], setting: str) 
 
 
 def tidy_rows(records: Iterable[tuple[str, Any]]) -> list[Located]:
-    """Checks that records are rows within the size limit, lower-cases their column names and skips blank rows.
+    """Checks that records are rows within the limits, lower-cases their column names and skips blank rows.
 
     A row in verl's layout also gets its gold as `answer`.
     """
@@ -85,8 +79,12 @@ def tidy_rows(records: Iterable[tuple[str, Any]]) -> list[Located]:
     for location, record in records:
         if not isinstance(record, dict):
             raise UserError(f'{location}: a row must be an object such as {{"prompt": "..."}}, not {record!r:.60}.')
-        if len(repr(record)) > MAX_ROW_CHARACTERS:
-            raise too_long(location)
+        spelled = repr(record)
+        limits.ROW_CHARACTERS.check(len(spelled), location)
+        try:
+            check_contents(record, spelled)
+        except UserError as error:
+            raise UserError(f"{location}: {error}") from None
         if not all(map(is_blank, record.values())):
             row = dict(zip(column_names(record, location), record.values(), strict=True))
             if "answer" not in row and ("reward_model" in row or VERL_GOLD in row) and has_cell(row, VERL_GOLD):

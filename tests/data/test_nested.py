@@ -102,18 +102,18 @@ def ids(tokenizer, prompt, **keys):
     return encode_rows([{"prompt": prompt}], tokenizer, PromptConfig(**keys))[0].prompt_ids
 
 
-def test_a_prefill_is_continued_if_asked_and_else_dropped_with_a_warning(tmp_path, caplog, tokenizer):
+def test_a_prefill_is_continued_or_taken_off_as_asked(tmp_path, tokenizer):
     kept = read(tmp_path, {"prompt": PREFILLED}, prefill=True)["prompt"]
     assert tokenizer.decode(ids(tokenizer, kept)) == tokenizer.decode(ids(tokenizer, CHAT)) + "<think>"
-    assert read(tmp_path, {"prompt": PREFILLED}, prefill=False)["prompt"] == CHAT and not caplog.text
-    assert read(tmp_path, {"prompt": PREFILLED})["prompt"] == CHAT and "data.prefill=true" in caplog.text
+    assert read(tmp_path, {"prompt": PREFILLED}, prefill=False)["prompt"] == CHAT
+    with pytest.raises(UserError, match="prefill=true"):
+        read(tmp_path, {"prompt": PREFILLED})
 
 
-def test_a_rendered_prompt_is_not_wrapped_again(caplog, tokenizer):
+def test_a_rendered_prompt_is_not_wrapped_again(tokenizer):
     rendered = tokenizer.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
-    assert ids(tokenizer, "2+5?") == ids(tokenizer, rendered, chat=False) and not caplog.text
-    assert ids(tokenizer, rendered) == ids(tokenizer, CHAT) and "not wrapped again" in caplog.text
-    assert len(ids(tokenizer, rendered, chat=True)) > len(ids(tokenizer, CHAT)) and "a second time" in caplog.text
+    assert ids(tokenizer, "2+5?") == ids(tokenizer, rendered, chat=False)
+    assert ids(tokenizer, rendered) == ids(tokenizer, CHAT)
 
 
 def test_batches_give_the_tokenizers_own_ids_in_order(tokenizer, monkeypatch):

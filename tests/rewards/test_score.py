@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from rl_dlm.cli.score import score
-from rl_dlm.errors import RewardError
+from rl_dlm.errors import RewardError, UserError
 
 COMMAND = """
 import atexit, sys, typer
@@ -37,6 +37,15 @@ def test_options_and_columns(tmp_path, capsys):
         score(file, "sudoku")
     with pytest.raises(RewardError, match="needs the column `puzzle`"):
         score(file, "sudoku", column=["completion=Output"])
+
+
+def test_decimal_commas_are_refused_until_the_flag_settles_them(tmp_path, capsys):
+    (file := tmp_path / "rows.csv").write_text("completion;answer\n\\boxed{1, 2};1,2\n\\boxed{1.2};1,2\n")
+    with pytest.raises(UserError, match="--decimal-comma"):
+        score(file, "math")
+    for decimal_comma, verdicts in ((True, [False, True]), (False, [True, False])):
+        score(file, "math", decimal_comma=decimal_comma, as_json=True)
+        assert [json.loads(line)["correct"] for line in capsys.readouterr().out.splitlines()] == verdicts
 
 
 def test_what_a_function_prints_stays_out_of_the_json(tmp_path, capsys):
