@@ -49,7 +49,11 @@ class Targets:
         if (target := row.get(column)) is None:
             return
         prompt = self.prompts.wrapped(row["prompt"])
-        if not is_chat(prompt) or (chat := for_template(prompt))[-1]["role"] == "assistant":
+        if (
+            not is_chat(prompt)
+            or (chat := for_template(prompt))[-1]["role"] == "assistant"
+            or not template.renders_replies
+        ):
             if is_chat(target):
                 raise UserError(
                     "It has reasoning, tool calls or several turns, which only a chat template can render. "

@@ -115,6 +115,13 @@ class ChatTemplate:
         return Layout("", "", "")
 
     @cached_property
+    def renders_replies(self) -> bool:
+        """Whether the template has a place for assistant messages. Some only format a question."""
+        with suppress(UserError):
+            return _ANSWER in self._render([*_PROBE, {"role": "assistant", "content": _ANSWER}], {})
+        return True
+
+    @cached_property
     def _added_tokens(self) -> tuple[str, ...]:
         """The tokenizer's added tokens that the template writes around a question."""
         text = self._render(_PROBE, {}, add_generation_prompt=True) if self.layout.header else ""
@@ -174,7 +181,7 @@ class ChatTemplate:
                     "text, or give the whole as a plain prompt, with no data.system."
                 )
             if message["content"].strip():
-                changes["content"] = mark(f"the text of a {role!r} message")
+                changes["content"] = mark(f"the text of a message from {role!r}")
             if calls := message.get("tool_calls"):
                 changes["tool_calls"] = [_renamed(call, mark("`tool_calls`")) for call in calls]
             if ends_in_target and message is chat[-1] and (keys := list(filter(message.get, REASONING_FIELDS))):

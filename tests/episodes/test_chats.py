@@ -34,6 +34,7 @@ PUBLISHED = Path(find_spec("trl").origin).with_name("chat_templates")
 TEMPLATES = {
     "switch": TURNS.replace("OPENING", "{% if enable_thinking is false %}<think></think>{% endif %}"),
     "opens_think": TURNS.replace("OPENING", "<think>"),
+    "question_only": "Q: {{ messages[0].content }} A:",
     # As LLaDA's does, this one trims each text, and always ends with a header.
     "trims": "{% for m in messages if m.role != 'developer' %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}"
     "<|im_end|>{% endfor %}<|im_start|>assistant{{ '\n' }}",
@@ -166,6 +167,10 @@ def test_a_prefill_is_the_generation_prompt_and_its_text(texts, template, text):
     assert texts(template, row | {"completion": "7"}, prefill=True)[0].endswith(f"assistant\n{text}|7{END}")
 
 
+def test_a_text_follows_a_template_that_has_no_place_for_replies(texts):
+    assert texts("question_only", {"prompt": "A: 2+5?", "completion": " 7"}) == [f"Q: A: 2+5? A:| 7{END}"]
+
+
 def test_a_rows_variables_go_over_the_recipes_also_as_json_text(texts):
     off = {"chat_template_kwargs": {"enable_thinking": False}}
     for value, ending in ((None, "<think></think>"), (True, "")):
@@ -243,7 +248,7 @@ def test_a_setting_settles_each_clash(texts):
 @pytest.mark.parametrize(
     ("template", "row", "keys", "message"),
     [
-        ("trims", {"prompt": [said("developer", "2"), USER]}, {}, "Row 1: .*leaves out the text of a 'developer'"),
+        ("trims", {"prompt": [said("developer", "2"), USER]}, {}, "Row 1: .*leaves out the text of .*'developer'"),
         ("trims", {"prompt": "?", "tools": [tool("add", "a")]}, {"system": "You add."}, "leaves out `tools`"),
         ("trims", {"messages": [USER, said("assistant", "So.", tool_calls=[call()])]}, {}, "leaves out `tool_calls`"),
         (
