@@ -11,10 +11,11 @@ _SAMPLED_VALUES = 64
 
 
 def tensors_digest(tensors: Iterable[Tensor]) -> str:
-    """Hashes every byte of the tensors."""
+    """Hashes every value of the tensors, at the precision of bfloat16, so that a cast does not count as a change."""
     digest = xxhash.xxh3_128()
     for tensor in tensors:
-        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+        values = tensor.detach().bfloat16() if tensor.is_floating_point() else tensor.detach()
+        digest.update(values.cpu().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -2,9 +2,8 @@
 
 import copy
 import re
-import warnings
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import peft
 import torch
@@ -16,12 +15,19 @@ from rl_dlm.errors import UserError
 from rl_dlm.models.config import LoraSettings
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.fingerprint import tensors_digest
-from rl_dlm.models.lora_forward import round_once
+from rl_dlm.models.lora_forward import keep_small_updates
 from rl_dlm.models.merging import lora_layers
 
 ADAPTER = "default"
 _LAYER = re.compile(r"^.*?\.\d+\.")
 _ROUTERS = ("gate", "shared_expert_gate")
+# With these options of peft's, an adapter reloads as it was trained, and switching it off gives the base model back.
+_OPTIONS = {
+    *("r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "trainable_token_indices", "fan_in_fan_out", "init_lora_weights", "bias"),
+    *("task_type", "inference_mode", "base_model_name_or_path", "revision", "auto_mapping", "peft_version"),
+}
 
 
 def _matches(target: str, names: Iterable[str]) -> bool:
@@ -75,40 +81,45 @@ def _with_targets(backbone: PreTrainedModel, config: peft.LoraConfig) -> peft.Lo
     return config
 
 
-def _refuse_tied_targets(backbone: PreTrainedModel, config: peft.LoraConfig) -> None:
-    targets = config.target_modules or ()
-    for pair in backbone.all_tied_weights_keys.items():
-        for module in (name.rpartition(".")[0] for name in pair):
-            if isinstance(targets, str):
-                adapted = bool(re.fullmatch(targets, module))
-            else:
-                adapted = any(_matches(target, [module]) for target in targets)
-            if adapted or any(_matches(target, [module]) for target in config.modules_to_save or ()):
-                raise UserError(
-                    f"LoRA cannot adapt {module}: the embeddings and the output head share one matrix, so the "
-                    "adapter could not be merged. Remove that target, or train all weights."
-                )
+def _refuse_options(backbone: PreTrainedModel, config: peft.LoraConfig) -> None:
+    defaults = peft.LoraConfig()
+    for name in (field.name for field in fields(defaults) if field.name not in _OPTIONS):
+        if getattr(config, name) != getattr(defaults, name):
+            raise UserError(f"The LoRA option {name} is not supported. Remove it from the LoraConfig.")
+    changes_base = "is not supported: the base model must stay as it was loaded, since it is the reference policy."
+    if (init := config.init_lora_weights) not in (True, False, "gaussian", "orthogonal"):
+        raise UserError(f"init_lora_weights={init!r} {changes_base} Use True, 'gaussian' or 'orthogonal'.")
+    if config.bias != "none" and any(name.endswith("bias") for name, _ in backbone.named_parameters()):
+        raise UserError(f"bias={config.bias!r} {changes_base} Use bias='none', with lora_bias=True if you like.")
+
+
+def _refuse_tied(backbone: PreTrainedModel, targets: str | Iterable[str] | None) -> None:
+    for module in (name.rpartition(".")[0] for pair in backbone.all_tied_weights_keys.items() for name in pair):
+        if isinstance(targets, str):
+            adapted = bool(re.fullmatch(targets, module))
+        else:
+            adapted = any(_matches(target, [module]) for target in targets or ())
+        if adapted:
+            raise UserError(
+                f"LoRA cannot adapt {module}: the embeddings and the output head share one matrix, so the "
+                "adapter could not be merged. Remove that target, or train all weights."
+            )
 
 
 def wrap(backbone: PreTrainedModel, config: peft.LoraConfig) -> peft.PeftModel:
-    """Checks the LoRA targets, and returns the backbone wrapped in a PEFT model with a new adapter."""
-    config = _with_targets(backbone, config)
-    _refuse_tied_targets(backbone, config)
+    """Returns the backbone wrapped in a PEFT model with a new adapter."""
+    _refuse_tied(backbone, config.target_modules)
     dropout = config.lora_dropout
     if any(name.endswith(".experts") for name, _ in backbone.named_modules()):
         config.lora_dropout = 0.0  # peft refuses dropout on stacked experts; the other layers get theirs below.
     try:
         model = peft.get_peft_model(backbone, config)
-    except ValueError as error:
-        raise UserError(f"These LoRA settings do not fit the model: {error}") from error
+    except (ValueError, TypeError, IndexError) as error:
+        raise UserError(f"These LoRA settings do not fit the model: {' '.join(str(error).split())}") from error
     if dropout != config.lora_dropout:
         for layer in lora_layers(model):
             if not isinstance(layer, ParamWrapper):
                 layer.lora_dropout[ADAPTER] = nn.Dropout(dropout)
-    if not config.lora_bias:
-        for layer in lora_layers(model):
-            if isinstance(layer.get_base_layer(), nn.Linear) and not layer.lora_variant:
-                round_once(layer, ADAPTER)
     return model.train(backbone.training)
 
 
@@ -129,21 +140,14 @@ def add_lora(model: DiffusionLM, config: peft.LoraConfig, seed: int = 0) -> None
         raise UserError(f"Only LoRA is supported, not {type(config).__name__}. Pass a peft.LoraConfig.")
     if isinstance(model.backbone, peft.PeftModel):
         raise UserError("This model already has a LoRA adapter. Save it and load that folder to train another on top.")
-    if config.init_lora_weights not in (True, False, "gaussian", "orthogonal"):
-        raise UserError(
-            f"init_lora_weights={config.init_lora_weights!r} is not supported: the base model must stay as it was "
-            "loaded, since it is the reference policy. Use True, 'gaussian' or 'orthogonal'."
-        )
+    _refuse_options(model.backbone, config)
+    config = _with_targets(model.backbone, config)
+    _refuse_tied(model.backbone, config.modules_to_save)
     if model.source and model.source.loaded_digest != tensors_digest(model.backbone.parameters()):
         model.source = replace(model.source, base=None, merged_adapters=())
-    config = copy.deepcopy(config)
+    config.inference_mode = False
     config.task_type = None  # A task's wrapper adds next-token generation, which a masked LM lacks.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)  # peft draws from the CPU's global generator
         model.backbone = wrap(model.backbone, config)
-    if model.dtype == torch.bfloat16 and any(isinstance(layer, ParamWrapper) for layer in lora_layers(model.backbone)):
-        warnings.warn(
-            "In bfloat16, scoring rounds a small update of routed experts away, so ratios and the KL term barely see "
-            "it. For RL, leave the experts out: lora.target_modules=[q_proj, k_proj, v_proj, o_proj].",
-            stacklevel=2,
-        )
+    keep_small_updates(model.backbone, ADAPTER, model.dtype)

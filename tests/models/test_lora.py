@@ -66,24 +66,19 @@ def test_adapters_on_bfloat16_give_pefts_gradients_and_keep_less(stock_folder, a
         (peft.LoraConfig(target_modules=["lm_head"]), "share one matrix"),
         (peft.LoraConfig(target_modules=["mlp"]), "do not fit"),
         (peft.LoraConfig(init_lora_weights="pissa"), "pissa"),
+        (peft.LoraConfig(init_lora_weights="olora"), "olora"),
+        (peft.LoraConfig(bias="all"), "bias='all'.*reference policy"),
+        (peft.LoraConfig(bias="lora_only"), "bias='lora_only'"),
+        (peft.LoraConfig(layer_replication=[(0, 2), (0, 2)]), "option layer_replication"),
+        (peft.LoraConfig(alora_invocation_tokens=[5], task_type="CAUSAL_LM"), "option alora_invocation_tokens"),
+        (peft.LoraConfig(trainable_token_indices=[99]), "do not fit"),
         (peft.IA3Config(), "Only LoRA"),
     ],
 )
 def test_bad_settings_are_refused(stock_folder, config, message):
-    model = load_model(stock_folder(tie_word_embeddings=True)[0], attention="bidirectional")
+    model = load_model(stock_folder(tie_word_embeddings=True, attention_bias=True)[0], attention="bidirectional")
     with pytest.raises(UserError, match=message):
         add_lora(model, config)
-
-
-def test_merging_warns_when_bfloat16_rounds_the_update_away(stock_folder, adapt, tmp_path, recwarn):
-    folder, _ = stock_folder()
-    for name, std in (("large", 0.05), ("small", 0.003)):
-        save_model(adapt(load_model(folder, attention="bidirectional"), std=std), tmp_path / name)
-    load_model(tmp_path / "large", dtype="bfloat16")
-    load_model(tmp_path / "small", dtype="float32")
-    assert not [warning for warning in recwarn if "bfloat16" in str(warning.message)]
-    with pytest.warns(UserWarning, match="less than bfloat16 can hold"):
-        load_model(tmp_path / "small", dtype="bfloat16")
 
 
 @pytest.mark.parametrize("name", ["llada", "llada2"])

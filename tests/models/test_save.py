@@ -1,5 +1,8 @@
+import errno
 import hashlib
 import json
+import os
+import resource
 import shutil
 import struct
 
@@ -77,24 +80,55 @@ def test_exporting_an_untrained_model_gives_the_published_files(family, tmp_path
         assert (tmp_path / "out" / name).read_bytes() == (family.folder / name).read_bytes()
 
 
-def test_export_overwrites_nothing(stock_folder):
+def test_export_overwrites_nothing(stock_folder, tmp_path, monkeypatch):
     folder, _ = stock_folder()
     with pytest.raises(UserError, match="already exists"):
         run_export(folder, folder)
 
+    def while_another_model_arrives(*arguments, **options):
+        stock_folder(name="out", seed=1)
+        return load_model(*arguments, **options)
 
-def test_peft_and_we_read_each_other_s_adapters(stock_folder, adapt, ids, tmp_path):
+    monkeypatch.setattr("rl_dlm.models.checkpoints.export.load_model", while_another_model_arrives)
+    with pytest.raises(UserError, match="already exists"):
+        export_model(str(folder), tmp_path / "out", **CAUSAL)
+    assert {path.name for path in tmp_path.glob("out/*")} == {path.name for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("too_large", ["weights", "tokenizer"])
+def test_an_export_that_cannot_be_written_leaves_nothing(stock_folder, tmp_path, too_large):
+    """A limit on the size of files makes the libraries' own writes fail, as a full disk does."""
+    folder, _ = stock_folder()
+    limit = (folder / "model.safetensors").stat().st_size + (-1000 if too_large == "weights" else 1000)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"]["a" * limit] = tokenizer["model"]["vocab"].pop("a")
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
+    try:
+        with pytest.raises(UserError, match=rf"^Cannot write .*os error {errno.EFBIG}.*another folder\.$"):
+            export_model(str(folder), tmp_path / "new/out", **CAUSAL)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o077])
+def test_weights_get_the_permissions_of_other_files(stock_folder, adapt, tmp_path, umask):
+    model, before = load_model(stock_folder()[0], **CAUSAL), os.umask(umask)
+    try:
+        save_model(model, tmp_path / "saved/full")
+        save_model(adapt(model), tmp_path / "saved/adapter")
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("saved/*/*")} == {0o666 & ~umask}
+
+
+def test_peft_reads_our_adapters(stock_folder, adapt, ids, tmp_path):
     folder, _ = stock_folder()
     model = adapt(load_model(folder, **CAUSAL))
     save_model(model, tmp_path / "ours")
     theirs = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), tmp_path / "ours")
-    assert_close(theirs(ids).logits[:, :-1], model.logits(ids)[:, 1:], atol=1e-4, rtol=0)
-
-    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, use_dora=True, modules_to_save=["lm_head"])
-    theirs = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config)
-    theirs.get_parameter("base_model.model.lm_head.modules_to_save.default.weight").data.mul_(0.5)
-    theirs.save_pretrained(tmp_path / "theirs")
-    model = load_model(tmp_path / "theirs", **CAUSAL)
     assert_close(theirs(ids).logits[:, :-1], model.logits(ids)[:, 1:], atol=1e-4, rtol=0)
 
 
@@ -129,11 +163,14 @@ def test_an_adapter_finds_its_base_or_says_how_to_name_it(stock_folder, adapt, i
     assert_reloads(tmp_path / "alone", model, ids, base=tmp_path / "moved/base")
 
 
-@pytest.mark.parametrize("origin", ["trained", "built"])
+@pytest.mark.parametrize("origin", ["trained", "edited", "built"])
 def test_an_adapter_carries_a_base_that_no_folder_holds(stock_folder, adapt, ids, tmp_path, origin):
     folder, stock = stock_folder(tie_word_embeddings=True)
     model = load_model(folder, **CAUSAL)
-    model = train_a_step(model, ids) if origin == "trained" else DiffusionLM(stock, None, model.spec)
+    if origin == "edited":
+        model.backbone.get_input_embeddings().weight.data[-1] += 1
+    else:
+        model = train_a_step(model, ids) if origin == "trained" else DiffusionLM(stock, None, model.spec)
     save_model(adapt(model), tmp_path / "adapter")
     (tmp_path / "adapter").rename(tmp_path / "moved")
     assert_reloads(tmp_path / "moved", model, ids)

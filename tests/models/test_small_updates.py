@@ -26,6 +26,11 @@ def adapted(model, size, **settings):
     return model
 
 
+def gradient(value, module):
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    return torch.cat([each.flatten() for each in torch.autograd.grad(value, trained)])
+
+
 def slope(change, wanted):
     return float((change.float() * wanted).sum() / wanted.square().sum())
 
@@ -61,8 +66,7 @@ def test_a_run_vllm_and_a_loaded_adapter_have_the_same_merged_weights(tmp_path):
     save_model(model, tmp_path / "adapter")
     (tmp_path / "sent").mkdir()
     write_merged_weights(model, tmp_path / "sent")
-    with pytest.warns(UserWarning, match="--dtype float32.*adapter folder"):
-        loaded = load_model(tmp_path / "adapter", dtype="bfloat16")
+    loaded = load_model(tmp_path / "adapter", dtype="bfloat16")
     torch.testing.assert_close(weights(tmp_path / "sent"), loaded.backbone.state_dict(), atol=0, rtol=0)
     with lora_merged(model):
         in_run = copy.deepcopy(model.backbone).unload().state_dict()
@@ -83,7 +87,6 @@ def test_given_copies_are_written_in_place():
 
 
 @pytest.mark.parametrize(("in_4bit", "saved"), [(False, False), (True, False), (True, True)])
-@pytest.mark.filterwarnings("ignore:.*bfloat16")
 @torch.no_grad()
 def test_an_unmerged_adapter_keeps_an_update_that_pefts_own_sum_loses(tmp_path, in_4bit, saved):
     """Dream's projections have biases."""
@@ -105,13 +108,54 @@ def test_a_broken_weight_stays_broken():
     assert not round_stochastically(cuda_nan, 0).isfinite().any()
 
 
-def test_merging_dora_warns_too(tmp_path):
-    save_model(make_model(), tmp_path / "base")
-    save_model(adapted(load_model(tmp_path / "base", dtype="bfloat16"), 1e-4, use_dora=True), tmp_path / "adapter")
-    with pytest.warns(UserWarning, match="less than bfloat16 can hold"):
-        load_model(tmp_path / "adapter", dtype="bfloat16")
+@pytest.mark.parametrize(
+    ("kind", "options"), [("llama", {"use_dora": True}), ("llama", {"lora_bias": True}), ("gpt2", {})]
+)
+@pytest.mark.filterwarnings("ignore::Warning:peft")
+def test_other_layers_keep_a_small_update_and_have_pefts_gradient(stock_folder, kind, options):
+    model = load_model(stock_folder(kind)[0], attention="bidirectional", dtype="bfloat16")
+    layer = lora_layers(adapted(model, 0, **options).backbone)[0]
+    inputs = torch.from_numpy(np.random.default_rng(0).standard_normal((2, 2000, 64))).bfloat16()
+    before = layer(inputs).detach().float()
+    assert (before != layer.base_layer(inputs)).float().mean() < 0.01  # a new adapter changes nothing
+    generator = torch.Generator().manual_seed(0)
+    for parameter in layer.lora_B.parameters():
+        parameter.data.normal_(0, 1e-4, generator=generator)
+    plain = peft.get_peft_model(
+        load_model(stock_folder(kind, "again")[0], attention="bidirectional", dtype="bfloat16").backbone.float(),
+        model.backbone.active_peft_config,
+    )
+    plain.load_state_dict(model.backbone.state_dict())
+    exact = lora_layers(plain)[0]
+    wanted = (exact(inputs.float()) - exact.base_layer(inputs.float())).detach()
+    assert slope(layer(inputs).detach() - before, wanted) == pytest.approx(1, abs=0.1)
+    ours = gradient(layer(inputs).float().square().sum(), layer)
+    theirs = gradient(exact(inputs.float()).square().sum(), exact)
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
-def test_adapting_experts_in_bfloat16_warns(tmp_path):
-    with pytest.warns(UserWarning, match="routed experts"):
-        adapted(load_model(write_checkpoint("llada2", tmp_path), dtype="bfloat16"), 0)
+def test_routed_experts_are_scored_with_the_weights_that_sample(tmp_path):
+    model = adapted(load_model(write_checkpoint("llada2", tmp_path), dtype="bfloat16"), 1e-4)
+    experts = model.backbone.get_base_model().model.layers[-1].mlp.experts
+    states = torch.randn(500, model.backbone.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    inputs = states.bfloat16(), torch.arange(1000).view(500, 2) % 4, torch.ones(500, 2)
+    with lora_merged(model), torch.no_grad():
+        merged = experts(*inputs)
+    assert torch.equal(experts(*inputs), merged)
+    ours = gradient(experts(*inputs).float().square().sum(), experts)
+    for layer in lora_layers(experts):
+        del layer.forward
+    assert not torch.equal(experts(*inputs), merged)
+    theirs = gradient(experts(*inputs).float().square().sum(), experts)
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+def test_small_steps_of_a_whole_trained_module_add_up(stock_folder, ids):
+    model = load_model(stock_folder()[0], attention="bidirectional", dtype="bfloat16")
+    start = model.logits(ids)
+    adapted(model, 0, modules_to_save=["embed_tokens", "model.norm", "lm_head"])
+    assert torch.equal(model.logits(ids), start)
+    model.logits(ids).float().square().sum().backward()
+    for name, parameter in model.named_parameters():
+        if "modules_to_save" in name:  # a step of Adam at a rate of 1e-5
+            assert torch.equal(parameter - 1e-5 * parameter.grad.sign() != parameter, parameter.grad != 0)

@@ -6,6 +6,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from torch.testing import assert_close
@@ -46,7 +47,7 @@ def launch(folder):
 
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs the deepspeed extra")
-def test_every_family_loads_sharded(published, adapt, ids, tmp_path):
+def test_every_family_loads_sharded(published, stock_folder, adapt, ids, tmp_path):
     cases, expected = {}, {}
     for name in ("llada", "llada_moe", "llada2", "dream", "sdar", "a2d_qwen3"):
         reference = published(name)
@@ -64,6 +65,16 @@ def test_every_family_loads_sharded(published, adapt, ids, tmp_path):
             }
             cases |= more
             expected |= dict.fromkeys(more, model.logits(ids))
+    for name, options in {"rows": {"trainable_token_indices": [33]}, "ends": {"modules_to_save": ["lm_head"]}}.items():
+        base, stock = stock_folder(name=f"{name}-base", tie_word_embeddings=name == "rows")
+        stock.resize_token_embeddings(34, mean_resizing=False).weight.data[4:] += 0.1
+        stock.name_or_path, settings = str(base), {"attention": "bidirectional"}
+        theirs = peft.get_peft_model(stock, peft.LoraConfig(init_lora_weights=False, **options))
+        for parameter in theirs.parameters():
+            parameter.data += 0.1 * parameter.requires_grad
+        theirs.save_pretrained(tmp_path / name, save_embedding_layers=True)
+        cases[name] = {"name": str(tmp_path / name), "options": settings, "resizes": True}
+        expected[name] = load_model(tmp_path / name, **settings).logits(ids)
     cases["surplus"] = {"name": str(published("llada", n_layers=1).folder)}
     (tmp_path / "cases.json").write_text(json.dumps(cases))
     torch.save(ids, tmp_path / "ids.pt")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import deepspeed
 import torch
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from transformers.integrations import HfDeepSpeedConfig
 
 from rl_dlm.errors import UserError
@@ -19,8 +20,9 @@ CONFIG = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold"
 
 def run(case, ids, rank):
     model = load_model(case["name"], device="cpu", **case.get("options", {}))
-    stored = sum(parameter.ds_tensor.numel() for parameter in model.parameters())
-    share = stored / sum(parameter.ds_numel for parameter in model.parameters())
+    # Embeddings that an adapter resizes stay whole until the engine shards them.
+    sharded = list((model.backbone.model.layers if case.get("resizes") else model).parameters())
+    share = sum(each.ds_tensor.numel() for each in sharded) / sum(each.ds_numel for each in sharded)
     if case.get("lora"):
         add_lora(model, lora_config(model, LoraSettings(r=4, alpha=8)))
     engine = deepspeed.initialize(model=model, config=CONFIG)[0]
@@ -36,6 +38,8 @@ def run(case, ids, rank):
 def main(folder):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Skips a C++ build.
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    # peft gathers these on CUDA alone. They are initial values, which loading overwrites.
+    TrainableTokensLayer._collect_token_weights = lambda _, weight, rows, width: torch.zeros(len(rows), width)
     rank = torch.distributed.get_rank()
     _sharded_while_referenced = HfDeepSpeedConfig(CONFIG)
     results = {}

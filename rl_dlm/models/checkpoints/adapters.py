@@ -1,97 +1,130 @@
-"""Loads a saved LoRA adapter into a backbone."""
+"""Has peft load a saved LoRA adapter into a backbone, and merges it."""
 
+import dataclasses
+import re
 import warnings
 from pathlib import Path
 
 import peft
 import torch
 from peft.tuners.lora import LoraLayer
-from peft.utils import ModulesToSaveWrapper
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import nn
 from transformers import PreTrainedModel
 
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.backbone import GEMMA_TEXT
 from rl_dlm.models.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from rl_dlm.models.checkpoints.stored import open_tensors
-from rl_dlm.models.checkpoints.weights import check_tensors, gathered
+from rl_dlm.models.checkpoints.weights import gathered, refuse_misfits
 from rl_dlm.models.lora import ADAPTER, wrap
 from rl_dlm.models.lora_forward import freeze_beside
-from rl_dlm.models.merging import base_weight, lora_layers, rounded
+from rl_dlm.models.merging import base_weight, lora_layers, plain_layers, rounded
 
-# Warn when the error from rounding a merged weight is over this fraction of the update, in norm.
-_ROUNDING_TOLERANCE = 0.5
+# An adapter with one of these options is more than a change of the base's weights.
+_UNMERGEABLE = {"alora_invocation_tokens", "arrow_config", "layer_replication", "megatron_config"}
+_EMBEDDINGS = re.compile(r"\.(embed_tokens|wte|word_embeddings|tok_embeddings)\.(.*\.)?weight$")
 
 
 def read_lora_config(folder: Path) -> peft.LoraConfig:
-    """Reads an adapter folder's PEFT config, and refuses any adapter but LoRA."""
+    """Reads an adapter folder's PEFT config, and refuses any adapter but a LoRA that can be merged."""
     content = read_json(folder / ADAPTER_CONFIG)
     if content.get("peft_type") != "LORA":
         raise UserError(f"{folder} is a {content.get('peft_type')} adapter. Only LoRA adapters can be loaded.")
-    return peft.LoraConfig.from_peft_type(**content | {"task_type": None, "base_model_name_or_path": None})
+    known = {field.name for field in dataclasses.fields(peft.LoraConfig)}
+    for key in filter(content.get, content):
+        if key in _UNMERGEABLE:
+            raise UserError(f"The adapter {folder} sets {key}, so it cannot be merged. Use one without that option.")
+        if key not in known:
+            raise UserError(f"The adapter {folder} sets {key}, which peft {peft.__version__} lacks. Upgrade peft.")
+    # peft refuses dropout on stacked experts, and merging has no use for it.
+    ours = {"task_type": None, "base_model_name_or_path": None, "inference_mode": False, "lora_dropout": 0.0}
+    return peft.LoraConfig(**{key: content[key] for key in content.keys() & known} | ours)
+
+
+def stored_vocab_size(folder: Path) -> int | None:
+    """Counts the rows of the embeddings that peft saved with an adapter, as it does once tokens have been added."""
+    stored = open_tensors([folder / ADAPTER_WEIGHTS])
+    return next((tensor.shape[0] for name, tensor in stored.items() if _EMBEDDINGS.search(name)), None)
 
 
 def load_adapter_weights(model: peft.PeftModel, folder: Path) -> None:
-    """Copies a saved adapter's tensors into the model's own adapter, after checking their names and shapes."""
+    """Loads a saved adapter's tensors into the model. peft would pass over one that is missing or unexpected."""
     tensors = {name: tensor[...] for name, tensor in open_tensors([folder / ADAPTER_WEIGHTS]).items()}
-    with gathered(parameter for parameter in model.parameters() if parameter.requires_grad):
-        expected = peft.get_peft_model_state_dict(model, state_dict=model.state_dict(), save_embedding_layers=False)
-        # peft may add frozen copies of the embeddings, which the base already has.
-        tensors = {name: t for name, t in tensors.items() if name in expected or not name.endswith("base_layer.weight")}
-        found, wanted = ({name: tensor.shape for name, tensor in side.items()} for side in (tensors, expected))
-        check_tensors(found, wanted, folder)
-        peft.set_peft_model_state_dict(model, tensors)
+    written = {name: each for name, each in model.named_parameters() if each.requires_grad or name in tensors}
+    with gathered(written.values()), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*to a meta parameter")  # in a dry run
+        try:
+            result = peft.set_peft_model_state_dict(model, tensors)
+        except (KeyError, RuntimeError) as error:
+            cause = [" ".join(line.split()) for line in str(error).splitlines()][-1]
+            refuse_misfits(folder, {"missing or of the wrong shape": [cause]})
+    missing = [name for name in result.missing_keys if name in written and name not in tensors]
+    # peft saves what it trains of resized embeddings twice, and reads one copy.
+    twice = tuple(f"{name}." for name, each in model.named_modules() if isinstance(each, AuxiliaryTrainingWrapper))
+    unexpected = [name for name in result.unexpected_keys if not name.startswith(twice)]
+    refuse_misfits(folder, {"missing": missing, "unexpected": unexpected})
 
 
-def _freeze(layer: LoraLayer) -> None:
-    if layer.lora_variant or layer.lora_bias[ADAPTER]:
-        raise UserError("Only plain LoRA adapters load on a 4-bit base. Set `load_in_4bit` to false.")
-    down, up = layer.lora_A[ADAPTER].weight.data, layer.lora_B[ADAPTER].weight.data * layer.scaling[ADAPTER]
-    freeze_beside(layer.get_base_layer(), down, up)
+def _resize(backbone: PreTrainedModel, folder: Path) -> None:
+    """Gives the backbone as many tokens as the adapter's embeddings have."""
+    if (size := stored_vocab_size(folder)) in (None, backbone.config.vocab_size):
+        return
+    head = next(name for name, module in backbone.named_modules() if module is backbone.get_output_embeddings())
+    has_head = any(
+        f".{head}." in name and name.endswith("weight") and ".lora_" not in name
+        for name in open_tensors([folder / ADAPTER_WEIGHTS])
+    )
+    if size > backbone.config.vocab_size and not (has_head or backbone.config.tie_word_embeddings):
+        raise UserError(
+            f"The adapter {folder} adds tokens, but lacks their rows of {head}, which would be random. "
+            "Merge it where it was trained, and load the merged model."
+        )
+    backbone.resize_token_embeddings(size, mean_resizing=False)
+
+
+def _merge_layer(layer: LoraLayer, index: int) -> None:
+    """Merges in float32, and rounds as a run's rollouts do. A 4-bit weight keeps the update beside it."""
+    weight = base_weight(layer)
+    if hasattr(weight, "quant_state"):
+        if layer.lora_variant or layer.lora_bias[ADAPTER]:
+            raise UserError("Only plain LoRA adapters load on a 4-bit base. Set `load_in_4bit` to false.")
+        down, up = layer.lora_A[ADAPTER].weight.data, layer.lora_B[ADAPTER].weight.data * layer.scaling[ADAPTER]
+        freeze_beside(layer.get_base_layer(), down, up)
+        layer.merged_adapters.append(ADAPTER)
+        return
+    with gathered(layer.get_base_layer().parameters()):
+        base, weight.data = weight.data, weight.data.float()
+        layer.merge()
+        weight.data = base.copy_(rounded(weight.data, base.dtype, index))
 
 
 @torch.no_grad()
 def merge_adapter(backbone: PreTrainedModel, folder: Path) -> PreTrainedModel:
-    """Merges the adapter saved in `folder` into the backbone, and returns the backbone with trainable weights.
-
-    Warns if bfloat16 is too coarse for the update.
-    """
+    """Merges the adapter saved in `folder` into the backbone, and returns the backbone with trainable weights."""
     config, stored = read_lora_config(folder), open_tensors([folder / ADAPTER_WEIGHTS])
     if backbone.config.model_type == GEMMA_TEXT and any(".encoder." in name or ".decoder." in name for name in stored):
         raise UserError(
             f"{folder} adapts DiffusionGemma's encoder and decoder apart. They share their tensors, so it cannot be "
             "merged. Run it unmerged with peft, or train an adapter here, which serves both."
         )
-    config.inference_mode = False
-    with torch.random.fork_rng(devices=[]):  # Initial values that are overwritten must not move the caller's seed.
+    if (device := backbone.device).type == "meta":
+        config.init_lora_weights = True  # PiSSA and its like would decompose weights that a dry run lacks
+    # Initial values that are overwritten must not move the caller's seed.
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        _resize(backbone, folder)
         model = wrap(backbone, config)
     load_adapter_weights(model, folder)
-    error = size = 0.0
     for index, layer in enumerate(lora_layers(model)):
-        weight = base_weight(layer)
-        if hasattr(weight, "quant_state"):
-            _freeze(layer)
-            continue
-        with gathered(layer.get_base_layer().parameters()):
-            if weight.dtype == torch.float32:
-                layer.merge()
-                continue
-            base, weight.data = weight.data, weight.data.float()
-            layer.merge()
-            exact = weight.data
-            size += (exact - base).square().sum().item()
-            weight.data = base.copy_(rounded(exact, base.dtype, index))
-            error += (base - exact).square().sum().item()
-        vars(layer.get_base_layer()).pop("forward", None)  # it has no update to take any more
-    if error > _ROUNDING_TOLERANCE**2 * size:
-        warnings.warn(
-            f"The adapter {folder} changes the weights by less than bfloat16 can hold. Merging keeps the update only "
-            f"on average, under rounding noise of {(error / size) ** 0.5:.0%} of its size. To keep all of it, use "
-            "dtype float32 (`rl-dlm export --dtype float32`), or share the adapter folder itself.",
-            stacklevel=2,
-        )
-    for wrapper in [module for module in model.modules() if isinstance(module, ModulesToSaveWrapper)]:
-        wrapper.original_module = wrapper.modules_to_save[ADAPTER]
-    backbone = model.unload()
+        _merge_layer(layer, index)
+    # That leaves trained token rows and whole modules. peft warns of each layer that is merged already.
+    ends = nn.ModuleList(
+        [] if plain_layers(model) else [backbone.get_input_embeddings(), backbone.get_output_embeddings()]
+    )
+    with gathered(ends.parameters()), warnings.catch_warnings(action="ignore"):
+        backbone = model.merge_and_unload()
+    if backbone.get_input_embeddings().weight is not backbone.get_output_embeddings().weight:
+        backbone.config.tie_word_embeddings, backbone.all_tied_weights_keys = False, {}
     for parameter in backbone.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
     return backbone

@@ -2,6 +2,8 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,6 +20,7 @@ from rl_dlm.models.checkpoints.load import load_model
 from rl_dlm.models.checkpoints.save import record_of, save_model, untied, write_shards
 from rl_dlm.models.checkpoints.source import is_adapter, read_record, write_files
 from rl_dlm.models.checkpoints.stored import open_tensors
+from rl_dlm.models.checkpoints.tokenizer import save_tokenizer
 from rl_dlm.models.diffusion_lm import DiffusionLM
 
 logger = logging.getLogger(__name__)
@@ -68,7 +71,33 @@ def _mark_for_transformers(model: DiffusionLM, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     if model.tokenizer is not None and (token := model.tokenizer.added_tokens_decoder.get(spec.mask_id)):
         model.tokenizer.mask_token = token.content  # an ordinary token would be split off in every text
-        model.tokenizer.save_pretrained(folder)
+        save_tokenizer(model.tokenizer, folder)
+
+
+def _require_empty(folder: Path, but: Path | None = None) -> None:
+    if folder.exists() and (not folder.is_dir() or any(path != but for path in folder.glob("*"))):
+        raise UserError(f"{folder} already exists and is not an empty folder. Choose another, or delete it.")
+
+
+@contextmanager
+def _filling(folder: Path) -> Iterator[Path]:
+    """Yields a temporary folder whose files then move into `folder`. A failure leaves nothing behind."""
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder, prefix=".partial-") as name:
+            yield (partial := folder / Path(name).name)
+            _require_empty(folder, but=partial)  # another program may have written there meanwhile
+            for path in sorted(
+                partial.iterdir(), key=lambda path: path.name == "config.json"
+            ):  # which makes it a model
+                path.rename(folder / path.name)
+    except OSError as error:
+        raise UserError(f"Cannot write {folder}: {error}. Make room there, or choose another folder.") from error
+    finally:
+        for path in created:
+            with suppress(OSError):  # it is not empty
+                path.rmdir()
 
 
 def export_model(
@@ -78,24 +107,17 @@ def export_model(
 
     `stock` writes the stock class's names, `vllm` writes a folder for vLLM, and `settings` go to `load_model`.
     """
-    if output_dir.exists() and (not output_dir.is_dir() or any(output_dir.iterdir())):
-        raise UserError(f"{output_dir} already exists and is not an empty folder. Choose another, or delete it.")
+    _require_empty(output_dir)
     dtype = _default_dtype(name) if dtype == "auto" else dtype
     model = load_model(name, dtype=dtype, device="cpu", load_in_4bit=False, **settings)
     if vllm:
         require_servable(model)
     stock = stock and model.spec.mask_id is not None  # transformers' own class reads DiffusionGemma's published layout
     authors_config = None if stock or vllm else model.source.authors_files.get("config.json")
-    try:
-        output_dir.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=output_dir, prefix=".partial-") as partial:
-            (_write_as_authors if authors_config else save_model)(model, Path(partial))
-            if vllm:
-                mark_for_vllm(model, Path(partial))
-            elif not authors_config:
-                _mark_for_transformers(model, Path(partial))
-            for path in list(Path(partial).iterdir()):
-                path.rename(output_dir / path.name)
-    except OSError as error:
-        raise UserError(f"Cannot write {output_dir}: {error}") from error
+    with _filling(output_dir) as partial:
+        (_write_as_authors if authors_config else save_model)(model, partial)
+        if vllm:
+            mark_for_vllm(model, partial)
+        elif not authors_config:
+            _mark_for_transformers(model, partial)
     return find_family(json.loads(authors_config)).name if authors_config else type(model.backbone).__name__

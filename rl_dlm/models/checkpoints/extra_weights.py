@@ -4,12 +4,11 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from safetensors.torch import save_file
 from torch import Tensor
 
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.files import read_json
-from rl_dlm.models.checkpoints.stored import open_tensors
+from rl_dlm.models.checkpoints.stored import open_tensors, write_tensors
 from rl_dlm.models.extra_weights import SUBMODULE_NAME, ExtraWeights, StoredExtraWeights
 
 SETTINGS_FILE, WEIGHTS_FILE = "part.json", "part.safetensors"
@@ -32,8 +31,8 @@ def read_extra_weights(folder: Path, backbone_files: Sequence[Path] = ()) -> Sto
 
 def write_extra_weights(extra: ExtraWeights | StoredExtraWeights, folder: Path, gathered: Mapping[str, Tensor]) -> None:
     """Writes the two files. Tensors that are also in `gathered`, a backbone's state dict, are taken from there."""
-    tensors = {name: gathered.get(f"{SUBMODULE_NAME}.{name}", t).contiguous() for name, t in extra.state_dict().items()}
-    save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
+    tensors = {name: gathered.get(f"{SUBMODULE_NAME}.{name}", t) for name, t in extra.state_dict().items()}
+    write_tensors(tensors, folder / WEIGHTS_FILE)
     content = {"version": VERSION, "kind": extra.kind, "settings": extra.settings}
     (folder / SETTINGS_FILE).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 

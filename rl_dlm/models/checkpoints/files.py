@@ -1,17 +1,20 @@
 """Finds and reads a checkpoint's files, in a local folder or on the hub."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import is_offline_mode, snapshot_download
+from huggingface_hub import is_offline_mode
 from huggingface_hub.errors import HFValidationError
 from transformers.utils import logging
 
 from rl_dlm.errors import UserError
+from rl_dlm.models.hub import Snapshot, open_snapshot
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -30,6 +33,15 @@ SMALL_FILES = (
     "LICENSE*",
     UNUSED_WEIGHTS,
 )
+# A mirror of the hub may list no files, so they are asked for by name, as transformers does.
+_HUB_FILES = (
+    *("config.json", "generation_config.json", "processor_config.json", "preprocessor_config.json", WEIGHTS_INDEX),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "LICENSE", "LICENSE.md", "LICENSE.txt"),
+    *(ADAPTER_CONFIG, ADAPTER_WEIGHTS, "diffusion.json", "part.json", "part.safetensors", UNUSED_WEIGHTS),
+)
+# A class in a config's auto_map, or a relative import in the authors' code.
+_MODULE = re.compile(r'"(\w+)\.[A-Z]\w*"|^\s*from \.(\w+) import|^\s*from \. import (\w+)', re.MULTILINE)
 
 
 @contextmanager
@@ -56,6 +68,12 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return content
 
 
+def _weight_names(folder: Path) -> list[str]:
+    if (folder / WEIGHTS_INDEX).exists() and not (folder / WEIGHTS).exists():
+        return sorted(set(read_json(folder / WEIGHTS_INDEX).get("weight_map", {}).values()))
+    return [WEIGHTS]
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A local folder with a model's or an adapter's files. With a `hub_id`, it is a snapshot in the hub's cache."""
@@ -69,10 +87,7 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """Returns the safetensors files. It may download them, so call it once everything else has been checked."""
-        if (self.folder / WEIGHTS_INDEX).exists() and not (self.folder / WEIGHTS).exists():
-            names = sorted(set(read_json(self.folder / WEIGHTS_INDEX).get("weight_map", {}).values()))
-        else:
-            names = [WEIGHTS]
+        names = _weight_names(self.folder)
         files = [self.folder / name for name in names]
         if self.hub_id and not all(file.exists() for file in files):
             self._download_weights(self.hub_id, names)
@@ -88,11 +103,11 @@ class Checkpoint:
         try:
             if is_offline_mode():
                 raise OSError("HF_HUB_OFFLINE is set")
-            _download(hub_id, self.commit, names)
-        except Exception as error:  # the hub client and its HTTP library share no base class
+            Snapshot(hub_id, self.folder, online=True).download(names)
+        except OSError as error:
             cause = " ".join(str(error).split()).rstrip(".")
             raise UserError(
-                f"The cache has the config of {hub_id} but not all its weights, and they cannot be fetched: {cause}.\n"
+                f"The cache has the config of {hub_id} but not all its weights, and they cannot be fetched: {cause}. "
                 f"On a machine that is online and shares this cache, run: hf download {hub_id} --revision {self.commit}"
             ) from error
 
@@ -102,10 +117,27 @@ class Checkpoint:
         return {path.name: path.read_bytes() for path in sorted(paths)}
 
 
-def _download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:
-    # Given a commit, huggingface_hub 1.x would go online for a list of files even in offline mode.
-    offline = is_offline_mode()
-    return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns, local_files_only=offline))
+def _download_folder(snapshot: Snapshot, prefix: str = "") -> None:
+    """Downloads a folder's small files, the code that they name, and the subfolders that saving here may have made."""
+    folder, asked, names = snapshot.folder / prefix, set[str](), set(_HUB_FILES)
+    while names:
+        snapshot.download([prefix + name for name in names])
+        asked |= names
+        paths = [folder / name for name in names if name.endswith(("config.json", ".py"))]
+        text = "\n".join(path.read_text(encoding="utf-8", errors="replace") for path in paths if path.exists())
+        names = {f"{''.join(groups)}.py" for groups in _MODULE.findall(text)} - asked
+    if not (folder / "diffusion.json").exists():
+        return
+    for inner in ("authors", "base"):
+        snapshot.download([f"{prefix}{inner}/config.json"])
+        if (folder / inner / "config.json").exists():
+            _download_folder(snapshot, f"{prefix}{inner}/")
+    if (folder / "base/config.json").exists():
+        snapshot.download([f"{prefix}base/{name}" for name in _weight_names(folder / "base")])
+    for index in count():
+        snapshot.download([f"{prefix}merged/{index}/{name}" for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)])
+        if not (folder / f"merged/{index}" / ADAPTER_CONFIG).exists():
+            break
 
 
 def locate(name: str, revision: str | None = None) -> Checkpoint:
@@ -118,10 +150,10 @@ def locate(name: str, revision: str | None = None) -> Checkpoint:
     elif path.exists():
         raise UserError(f"{name} is a file. Name the model's folder.")
     else:
-        patterns = [*SMALL_FILES, WEIGHTS_INDEX, ADAPTER_WEIGHTS, "diffusion.json", "part.*", "merged/*", "base/*"]
         try:
             with no_progress_bars():
-                checkpoint = Checkpoint(_download(name, revision, patterns), name)
+                _download_folder(snapshot := open_snapshot(name, revision, ("config.json", ADAPTER_CONFIG)))
+            checkpoint = Checkpoint(snapshot.folder, name)
         except HFValidationError as error:
             raise UserError(f"There is no model folder {path.absolute()}.") from error
         except OSError as error:

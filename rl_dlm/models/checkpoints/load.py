@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from rl_dlm.errors import UserError
-from rl_dlm.models.checkpoints.adapters import merge_adapter
+from rl_dlm.models.checkpoints.adapters import merge_adapter, stored_vocab_size
 from rl_dlm.models.checkpoints.backbone import stock_config
 from rl_dlm.models.checkpoints.describe import describe
 from rl_dlm.models.checkpoints.extra_weights import read_extra_weights
@@ -119,7 +119,8 @@ class ModelFiles(NamedTuple):
 
     def spec(self, settings: ModelConfig, tokenizer: PreTrainedTokenizerBase | None) -> DiffusionSpec:
         saved = self.record.spec if self.record else None
-        return describe(settings, saved, self.full.folder, self.config, self.family, tokenizer, self.stock.vocab_size)
+        vocab_size = next(filter(None, map(stored_vocab_size, reversed(self.adapters))), self.stock.vocab_size)
+        return describe(settings, saved, self.full.folder, self.config, self.family, tokenizer, vocab_size)
 
     def in_4bit(self, settings: ModelConfig) -> bool:
         saved = bool(self.record and self.record.load_in_4bit)
@@ -149,6 +150,11 @@ def source_of(found: ModelFiles, backbone: PreTrainedModel) -> Source:
     """Records that the backbone has the weights of these files."""
     full, name = found.full, found.full.hub_id or str(found.full.folder)
     authors = full if found.family.published else Checkpoint(full.folder / AUTHORS_FOLDER)
+    # The authors' config does not describe a model to which an adapter has added tokens, or a head of its own.
+    described = stock_config(found.config)
+    fits = all(
+        getattr(backbone.config, key) == getattr(described, key) for key in ("vocab_size", "tie_word_embeddings")
+    )
     return Source(
         base=Base(name=name, commit=full.commit, digest=files_digest(full.weight_files())),
         merged_adapters=tuple(
@@ -156,7 +162,7 @@ def source_of(found: ModelFiles, backbone: PreTrainedModel) -> Source:
             for adapter in found.adapters
         ),
         in_authors_layout=found.family.published,
-        authors_files=authors.small_files() | unused_tensors(full.weight_files(), found.family),
+        authors_files=authors.small_files() | unused_tensors(full.weight_files(), found.family) if fits else {},
         loaded_digest=tensors_digest(backbone.parameters()),
     )
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,7 +10,6 @@ import peft
 import torch
 import transformers
 from huggingface_hub import split_torch_state_dict_into_shards
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from rl_dlm.errors import UserError
@@ -26,7 +26,8 @@ from rl_dlm.models.checkpoints.source import (
     is_adapter,
     write_files,
 )
-from rl_dlm.models.checkpoints.stored import files_digest, open_tensors
+from rl_dlm.models.checkpoints.stored import files_digest, open_tensors, write_tensors
+from rl_dlm.models.checkpoints.tokenizer import save_tokenizer
 from rl_dlm.models.checkpoints.weights import check_tensors, gathered
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.extra_weights import ExtraWeights
@@ -34,6 +35,8 @@ from rl_dlm.models.lora import ADAPTER
 from rl_dlm.models.model_card import write_card
 
 SHARD_SIZE = "5GB"
+_WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|token_adapter)")
+_ADAPTERS = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_)")
 
 
 def record_of(model: DiffusionLM) -> Record:
@@ -49,18 +52,14 @@ def untied(tensors: Mapping[str, Tensor], backbone: nn.Module) -> dict[str, Tens
 
 def stock_named(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Drops an adapter's tensors from a state dict, and gives the rest the names that they had before peft."""
-    return {
-        name.removeprefix("base_model.model.").replace(".base_layer", "").replace(".original_module", ""): tensor
-        for name, tensor in tensors.items()
-        if ".lora_" not in name and ".modules_to_save." not in name
-    }
+    return {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items() if not _ADAPTERS.search(name)}
 
 
 def write_shards(tensors: Mapping[str, Tensor], folder: Path) -> None:
     """Writes tensors as one safetensors file or, above `SHARD_SIZE`, as several with an index."""
     split = split_torch_state_dict_into_shards(dict(tensors), max_shard_size=SHARD_SIZE)
     for file, names in split.filename_to_tensors.items():
-        save_file({name: tensors[name].contiguous() for name in names}, folder / file, {"format": "pt"})
+        write_tensors({name: tensors[name] for name in names}, folder / file)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
@@ -107,10 +106,10 @@ def _save_adapter(model: DiffusionLM, folder: Path, tensors: Mapping[str, Tensor
     elif Path(base.name) == destination.resolve():
         raise UserError(f"{folder} holds this adapter's base model. Save the adapter in another folder.")
 
-    _refuse_shards({name: tensor for name, tensor in tensors.items() if ".lora_" in name}, model)
+    _refuse_shards({name: tensor for name, tensor in tensors.items() if _ADAPTERS.search(name)}, model)
     # peft's own saving asks the hub about the base, and writes a model card of placeholders.
     adapter = peft.get_peft_model_state_dict(model.backbone, state_dict=dict(tensors), save_embedding_layers=False)
-    save_file({name: t.contiguous() for name, t in adapter.items()}, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    write_tensors(adapter, folder / ADAPTER_WEIGHTS)
     config = model.backbone.peft_config[ADAPTER].to_dict()
     config |= {"base_model_name_or_path": base.name, "revision": base.commit, "inference_mode": True}
     # peft's Auto classes need this, and so they refuse an adapter that they would put on the wrong weights.
@@ -133,7 +132,7 @@ def _save_adapter(model: DiffusionLM, folder: Path, tensors: Mapping[str, Tensor
 
 def _write_tokenizer_and_record(model: DiffusionLM, folder: Path, record: Record) -> None:
     if model.tokenizer is not None:
-        model.tokenizer.save_pretrained(folder)
+        save_tokenizer(model.tokenizer, folder)
     record.write(folder)
 
 
@@ -173,7 +172,7 @@ def load_weights(model: DiffusionLM, folder: str | Path) -> None:
                 tensor.copy_(extra.tensors.get(name, tensor))
     if with_lora:
         saved, live = read_lora_config(folder), backbone.peft_config[ADAPTER]
-        for key in ("r", "lora_alpha", "use_rslora"):
+        for key in ("r", "lora_alpha", "alpha_pattern", "use_rslora", "trainable_token_indices"):
             if getattr(saved, key) != getattr(live, key):
                 raise UserError(f"{folder} was saved with LoRA {key} = {getattr(saved, key)}. Use the same value.")
         load_adapter_weights(backbone, folder)

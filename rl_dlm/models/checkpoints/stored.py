@@ -1,7 +1,7 @@
-"""Reads tensors from safetensors files lazily, each only when it is needed."""
+"""Writes and hashes safetensors files, and reads their tensors lazily, each only when it is needed."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 import xxhash
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from rl_dlm.errors import UserError
@@ -69,6 +70,18 @@ def open_tensors(files: Sequence[Path], *, mapped: bool = False) -> dict[str, St
             raise UserError(f"Cannot read {path} ({error}). Copy or download it again.") from error
         tensors |= {name: StoredTensor(file, name) for name in file.offset_keys()}
     return tensors
+
+
+def write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    """Writes a safetensors file with the permissions of any new file. A failed write raises OSError."""
+    path.touch()
+    mode = path.stat().st_mode  # safetensors renames a private temporary file into place
+    try:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    if path.stat().st_mode != mode:  # a mounted bucket has one mode for all files, and may refuse a change
+        path.chmod(mode)
 
 
 def _mapped_in_name_order(files: Sequence[Path]) -> Iterator[Tensor]:

@@ -49,3 +49,13 @@ def load_tokenizer(folder: Path, config: PreTrainedConfig) -> PreTrainedTokenize
                     f"vocabulary as {tokenizer.convert_tokens_to_ids(token)}. Copy or download them again."
                 )
     return tokenizer
+
+
+def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """Writes the tokenizer's files. A failed write raises OSError."""
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:
+        if type(error) is not Exception:  # The tokenizers library reports a full disk as a bare one.
+            raise
+        raise OSError(str(error)) from error

@@ -36,6 +36,20 @@ def gathered(parameters: Iterable[Tensor]) -> AbstractContextManager[Any]:
     return deepspeed.zero.GatheredParameters(sharded, modifier_rank=0)
 
 
+def refuse_misfits(where: Path, problems: Mapping[str, Sequence[str]]) -> None:
+    """Raises an error if any problem, such as "missing", lists a tensor."""
+    parts = [
+        f"{len(names)} {problem}: {', '.join(names[:2])}{', ...' if len(names) > 2 else ''}"
+        for problem, names in problems.items()
+        if names
+    ]
+    if parts:
+        raise UserError(
+            f"The tensors in {where} do not fit the model ({'; '.join(parts)}). "
+            "Check that the weights are complete and that the config belongs to them."
+        )
+
+
 def check_tensors(
     found: Mapping[str, Sequence[int]],
     expected: Mapping[str, Sequence[int]],
@@ -52,14 +66,7 @@ def check_tensors(
             if name in expected and tuple(shape) != tuple(expected[name])
         ],
     }
-    lines = [
-        f"  {len(names)} {problem}: {'; '.join(names[:4])}{'; ...' if len(names) > 4 else ''}"
-        for problem, names in problems.items()
-        if names
-    ]
-    if lines:
-        advice = "Check that the weights are complete and that the config belongs to them."
-        raise UserError("\n".join([f"The tensors in {where} do not fit the model:", *lines, advice]))
+    refuse_misfits(where, problems)
 
 
 def _check_second_copy(stored: Mapping[str, Any], family: Family) -> None:
