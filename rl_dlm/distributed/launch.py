@@ -32,6 +32,12 @@ def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def stay_on_loopback() -> None:
+    """Makes the process groups of this process and its children listen on this machine alone."""
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo")
+
+
 def report_failure(message: str) -> None:
     """Leaves the cause for the launcher. The first one counts: peers then only fail to reach that worker."""
     with Path(os.environ[LAUNCH_FOLDER], "failures").open("a", encoding="utf-8") as failures:
@@ -102,7 +108,7 @@ def launch(processes: int) -> int:
 
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # it reports each worker that it ends
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // processes)))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    stay_on_loopback()
     os.environ.update(WORLD_SIZE=str(processes), LOCAL_WORLD_SIZE=str(processes), MASTER_ADDR="127.0.0.1")
     with tempfile.TemporaryDirectory(prefix="rl-dlm-") as folder:
         workers = start_processes(_work, (folder,), processes, join=False)

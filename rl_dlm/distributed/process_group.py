@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import patch_environment
 
-from rl_dlm.distributed.launch import LAUNCH_FOLDER
+from rl_dlm.distributed.launch import LAUNCH_FOLDER, stay_on_loopback
 
 
 def _is_alone() -> bool:
@@ -55,7 +55,7 @@ def _join(device: torch.device, backend: str, timeout: timedelta) -> None:
     launched = "WORLD_SIZE" in os.environ
     if not launched:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        stay_on_loopback()
     if device.type == "cuda":
         torch.cuda.set_device(device)
         os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed and DDP take it for the GPU's index
@@ -64,14 +64,16 @@ def _join(device: torch.device, backend: str, timeout: timedelta) -> None:
     if device.type == "cpu":
         # accelerate calls each rank's device "cpu:0", to which torch.load cannot map a checkpoint.
         torch.serialization.register_package(15, lambda _: None, lambda storage, at: storage if at == "cpu:0" else None)
-    if not launched:
-        dist.init_process_group(backend, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
-        return
     # Our own launcher's ranks meet through a file, so nothing listens on the network.
-    folder = os.environ.get(LAUNCH_FOLDER)
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    method = f"file://{folder}/store" if (folder := os.environ.get(LAUNCH_FOLDER)) else "env://"
     dist.init_process_group(
-        backend, f"file://{folder}/store" if folder else "env://", timeout, rank=rank, world_size=size
+        backend,
+        method if launched else None,
+        timeout,
+        store=None if launched else dist.HashStore(),
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+        device_id=device if "nccl" in backend else None,  # otherwise NCCL guesses it from the rank, and warns
     )
 
 

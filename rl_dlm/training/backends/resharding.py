@@ -34,7 +34,7 @@ class Slice(NamedTuple):
 
 
 def _read(path: Path) -> dict[str, Any]:
-    return torch.load(path, map_location="cpu", mmap=True, weights_only=False)  # DeepSpeed pickles its own classes
+    return torch.load(path, map_location="cpu", mmap=True, weights_only=True)  # the caller allows DeepSpeed's classes
 
 
 def _padded_length(shard: Shard, flat: int) -> int:

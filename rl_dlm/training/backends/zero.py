@@ -4,13 +4,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import deepspeed
 import peft
 import torch
 from accelerate import Accelerator
-from accelerate.utils import DeepSpeedSchedulerWrapper, DummyOptim, DummyScheduler
+from accelerate.utils import DeepSpeedSchedulerWrapper, DummyOptim, DummyScheduler, patch_environment
+from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
+from deepspeed.runtime.zero.config import ZeroStageEnum
+from deepspeed.utils.tensor_fragment import fragment_address
 from torch import Tensor
 from transformers import TrainingArguments
 from transformers.integrations.deepspeed import deepspeed_load_checkpoint, propagate_args_to_deepspeed
@@ -26,6 +30,20 @@ from rl_dlm.training.backends.memory import explain_oom
 from rl_dlm.training.backends.optimizer import make_optimizer, make_scheduler
 from rl_dlm.training.backends.resharding import load_resharded
 from rl_dlm.training.backends.separate_chunk import SeparateChunk, separates_chunks
+
+
+@contextmanager
+def loading_no_code() -> Iterator[None]:
+    """Lets `torch.load` read only tensors and DeepSpeed's few records, although DeepSpeed asks it to run any pickle."""
+    forced = patch_environment(torch_force_weights_only_load="1", torch_force_no_weights_only_load="0")
+    with forced, torch.serialization.safe_globals([ZeroStageEnum, LossScaler, DynamicLossScaler, fragment_address]):
+        try:
+            yield
+        except UnpicklingError as error:  # torch's own message advises running it
+            raise UserError(
+                "DeepSpeed's files in this checkpoint are damaged, or hold code, which is never run. Remove the "
+                "checkpoint to resume from the one before, or name it as `model` in a new run."
+            ) from error
 
 
 class DeepSpeedBackend(Backend):
@@ -135,6 +153,12 @@ class DeepSpeedBackend(Backend):
             torch.save(self.scheduler.state_dict(), checkpoint / SCHEDULER)
 
     def load(self, checkpoint: Path, processes: int) -> None:
+        with loading_no_code():
+            self._load_engine(checkpoint, processes)
+        if not self._engine_has_schedule:
+            self.scheduler.load_state_dict(torch.load(checkpoint / SCHEDULER, weights_only=True))
+
+    def _load_engine(self, checkpoint: Path, processes: int) -> None:
         if processes == ranks.world_size() or not self.args.deepspeed_plugin.zero_stage:
             deepspeed_load_checkpoint(self.wrapped, str(checkpoint), load_module_strict=not self._has_lora)
         else:
@@ -143,8 +167,6 @@ class DeepSpeedBackend(Backend):
                 load_resharded(self.wrapped, checkpoint, processes)
             except UserError as reason:
                 raise UserError(f"{checkpoint} resumes only on {processes} processes, since {reason}.") from None
-        if not self._engine_has_schedule:
-            self.scheduler.load_state_dict(torch.load(checkpoint / SCHEDULER, weights_only=True))
 
 
 class Zero3Backend(DeepSpeedBackend):

@@ -4,12 +4,14 @@ import random
 import shutil
 import tarfile
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 
 from released.store import ROOT, replace_in_text_files
 from rl_dlm.distributed import ranks
+from rl_dlm.errors import UserError
 from rl_dlm.training.backends.resharding import JOINED_WEIGHTS, _Copier, _equal_slices, _joined_slices
 from runs import metrics, train, weights
 from several_runs import continue_runs
@@ -46,6 +48,30 @@ def test_shards_become_those_of_any_other_number_of_ranks(monkeypatch, cut):
             monkeypatch.setattr(ranks, "rank", lambda rank=rank: rank)
             filled = _Copier(old_slices, new_slices).fill(0, len(expected), [[flat] for flat in old])
             assert torch.equal(filled, expected)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_no_code_in_a_checkpoint_runs(tmp_path, monkeypatch, processes):
+    """The engine is a mock around DeepSpeed's own reader. A checkpoint of two processes goes through ours."""
+    reader = pytest.importorskip("deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine").TorchCheckpointEngine()
+    from rl_dlm.training.backends import zero
+
+    class Code:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    (tmp_path / "latest").write_text("global_step1")
+    (tmp_path / "global_step1").mkdir()
+    torch.save({"module": Code()}, file := tmp_path / "global_step1/mp_rank_00_model_states.pt")
+    backend = object.__new__(zero.DeepSpeedBackend)
+    backend.policy, backend.args = MagicMock(), MagicMock()
+    backend.wrapped = MagicMock(config={"zero_optimization": {}}, load_checkpoint=lambda *_, **__: reader.load(file))
+    monkeypatch.setattr(zero, "load_weights", MagicMock())
+    with pytest.raises(UserError, match="hold code, which is never run"):
+        backend.load(tmp_path, processes)
+    assert not (tmp_path / "ran").exists()
+    reader.load(file)
+    assert (tmp_path / "ran").exists()
 
 
 @pytest.mark.processes
