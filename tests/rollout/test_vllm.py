@@ -25,6 +25,7 @@ from rl_dlm.models.checkpoints.save import save_model
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.lora import add_lora
 from rl_dlm.rollout.vllm.client import VllmSampler
+from rl_dlm.rollout.vllm.key import HEADER, key_for
 from rl_dlm.rollout.vllm.protocol import shape_of
 from rl_dlm.training.backends.base import Backend
 from runs import COMMAND, metrics, train, weights
@@ -129,11 +130,12 @@ def test_a_plain_completion_request_and_a_refused_one(served):
         model, ["27182"], SamplingConfig(max_new_tokens=6, temperature=0, engine="vllm", vllm={"url": url})
     )
 
-    def complete(**more):
+    def complete(key=key_for(url), **more):  # noqa: B008
         body = json.dumps(
             {"prompt": "27182", "max_tokens": 6, "temperature": 0, "return_token_ids": True} | more
         ).encode()
-        request = urllib.request.Request(f"{url}/v1/completions", body, {"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json", HEADER: key}
+        request = urllib.request.Request(f"{url}/v1/completions", body, headers)
         return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=100))[
             "choices"
         ][0]
@@ -141,6 +143,8 @@ def test_a_plain_completion_request_and_a_refused_one(served):
     for mistake in ({"prompt": "27"}, {"vllm_xargs": {"rl_dlm": '{"order": "best"}'}}):
         with pytest.raises(urllib.error.HTTPError, match="400"):
             complete(**mistake)
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        complete(key="")
     assert complete()["token_ids"] == expected[0].completion_ids
 
 

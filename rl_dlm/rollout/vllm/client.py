@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from http import HTTPStatus
 from http.client import HTTPException
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,6 +27,7 @@ from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.randomness import Key
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.rollout.sampler import Request, Sampler, Started
+from rl_dlm.rollout.vllm.key import HEADER, KEY_VARIABLE, key_for
 from rl_dlm.rollout.vllm.protocol import ARGUMENT, RULES, Extras, cached_length, shape_of
 
 logger = logging.getLogger(__name__)
@@ -81,7 +83,7 @@ class VllmSampler(Sampler):
                 )
                 time.sleep(pause)
         raise UserError(
-            f"The vLLM server at {self.server.url} failed {self.server.retries + 1} times. The last: {cause}\n"
+            f"The vLLM server at {self.server.url} failed {self.server.retries + 1} times. The last: {cause}. "
             "Start it with `rl-dlm serve`, or raise sampling.vllm.timeout or sampling.vllm.retries."
         )
 
@@ -107,14 +109,20 @@ class VllmSampler(Sampler):
         request = HttpRequest(
             self.server.url.rstrip("/") + route, json.dumps(body).encode(), {"Content-Type": "application/json"}
         )
+        request.add_unredirected_header(HEADER, key_for(self.server.url))
         try:
             with build_opener(ProxyHandler({})).open(request, timeout=self.server.timeout) as reply:
                 return json.loads(reply.read() or "null")
         except HTTPError as error:
-            text = error.read(500).decode(errors="replace")
+            text = " ".join(error.read(500).decode(errors="replace").split())
+            if error.code == HTTPStatus.UNAUTHORIZED:
+                raise UserError(
+                    f"The vLLM server at {self.server.url} refused this run's key. Start it as the same user on this "
+                    f"machine, or give both the same {KEY_VARIABLE}."
+                ) from None
             if error.code >= 500:
                 raise OSError(f"{route} gave {error.code}: {text}") from None
-            raise UserError(f"vLLM refused {route} ({error.code}): {text}\nWas it started by `rl-dlm serve`?") from None
+            raise UserError(f"vLLM refused {route} ({error.code}): {text}. Was it started by `rl-dlm serve`?") from None
         except ValueError:
             raise UserError(
                 f"{self.server.url} is no vLLM server: {route} gave no JSON. Set sampling.vllm.url."
