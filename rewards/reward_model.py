@@ -3,7 +3,6 @@
 torch and transformers are imported when it is first used.
 """
 
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -17,8 +16,6 @@ from .base import Failure, Outcome, Reward, RewardInputs, Score
 from .cells import Row
 from .config import RewardModelOptions
 
-logger = logging.getLogger(__name__)
-
 
 class RewardModel(Reward):
     name = "reward_model"
@@ -27,7 +24,6 @@ class RewardModel(Reward):
         self._options, self._by_name = options, isinstance(options.model, str)
         self._source: str = options.model if self._by_name else options.model.config.name_or_path
         self._model: Any = None
-        self._warned = False
 
     @contextmanager
     def _reading(self, what: str, advice: str = "Name a sequence classifier's folder or hub id.") -> Iterator[None]:
@@ -36,7 +32,7 @@ class RewardModel(Reward):
         except Exception as error:  # the hub, transformers, tokenizers and safetensors each raise their own kinds
             cause = str(error).partition("\n")[0]
             raise RewardError(
-                f"Cannot load the {what} of the reward model {self._source!r}: {cause}\n{advice}"
+                f"Cannot load the {what} of the reward model {self._source!r}: {cause} {advice}"
             ) from error
 
     @cached_property
@@ -80,6 +76,11 @@ class RewardModel(Reward):
     def _label(self) -> int:
         """The index of the logit that is paid."""
         label, names = self._options.label, self._config.id2label
+        if label is None and len(names) > 1:
+            raise RewardError(
+                f"The reward model {self._source} has {len(names)} logits, {excerpt(list(names.values()))}. "
+                "Set the option `label` to the one to pay."
+            )
         if label is None:
             return 0
         for index, name in names.items():
@@ -100,8 +101,8 @@ class RewardModel(Reward):
         return min(positions, self._tokenizer.model_max_length) if self._tokenizer.cls_token else positions
 
     def check(self, rows: Sequence[Row], each_row: bool) -> list[bool]:
-        label, options = self._config.id2label[self._label], self._options
-        if options.include_prompt and rows and not any("prompt" in row for row in rows):
+        _ = self._label  # refused here, before any weights load
+        if self._options.include_prompt and rows and not any("prompt" in row for row in rows):
             raise RewardError(
                 "The reward model reads a prompt and its completion, but the rows have no `prompt`. Map that column, "
                 "or set the option include_prompt=false."
@@ -109,17 +110,6 @@ class RewardModel(Reward):
         chats = [not isinstance(row.get("prompt") or "", str) for row in rows]
         for row in dict(zip(chats, rows, strict=True)).values():  # one of each kind
             self._encode(row, "")
-        # TRL's conventions are the defaults, although they suit only a model that was trained as a reward model.
-        advice = []
-        if options.label is None and self._config.num_labels > 1:
-            advice.append(f"it pays the first of {self._config.num_labels} logits, {label!r}: set `label`")
-        if options.add_special_tokens is None and self._tokenizer.cls_token:
-            advice.append(f"it is not given its {self._tokenizer.cls_token}: set `add_special_tokens`")
-        if options.chat is None and options.include_prompt and self._tokenizer.chat_template and not all(chats):
-            advice.append("plain prompts do not go through its chat template: set `chat`")
-        if advice and not self._warned:
-            logger.warning("Check the options of the reward model %s, since %s.", self._source, "; and ".join(advice))
-            self._warned = True
         return [True] * len(rows)
 
     def load(self, device: Any, dtype: Any) -> None:
@@ -138,7 +128,7 @@ class RewardModel(Reward):
             self._model = model.eval().to(options.device or device) if device.type != "meta" else None
         except (RuntimeError, AssertionError) as error:
             raise RewardError(
-                f"Cannot put the reward model on {options.device or device}: {error}\nSet its option `device`."
+                f"Cannot put the reward model on {options.device or device}: {error}. Set its option `device`."
             ) from error
 
     def _from_files(self, dtype: Any, weightless: bool) -> Any:
@@ -157,11 +147,17 @@ class RewardModel(Reward):
                 raise ValueError(f"its files lack {excerpt(sorted(found['missing_keys']))}, which would be random.")
         return model
 
-    def _text(self, row: Row, completion: str) -> str:
+    def _text(self, row: Row, completion: str) -> tuple[str, bool]:
+        """Returns what the classifier reads, and whether its chat template has rendered that."""
         prompt = (row.get("prompt") or "") if self._options.include_prompt else ""
         if not isinstance(prompt, list):
+            if self._options.chat is None and self._options.include_prompt and self._tokenizer.chat_template:
+                raise RewardError(
+                    f"The prompts are plain text, but the reward model {self._source} has a chat template. Set the "
+                    "option chat=true if it was trained on chats, or chat=false to join prompt and completion."
+                )
             if not self._options.chat:
-                return f"{prompt}{completion}"
+                return f"{prompt}{completion}", False
             prompt = [{"role": "user", "content": str(prompt)}]
         if not isinstance(prompt[0], Mapping):
             raise RewardError(
@@ -174,19 +170,18 @@ class RewardModel(Reward):
             )
         try:
             prefilled = prompt[-1]["role"] == "assistant"
-            reply = {"role": "assistant", "content": prompt[-1]["content"] * prefilled + completion}
-            return self._tokenizer.apply_chat_template([*prompt[: len(prompt) - prefilled], reply], tokenize=False)
+            *earlier, reply = prompt if prefilled else [*prompt, {"role": "assistant", "content": ""}]
+            chat = [*earlier, {**reply, "content": reply["content"] + completion}]
+            return self._tokenizer.apply_chat_template(chat, tokenize=False), True
         except Exception as error:  # a template raises what it likes
             raise RewardError(f"The reward model's chat template refuses {excerpt(prompt)}: {error!r}") from None
 
     def _encode(self, row: Row, completion: str) -> list[int]:
-        options = self._options
-        encoded = self._tokenizer(
-            self._text(row, completion),
-            add_special_tokens=bool(options.add_special_tokens),
-            return_special_tokens_mask=True,
-            verbose=False,
-        )
+        options, (text, rendered) = self._options, self._text(row, completion)
+        if (special := options.add_special_tokens) is None:
+            # An encoder pools at its [CLS], which a template writes itself. A decoder gets none, as in TRL.
+            special = bool(self._tokenizer.cls_token) and not rendered
+        encoded = self._tokenizer(text, add_special_tokens=special, return_special_tokens_mask=True, verbose=False)
         ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
         if options.truncate and (excess := len(ids) - self._max_tokens) > 0:
             start = added.index(0)  # what the tokenizer has put before the text stays
@@ -223,7 +218,7 @@ class RewardModel(Reward):
             return output.logits.reshape(len(batch), self._config.num_labels)[:, self._label].float().tolist()
         except (RuntimeError, IndexError, ValueError) as error:
             raise RewardError(
-                f"The reward model {self._source} failed on {len(batch)} texts of up to {longest} tokens: {error}\n"
+                f"The reward model {self._source} failed on {len(batch)} texts of up to {longest} tokens: {error}. "
                 "It must be a sequence classifier, with its own tokenizer. For lack of memory, lower its batch_size."
             ) from error
 

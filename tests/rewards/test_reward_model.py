@@ -1,6 +1,7 @@
 """The `reward_model` reward, against each classifier's own forward pass on one text."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -73,8 +74,9 @@ def rewards(folder, rows=ROWS, texts=TEXTS, **options):
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
 def test_a_reward_model_pays_its_own_logit_padded_or_not(classifiers, name, batch_size):
     model, folder = classifiers[name]
-    paid = rewards(folder, batch_size=batch_size)
-    assert paid == [logit(model, prompt + text) for prompt, text in zip(PROMPTS, TEXTS, strict=True)]
+    paid = rewards(folder, batch_size=batch_size, **{"llama": {"chat": False}, "bert": {"label": 0}}.get(name, {}))
+    texts = [prompt + text for prompt, text in zip(PROMPTS, TEXTS, strict=True)]
+    assert paid == [logit(model, [11, *text, 10] if name == "bert" else text) for text in texts]
     assert paid[0] == paid[4]
     assert len(set(paid)) == 4
 
@@ -83,21 +85,22 @@ def test_chats_go_through_the_reward_models_own_template(classifiers):
     model, folder = classifiers["llama"]
     user = {"role": "user", "content": "31"}
     rows = [{"prompt": [user]}, {"prompt": [user, {"role": "assistant", "content": "4"}]}, {"prompt": "31"}]
-    assert rewards(folder, rows, ["5"] * 3) == [logit(model, ids) for ids in ("7319859", "73198459", "315")]
+    assert rewards(folder, rows, ["5"] * 3, chat=False) == [logit(model, ids) for ids in ("7319859", "73198459", "315")]
+    with pytest.raises(RewardError, match=r"has a chat template.*chat=true.*chat=false"):
+        rewards(folder, rows, ["5"] * 3)
     assert rewards(folder, rows[2:], ["5"], chat=True) == [logit(model, "7319859")]
     assert rewards(folder, rows[:1], ["56"], include_prompt=False) == [logit(model, "56")]
     with pytest.raises(RewardError, match="no chat template"):
         rewards(classifiers["gpt2"][1], rows, ["5"] * 3)
 
 
-def test_an_ordinary_classifier_takes_a_label_and_its_special_tokens(classifiers, caplog):
+def test_an_ordinary_classifier_takes_a_label_and_its_special_tokens(classifiers):
     model, folder = classifiers["bert"]
-    options = {"label": "good", "add_special_tokens": True}
+    options = {"label": "good"}
     assert rewards(folder, ROWS[:1], ["14"], **options) == [logit(model, [11, 3, 1, 4, 10], label=1)]
-    assert not caplog.messages
-    rewards(folder)
-    assert "the first of 2 logits, 'bad'" in caplog.text
-    assert "add_special_tokens" in caplog.text
+    assert rewards(folder, ROWS[:1], ["14"], add_special_tokens=False, **options) == [logit(model, "314", label=1)]
+    with pytest.raises(RewardError, match=r"2 logits, \['bad', 'good'\].*`label`"):
+        rewards(folder)
 
     long = "0123456789" * 2
     with pytest.raises(RewardError, match="23 tokens, and the model takes 16"):
@@ -115,7 +118,7 @@ def test_a_model_whose_score_would_be_random_is_refused(classifiers, workshop, t
     with pytest.raises(RewardError, match="Cannot load the tokenizer"):
         rewards(tmp_path)
     with pytest.raises(RewardError, match=r"lack \['score.weight'\]"):
-        rewards(tmp_path, tokenizer=folder)
+        rewards(tmp_path, tokenizer=folder, chat=False)
     with pytest.raises(RewardError, match="Cannot load the config"):
         rewards(tmp_path / "absent")
     with pytest.raises(UserError, match="model: this key is required"):
@@ -144,6 +147,7 @@ def test_score_and_recipes_name_a_reward_model(classifiers, cli, workshop, tmp_p
 
 def test_names_and_loaded_models_are_reward_funcs_as_in_trl(classifiers, cli, workshop, tmp_path):
     (llama, folder), (gpt2, other) = classifiers["llama"], classifiers["gpt2"]
+    folder = shutil.copytree(folder, tmp_path / "plain", ignore=shutil.ignore_patterns("*.jinja"))
     sampling = {"max_new_tokens": 8, "order": "random"}
     args = DiffusionGRPOConfig("run", max_steps=1, prompts_per_step=2, sampling=sampling, reward_weights=[1, 2, 0])
     funcs = [str(folder), type(gpt2).from_pretrained(other).train(), digits]
