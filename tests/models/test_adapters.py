@@ -115,6 +115,7 @@ def test_an_adapter_that_would_load_as_another_model_is_refused(stock_folder, tm
         ({"target_modules": ["q_proj"], "r": 2}, "wrong shape.*q_proj"),
         ({"modules_to_save": ["lm_head"]}, "missing.*lm_head"),
         ({"layer_replication": [[0, 1]]}, "sets layer_replication"),
+        ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4.*cannot be repeated"),
         ({"use_next_year_s_lora": True}, "use_next_year_s_lora.*Upgrade peft"),
     ]:
         (folder / "adapter_config.json").write_text(json.dumps(config | changes))

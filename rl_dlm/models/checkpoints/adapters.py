@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.backbone import GEMMA_TEXT
+from rl_dlm.models.checkpoints.extra_weights import without_extra_weights
 from rl_dlm.models.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from rl_dlm.models.checkpoints.stored import open_tensors
 from rl_dlm.models.checkpoints.weights import gathered, refuse_misfits
@@ -23,6 +24,8 @@ from rl_dlm.models.merging import base_weight, lora_layers, plain_layers, rounde
 
 # An adapter with one of these options is more than a change of the base's weights.
 _UNMERGEABLE = {"alora_invocation_tokens", "arrow_config", "layer_replication", "megatron_config"}
+# These initial values change the base by chance, or by data that the adapter's folder lacks.
+_UNREPEATABLE = ("pissa_niter", "corda", "astra", "lora_ga")
 _EMBEDDINGS = re.compile(r"\.(embed_tokens|wte|word_embeddings|tok_embeddings)\.(.*\.)?weight$")
 
 
@@ -31,6 +34,11 @@ def read_lora_config(folder: Path) -> peft.LoraConfig:
     content = read_json(folder / ADAPTER_CONFIG)
     if content.get("peft_type") != "LORA":
         raise UserError(f"{folder} is a {content.get('peft_type')} adapter. Only LoRA adapters can be loaded.")
+    if (init := str(content.get("init_lora_weights"))).startswith(_UNREPEATABLE):
+        raise UserError(
+            f"The adapter {folder} has init_lora_weights={init!r}, which changed its base in a way that cannot be "
+            "repeated. Save it with peft's path_initial_model_for_weight_conversion, or save the merged model."
+        )
     known = {field.name for field in dataclasses.fields(peft.LoraConfig)}
     for key in filter(content.get, content):
         if key in _UNMERGEABLE:
@@ -52,6 +60,7 @@ def load_adapter_weights(model: peft.PeftModel, folder: Path) -> None:
     """Loads a saved adapter's tensors into the model. peft would pass over one that is missing or unexpected."""
     tensors = {name: tensor[...] for name, tensor in open_tensors([folder / ADAPTER_WEIGHTS]).items()}
     written = {name: each for name, each in model.named_parameters() if each.requires_grad or name in tensors}
+    written = without_extra_weights(written)
     with gathered(written.values()), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*to a meta parameter")  # in a dry run
         try:
@@ -99,6 +108,16 @@ def _merge_layer(layer: LoraLayer, index: int) -> None:
         weight.data = base.copy_(rounded(weight.data, base.dtype, index))
 
 
+def _untie(backbone: PreTrainedModel) -> None:
+    """Records that the head has a matrix of its own. A bias that a masked LM had tied with it is copied."""
+    for copy, original in backbone.all_tied_weights_keys.items():
+        if (shared := backbone.get_parameter(copy)) is backbone.get_parameter(original):
+            module, _, name = copy.rpartition(".")
+            with gathered([shared]):
+                setattr(backbone.get_submodule(module), name, nn.Parameter(shared.detach().clone()))
+    backbone.config.tie_word_embeddings, backbone.all_tied_weights_keys = False, {}
+
+
 @torch.no_grad()
 def merge_adapter(backbone: PreTrainedModel, folder: Path) -> PreTrainedModel:
     """Merges the adapter saved in `folder` into the backbone, and returns the backbone with trainable weights."""
@@ -124,7 +143,7 @@ def merge_adapter(backbone: PreTrainedModel, folder: Path) -> PreTrainedModel:
     with gathered(ends.parameters()), warnings.catch_warnings(action="ignore"):
         backbone = model.merge_and_unload()
     if backbone.get_input_embeddings().weight is not backbone.get_output_embeddings().weight:
-        backbone.config.tie_word_embeddings, backbone.all_tied_weights_keys = False, {}
+        _untie(backbone)
     for parameter in backbone.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
     return backbone
