@@ -73,12 +73,12 @@ class RewardModelOptions(Section):
     tokenizer: Any = None
     """Its tokenizer, or the folder or hub id of that, if it is not with the model."""
     label: int | str | None = None
-    """The name or index of the logit to pay. By default the first."""
+    """The name or index of the logit to pay, if there are several."""
     include_prompt: bool = True
     chat: bool | None = None
     """Whether a plain prompt is wrapped as a user message, for the model's chat template."""
     add_special_tokens: bool | None = None
-    """Whether the tokenizer adds its own tokens, such as BERT's [CLS]."""
+    """Whether the tokenizer adds its own tokens, such as BERT's [CLS]. By default an encoder's does."""
     truncate: bool = False
     """Keep the end of a text that is too long for the model, which otherwise is a failure."""
     batch_size: int = Field(16, ge=1)

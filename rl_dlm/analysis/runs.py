@@ -23,7 +23,7 @@ MAX_LABEL_KEYS, MAX_DEPTH = 3, 3
 _NO_BEARING = re.compile(
     r"training\.(seed|output_dir|report_to|save_.*|eval_steps|allow_changed_data|load_best_model_at_end"
     r"|metric_for_best_model|greater_is_better|extra\.(run_name|project|trackio_.*|log.*|save_strategy))"
-    r"|model\.(base|device)|rewards\.\d+\.timeout"
+    r"|model\.(base|device)|rewards\.\d+\.(timeout|thread_safe)"
 )
 
 
@@ -144,16 +144,18 @@ def _arms_of_sweep(runs: Sequence[Path]) -> Arms | None:
 
 
 def by_inputs(arms: Arms) -> Arms:
-    """Splits each arm whose runs had other rows, or other files of the user's functions, under one recipe."""
+    """Splits each arm whose runs had other rows, starting weights or files of the user's functions."""
     split = Arms()
     for label, runs in arms.items():
         inputs = {run: RunFolder(run).read_inputs() for run in runs}
         groups: dict[str, list[Path]] = {}
+        weights = {run: found.get("models", {}).get("model.name") for run, found in inputs.items()}
         for run, found in inputs.items():
+            start = weights[run] or next(filter(None, weights.values()), None)
             found = found or next(filter(None, inputs.values()), {})  # early runs have no such record
             rows = [found.get("data", {}).get(part) for part in ("train", "eval")]
-            groups.setdefault(repr([rows, sorted(found.get("files", {}).values())]), []).append(run)
-        named = {f"{label}, rows and code of {paths[0]}": paths for paths in groups.values()}
+            groups.setdefault(repr([start, rows, sorted(found.get("files", {}).values())]), []).append(run)
+        named = {f"{label}, inputs of {paths[0]}": paths for paths in groups.values()}
         split |= named if len(groups) > 1 else {label: runs}
     return split
 

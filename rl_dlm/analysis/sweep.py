@@ -158,9 +158,7 @@ def _start(verb: Verb, recipe: Recipe, processes: int) -> tuple[int, list[int]]:
         return launch.run_command([verb, "--resume", f"--processes={processes}", "--", file.name])
 
 
-def run_all(
-    name: str, verb: Verb, runs: Sequence[PlannedRun], folder: Path, processes: int, metrics: Sequence[str]
-) -> list[Path]:
+def run_all(verb: Verb, runs: Sequence[PlannedRun], folder: Path, processes: int, metrics: Sequence[str]) -> list[Path]:
     """Starts or resumes each run that is not done. One that fails does not stop the others. Returns those.
 
     It stops if none of the first seed's runs has logged one of `metrics`.

@@ -40,14 +40,13 @@ def correct(
     lines = (_read(file) if file else str(text)).removesuffix("\n").split("\n")
     recipe = load_recipe_or_model(source, overrides or ())
     with quiet_stdout():
-        from rl_dlm.episodes.examples import as_model_prompts
+        from rl_dlm.episodes.examples import PromptEncoder
         from rl_dlm.methods.dsl.correction import apply_changes, correct_lines
         from rl_dlm.models.checkpoints.load import load_model
 
         model = load_model(**recipe.model.model_dump())
-        found = correct_lines(
-            model, as_model_prompts([prompt], model.tokenizer, recipe.data.chat)[0], lines, recipe.sampling, margin
-        )
+        (prompt_ids,) = PromptEncoder(model.tokenizer, recipe.data).ids([{"prompt": prompt}])
+        found = correct_lines(model, prompt_ids, lines, recipe.sampling, margin)
     for number, (line, changes) in enumerate(zip(lines, found, strict=True), 1):
         if as_json:
             print_json([{"text": apply_changes(line, changes), "changes": [change._asdict() for change in changes]}])

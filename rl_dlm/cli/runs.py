@@ -59,7 +59,7 @@ def sweep(
     folder = output_dir or Path(f"{Path(load_recipe(recipe).training.output_dir).expanduser()}-sweep")
     with quiet_stdout():
         runs = plan(recipe, "sft" if sft else "train", overrides, axes, _seeds(seeds), folder)
-        failed = run_all(recipe, "sft" if sft else "train", runs, folder, processes, metrics or ())
+        failed = run_all("sft" if sft else "train", runs, folder, processes, metrics or ())
     if ended := [run for run in runs if run.folder not in failed]:
         from rl_dlm.analysis.plots import plot_arms
 

@@ -68,7 +68,8 @@ class SourceConfig(Section):
     @property
     def needs_hub(self) -> bool:
         """Whether a split has to be downloaded. Local paths are absolute once a recipe is loaded."""
-        splits = (self.train, self.eval) if self.max_eval_rows != 0 and self.evaluates_on == "test" else (self.train,)
+        reads_test = self.task in GENERATED_TASKS or (self.max_eval_rows != 0 and self.evaluates_on == "test")
+        splits = (self.train, self.eval) if reads_test else (self.train,)
         names = [source.name if isinstance(source, HubSource) else source for source in splits]
         from_task = bool(self.build_task().hub)
         return any(from_task if name is None else not Path(name).is_absolute() for name in names)
@@ -152,7 +153,7 @@ class PromptConfig(Section):
     max_prompt_tokens: int = Field(default=1024, ge=1)
     """The longest prompt, in tokens, with its chat template."""
     overlong: Literal["drop", "refuse"] = "drop"
-    """What happens to longer prompts. They are counted, and never cut."""
+    """What happens to a row with a longer prompt, or with a target over `sampling.max_new_tokens`. None is cut."""
 
     @property
     def templates(self) -> list[str]:

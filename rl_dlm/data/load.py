@@ -11,7 +11,7 @@ from rl_dlm.data.chats import column_with_more, without_arrow_nulls
 from rl_dlm.data.config import DataConfig, HubSource, SourceConfig
 from rl_dlm.data.prompts import template_fields, with_prompt
 from rl_dlm.data.rows import Located, with_columns
-from rl_dlm.data.sources import is_local, read_source
+from rl_dlm.data.sources import read_source
 from rl_dlm.data.splits import Split, digest
 from rl_dlm.data.tasks.base import GeneratedTask, Task, UngradableRow
 from rl_dlm.errors import UserError
@@ -91,10 +91,10 @@ def _task_rows(source: SourceConfig, task: Task, split: Split) -> list[Located]:
         )
     if not isinstance(task, GeneratedTask):
         return []
-    # The one time that a split reads the other's source: generated rows must avoid the problems of an eval file.
-    avoid = [row for _, row in _task_rows(source, task, "test")] if source.eval and is_local(source.eval) else []
+    # The one time that a split reads the other's source: generated rows must avoid the problems of the user's own.
+    avoid = _task_rows(source, task, "train" if split == "test" else "test") if source.train or source.eval else []
     location = f"{source.task}, {split} split"
-    return [(location, row) for row in task.generate(split, avoid)]
+    return [(location, row) for row in task.generate(split, [row for _, row in avoid])]
 
 
 def _with_one_prompt(row: Row, source: SourceConfig) -> Row:

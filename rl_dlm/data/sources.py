@@ -19,15 +19,11 @@ SMALL_SET_BYTES = 1_000_000_000
 _UNKNOWN_SIZE = 10**18
 
 
-def is_local(source: str | HubSource) -> bool:
-    return not is_hub_id(source if isinstance(source, str) else source.name, Path.cwd())
-
-
 def read_source(source: str | HubSource, default_split: str, decimal_comma: bool | None = None) -> list[Located]:
     name = source if isinstance(source, str) else source.name
     hub = HubSource(name=name) if isinstance(source, str) else source
     path = Path(name).expanduser()
-    if not is_local(source):
+    if is_hub_id(name, Path.cwd()):
         rows = _read_dataset(name, hub.config, hub.split or default_split, decimal_comma)
     elif (path / "dataset_dict.json").exists() or (path / "state.json").exists():
         rows = _read_saved(path, hub, default_split)

@@ -81,10 +81,6 @@ class PromptEncoder:
                 )
 
 
-def as_model_prompts(prompts: Sequence[Any], tokenizer: Any, chat: bool | None) -> list[Any]:
-    return list(map(PromptEncoder(tokenizer, PromptConfig(chat=chat)).wrapped, prompts))
-
-
 def reference_text(row: Row) -> str | None:
     """Returns the text of the model's first turn in a row's `completion`, which text measures compare with."""
     completion = row.get("completion")

@@ -12,6 +12,7 @@ from rl_dlm.estimators import block, published, trajectory, uniform
 from rl_dlm.estimators.plan import View
 from rl_dlm.rollout.config import BaseSamplingConfig
 from rl_dlm.rollout.rollout import Cache
+from rl_dlm.secrets import hide
 from rl_dlm.section import Section, validated
 from rl_dlm.user_functions import call, check_choice, function_of, options_model, resolve_options
 
@@ -139,4 +140,4 @@ class EstimatorConfig(Section):
         ]
         suffixes = [key if value is True else f"{key}{value}" for key, value in changed]
         suffixes += [key for key in ("shared", "any_order") if getattr(self, key)]
-        return "_".join([self.name, *suffixes, *([] if self.cache == "exact" else [self.cache])])
+        return hide("_".join([self.name, *suffixes, *([] if self.cache == "exact" else [self.cache])]))

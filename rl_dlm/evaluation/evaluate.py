@@ -24,6 +24,8 @@ from rl_dlm.logs import json_line
 from rl_dlm.methods.dsl.correction import laid_out
 from rl_dlm.models.checkpoints.files import locate
 from rl_dlm.models.checkpoints.load import choose_device, choose_dtype, load_model
+from rl_dlm.models.checkpoints.source import find_base, is_adapter
+from rl_dlm.models.config import ModelConfig
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.recipe.config import Recipe
 from rl_dlm.recipe.sampling import SamplingConfig
@@ -72,7 +74,8 @@ def report(groups: Groups, baseline: Groups | None = None) -> dict[str, Any]:
         is_share = not name.startswith("reward") or np.isin(known, (0, 1)).all()
         result |= (share_interval if is_share else mean_interval)(known).columns(name)
         if name in before and len(changes := (values - before[name])[~np.isnan(values - before[name])]):
-            result |= mean_interval(changes).columns(f"{name}_change")
+            within = (-np.inf, np.inf) if name.startswith("reward") else (-1, 1)
+            result |= mean_interval(changes, within).columns(f"{name}_change")
     return result
 
 
@@ -151,6 +154,17 @@ def _sampled(
     return ranks.unshard(groups), max(ranks.gather(seconds))
 
 
+def _trained(start: ModelConfig, name: str) -> ModelConfig:
+    """Returns the settings of a trained model. An adapter that has lost its base is tried on the recipe's."""
+    settings = start.model_copy(update={"name": name, "revision": None, "base": None})
+    if is_adapter(folder := locate(name, None).folder):
+        try:
+            find_base(folder)
+        except UserError:
+            return settings.model_copy(update={"base": start.base or start.name})
+    return settings
+
+
 def evaluate(
     recipe: Recipe, folder: Path, trained: Sequence[str] = (), sweep: Sweep | None = None
 ) -> list[dict[str, Any]]:
@@ -161,9 +175,8 @@ def evaluate(
     rows, samplings = _checked_rows(recipe), _samplings(recipe, sweep)
     models = {"base": recipe.model}
     for name in dict.fromkeys(trained):
-        locate(name, None)
         role = "trained" if len(set(trained)) == 1 else f"trained-{len(models)}"
-        models[role] = recipe.model.model_copy(update={"name": name, "revision": None, "base": None})
+        models[role] = _trained(recipe.model, name)
     device, reports = local_device(choose_device(recipe.model.device)), []
     join_to_evaluate(device)
     baselines: dict[int, Groups] = {}

@@ -61,7 +61,7 @@ def rouge(texts: Sequence[str], references: Sequence[str]) -> Figures:
         raise UserError("ROUGE needs rouge-score. In your clone, run: pip install '.[continuous]'") from None
     scorer = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
     scores = [scorer.score(reference, text) for text, reference in zip(texts, references, strict=True)]
-    intervals = (mean_interval([score[name].fmeasure for score in scores]).columns(name) for name in scores[0])
+    intervals = (mean_interval([score[name].fmeasure for score in scores], (0, 1)).columns(name) for name in scores[0])
     return {key: value for columns in intervals for key, value in columns.items()}
 
 
@@ -90,7 +90,7 @@ def correction_rates(clean: Sequence[Response], broken: Sequence[Response], mend
         ):
             if where.any():
                 rates.append(np.mean(result[where] == truth[where]))
-    return mean_interval(fixed).columns("fix_rate") | mean_interval(kept).columns("clean_kept")
+    return mean_interval(fixed, (0, 1)).columns("fix_rate") | mean_interval(kept, (0, 1)).columns("clean_kept")
 
 
 def correction(model: DiffusionLM, responses: Sequence[Response], share: float, seed: int) -> Figures:

@@ -81,16 +81,23 @@ def _with_targets(backbone: PreTrainedModel, config: peft.LoraConfig) -> peft.Lo
     return config
 
 
-def _refuse_options(backbone: PreTrainedModel, config: peft.LoraConfig) -> None:
+def _refuse_options(backbone: PreTrainedModel, config: peft.LoraConfig, is_reference: bool) -> None:
     defaults = peft.LoraConfig()
     for name in (field.name for field in fields(defaults) if field.name not in _OPTIONS):
         if getattr(config, name) != getattr(defaults, name):
             raise UserError(f"The LoRA option {name} is not supported. Remove it from the LoraConfig.")
-    changes_base = "is not supported: the base model must stay as it was loaded, since it is the reference policy."
     if (init := config.init_lora_weights) not in (True, False, "gaussian", "orthogonal"):
-        raise UserError(f"init_lora_weights={init!r} {changes_base} Use True, 'gaussian' or 'orthogonal'.")
-    if config.bias != "none" and any(name.endswith("bias") for name, _ in backbone.named_parameters()):
-        raise UserError(f"bias={config.bias!r} {changes_base} Use bias='none', with lora_bias=True if you like.")
+        raise UserError(
+            f"init_lora_weights={init!r} is not supported, since it changes the base model, which is the reference "
+            "policy. Use True, 'gaussian' or 'orthogonal'."
+        )
+    has_biases = any(name.endswith("bias") for name, _ in backbone.named_parameters())
+    if config.bias != "none" and has_biases and (is_reference or backbone.dtype != torch.float32):
+        harm = "moves the KL term's reference" if is_reference else "rounds their small updates away in bfloat16"
+        raise UserError(
+            f"bias={config.bias!r} trains the base model's own biases, which {harm}. Use bias='none', with "
+            "lora_bias=True if you like."
+        )
 
 
 def _refuse_tied(backbone: PreTrainedModel, targets: str | Iterable[str] | None) -> None:
@@ -134,13 +141,13 @@ def lora_config(model: DiffusionLM, settings: LoraSettings) -> peft.LoraConfig:
     )
 
 
-def add_lora(model: DiffusionLM, config: peft.LoraConfig, seed: int = 0) -> None:
+def add_lora(model: DiffusionLM, config: peft.LoraConfig, seed: int = 0, base_is_reference: bool = False) -> None:
     """Adds a trainable LoRA adapter to `model`, in place. Adapters are float32 whatever the base's dtype."""
     if not isinstance(config, peft.LoraConfig):
         raise UserError(f"Only LoRA is supported, not {type(config).__name__}. Pass a peft.LoraConfig.")
     if isinstance(model.backbone, peft.PeftModel):
         raise UserError("This model already has a LoRA adapter. Save it and load that folder to train another on top.")
-    _refuse_options(model.backbone, config)
+    _refuse_options(model.backbone, config, base_is_reference)
     config = _with_targets(model.backbone, config)
     _refuse_tied(model.backbone, config.modules_to_save)
     if model.source and model.source.loaded_digest != tensors_digest(model.backbone.parameters()):

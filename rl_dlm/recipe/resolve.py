@@ -11,7 +11,7 @@ from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.objectives.config import ObjectiveConfig, check_estimator
 from rl_dlm.objectives.vrpo_config import VrpoConfig
 from rl_dlm.recipe.config import Recipe
-from rl_dlm.runs.migrations import stored_defaults
+from rl_dlm.runs.migrations import stored_defaults, stored_options
 
 Verb = Literal["train", "sft"]
 
@@ -20,6 +20,11 @@ def resolve(recipe: Recipe, verb: Verb, stored: Mapping[str, Any] | None = None)
     """Returns the recipe as `verb` runs it. `stored` is the recipe of a run to resume, whose defaults are kept."""
     for name, values in stored_defaults(recipe.model_dump(exclude_unset=True), stored).items():
         recipe = recipe.model_copy(update={name: getattr(recipe, name).model_copy(update=values)})
+    rewards = [
+        each.model_copy(update={"options": stored_options(stored, index) | each.options})
+        for index, each in enumerate(recipe.rewards)
+    ]
+    recipe = recipe.model_copy(update={"rewards": rewards})
     if verb == "train":
         implied = {"objective": recipe.rl, "estimator": recipe.estimator.for_rl(recipe.sampling.cache)}
         recipe = recipe.model_copy(update=implied)

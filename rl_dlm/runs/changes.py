@@ -13,7 +13,8 @@ from rl_dlm.secrets import is_reference_to_secret
 
 # These change how a run is paced, split up or watched, and not what a step computes.
 _MAY_CHANGE = re.compile(
-    r"eval\..*|sampling\.(batch_size|compile|engine|vllm\..*)|model\.(base|device)|data\.(mix\.\d+\.)?decimal_comma"
+    r"eval\..*|sampling\.(batch_size|compile|engine|vllm\..*)|model\.(base|device)"
+    r"|data\.(mix\.\d+\.)?(decimal_comma|prefill|columns\.prompt)"  # the rows' fingerprint is checked
     r"|training\.(output_dir|max_steps|save_steps|save_total_limit|eval_steps|report_to|on_reward_error"
     r"|gradient_accumulation_steps|activation_checkpointing|positions_per_pass|gather_for_rollouts|merge_for_rollouts"
     r"|extra\.(logging_steps|hub_token)|allow_changed_data|metric_for_best_model|greater_is_better"
@@ -30,7 +31,7 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         for name, inner in value.items():
             yield from _flat(inner, f"{key}.{name}" if key else name)
-    elif value is not None:
+    elif value is not None and not (value is False and key.endswith(".prefill")):  # both give the same rows
         yield key, value
 
 

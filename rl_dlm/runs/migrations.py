@@ -20,13 +20,18 @@ Reader = Callable[[str], Tree | None]
 """Loads a checkpoint's file by name, or returns None if there is none."""
 
 # By section, the keys whose default has differed between releases.
-CHANGED_DEFAULTS = {"sampling": ("order",), "estimator": ("cache", "any_order", "shared")}
+CHANGED_DEFAULTS = {
+    "data": ("prefill",),
+    "sampling": ("order",),
+    "estimator": ("cache", "any_order", "shared"),
+}
 # By section, the keys that an older recipe lacks, with what its run did without them.
 ADDED_KEYS: dict[str, Tree] = {
     "sampling": {"compile": False, "order_temperature": 0.1},
     "estimator": {"cache": "exact"},
     "training": {"allow_changed_data": False, "batches_ahead": 0, "load_best_model_at_end": False},
 }
+REWARD_MODEL_DEFAULTS = {"label": 0, "chat": False, "add_special_tokens": False}
 ADDED_TO_RL = {
     "dynamic_sampling": False,
     "max_sampling_rounds": 10,
@@ -72,6 +77,12 @@ def upgraded(stored: Tree, folder: Path) -> Tree:
         return recipe
     for name, added in ADDED_KEYS.items():
         recipe[name] = added | recipe.get(name, {})
+    for source in (data := recipe.get("data") or {}).get("mix") or [data]:
+        source["prefill"] = bool(source.get("prefill"))  # a closing assistant message was taken off by default
+    for reward in recipe.get("rewards") or ():
+        if isinstance(reward, dict) and reward["name"] == "reward_model":
+            given = {key: value for key, value in reward["options"].items() if value is not None}
+            reward["options"] = REWARD_MODEL_DEFAULTS | given
     if is_rl := "group_size" in (recipe.get("objective") or {}):
         recipe["objective"] = ADDED_TO_RL | recipe["objective"]
     kind = ESTIMATORS.get(recipe["estimator"]["name"])
@@ -115,6 +126,13 @@ def stored_defaults(given: Mapping[str, Any], stored: Mapping[str, Any] | None) 
             "sampling": {"temperature": sampling["temperature"]} | given.get("eval", {}).get("sampling", {})
         }
     return kept
+
+
+def stored_options(stored: Mapping[str, Any] | None, index: int) -> Tree:
+    """Returns those options of a run's reward model that were once the defaults."""
+    rewards = (stored or {}).get("rewards") or []
+    options = rewards[index]["options"] if index < len(rewards) and rewards[index]["name"] == "reward_model" else {}
+    return {key: value for key, value in REWARD_MODEL_DEFAULTS.items() if options.get(key) == value}
 
 
 def _turn_of_sample(sample: Tree) -> Tree:

@@ -36,8 +36,8 @@ def _generators_file(checkpoint: Path) -> Path:
 def _generator_states(device: torch.device) -> dict[str, Any]:
     """Returns the states of the global random generators, from which dropout and users' rewards draw."""
     states = {"python": random.getstate(), "numpy": np.random.get_state(), "cpu": torch.get_rng_state()}  # noqa: NPY002
-    if device.type == "cuda":
-        states["cuda"] = torch.cuda.get_rng_state(device)
+    if device.type != "cpu":
+        states[device.type] = torch.get_device_module(device).get_rng_state(device)
     return states
 
 
@@ -45,9 +45,10 @@ def _set_generators(states: dict[str, Any], device: torch.device) -> None:
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])  # noqa: NPY002
     torch.set_rng_state(states["cpu"])
-    if device.type == "cuda" and (cuda := states.get("cuda")) is not None:
+    if device.type != "cpu" and (own := states.get(device.type)) is not None:
         # Format 1 has a list, with every GPU's state, if the run had several processes.
-        torch.cuda.set_rng_state(cuda[device.index % len(cuda)] if isinstance(cuda, list) else cuda, device)
+        own = own[device.index % len(own)] if isinstance(own, list) else own
+        torch.get_device_module(device).set_rng_state(own, device)
 
 
 def _follow_schedule(scheduler: Any) -> None:

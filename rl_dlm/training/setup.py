@@ -90,7 +90,8 @@ def _check_rows(recipe: Recipe, rows: Rows) -> None:
 
 def _make_trainable(model: DiffusionLM, recipe: Recipe, peft_config: peft.LoraConfig | None) -> None:
     if recipe.lora is not None:
-        add_lora(model, peft_config or lora_config(model, recipe.lora), recipe.training.seed)
+        is_reference = bool(recipe.objective and recipe.objective.needs_reference)
+        add_lora(model, peft_config or lora_config(model, recipe.lora), recipe.training.seed, is_reference)
     elif isinstance(model.backbone, peft.PeftModel):
         raise UserError("This model has a live adapter. Load the adapter's folder, and pass a peft_config.")
     elif getattr(model.backbone, "is_loaded_in_4bit", False):

@@ -74,5 +74,6 @@ def with_objects_described(record: RunRecord, setup: Setup, start: str | None) -
     }
     if start is not None:
         inputs = {**inputs, "models": inputs["models"] | {LOADED_MODEL: start}}
-        folders = [Path(name).absolute() for name in [policy.backbone.config.name_or_path] if name]
+        named = [Path(name).absolute() for name in [policy.backbone.config.name_or_path] if name]
+        folders = [*named, *(policy.source.folders if policy.source else ())]
     return RunRecord(redacted({**record.recipe, **described}), inputs, [each.row for each in setup.held_out], folders)

@@ -50,7 +50,7 @@ def reward_entries(reward_funcs: Any, tokenizers: Any, weights: Sequence[float] 
         if tokenizer is not None and isinstance(reward, Mapping):
             raise UserError("An entry of reward_funcs that is a dict takes its tokenizer as the option `tokenizer`.")
         if _is_reward_model(reward):
-            reward = {"name": "reward_model", "options": {"model": reward, "tokenizer": tokenizer}}
+            reward = {"name": "reward_model", "options": {"model": reward, "tokenizer": tokenizer, "chat": False}}
         entry = validated(RewardConfig, reward)
         if weight is not None and entry.weight != 1:
             raise UserError("A reward has a `weight`, and reward_weights gives it another. Keep one.")

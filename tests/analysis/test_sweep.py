@@ -80,14 +80,13 @@ def test_a_sweep_ends_in_paired_intervals_and_its_folder_gives_the_same_table(cl
     assert len(started) == 3
 
 
-def test_a_run_that_was_cut_short_while_it_was_extended_is_not_finished(cli, workshop, tmp_path, caplog):
+def test_a_run_that_was_cut_short_while_it_was_extended_is_not_finished(cli, workshop, tmp_path):
     (tmp_path / "few.csv").write_text("prompt\n31\n41\n")
     settings = [faulty(workshop, 4, "raise"), f"data.eval={tmp_path}/few.csv"]
     train(workshop, tmp_path / "a", *SHORT, *settings)
     (tmp_path / "few.csv").write_text("prompt\n31\n")
     train(workshop, tmp_path / "b", *SHORT, *settings, "training.seed=1")
-    assert cli("compare", "a", "b", "--json")[0]["seeds"] == 2
-    assert "a and b count as seeds of one arm, but their rows differ" in caplog.text
+    assert [row["seeds"] for row in cli("compare", "a", "b", "--json")] == [1, 1]  # their rows differ
     with pytest.raises(ValueError, match="boom"):
         train(workshop, tmp_path / "b", *settings, "training.seed=1", resume=True)
     assert [row["seeds"] for row in cli("compare", "a", "b", "--json")] == [1, 0]

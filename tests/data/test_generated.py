@@ -116,7 +116,7 @@ def test_training_grids_solve_no_puzzle_of_an_eval_file(shared, name):
 def test_an_eval_file_with_every_grid_is_refused(tmp_path):
     puzzles = ["0" + grid[1:] for grid in small_grids()]
     (tmp_path / "a.csv").write_text("\n".join(["puzzle", *puzzles]))
-    with pytest.raises(UserError, match="uses 200 of the 200 solution grids"):
+    with pytest.raises(UserError, match="use 200 of the 200 solution grids"):
         generate("sudoku", "train", 10, eval=str(tmp_path / "a.csv"), blanks=1)
 
 
@@ -126,6 +126,13 @@ def test_training_rows_avoid_an_eval_file(tmp_path, task):
     saved = [row | {"nums": row["nums"][::-1]} if task == "countdown" else row for row in rows]
     (tmp_path / "a.json").write_text(json.dumps(saved))
     assert not set(map(problem, rows)) & set(map(problem, generate(task, "train", 50, eval=str(tmp_path / "a.json"))))
+
+
+def test_test_rows_avoid_a_training_file(tmp_path):
+    rows = generate("countdown", "test", 50)
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    config = DataConfig(task="countdown", train=str(tmp_path / "a.json"), options={"test_rows": 50})
+    assert not set(map(problem, rows)) & set(map(problem, load_rows(config, "eval")))
 
 
 def value(node):

@@ -7,16 +7,14 @@ from pyarrow import Table, parquet
 
 from layouts import write_checkpoint
 from rl_dlm import load_model
-from rl_dlm.data.config import DataConfig, PromptConfig
+from rl_dlm.data.config import DataConfig
 from rl_dlm.data.load import load_rows
-from rl_dlm.episodes.examples import encode_rows
 from rl_dlm.errors import RewardError, UserError
 from rl_dlm.rewards.grader import Grader
 from rl_dlm.rollout import prompts
 
 CHAT = [{"role": "user", "content": "2+5?"}]
 VERL = {"prompt": CHAT, "reward_model": {"ground_truth": "7"}, "extra_info": {"Hints": ["Add.", "Check."], "n": [2, 5]}}
-PREFILLED = [*CHAT, {"role": "assistant", "content": "<think>"}]
 
 
 def read(tmp_path, row, **keys):
@@ -96,24 +94,6 @@ def test_a_users_task_column_keeps_no_row_from_match_and_is_named_if_it_does_fro
 @pytest.fixture(scope="module", params=["llada", "sdar"])
 def tokenizer(request, tmp_path_factory):
     return load_model(write_checkpoint(request.param, tmp_path_factory.mktemp("model"))).tokenizer
-
-
-def ids(tokenizer, prompt, **keys):
-    return encode_rows([{"prompt": prompt}], tokenizer, PromptConfig(**keys))[0].prompt_ids
-
-
-def test_a_prefill_is_continued_or_taken_off_as_asked(tmp_path, tokenizer):
-    kept = read(tmp_path, {"prompt": PREFILLED}, prefill=True)["prompt"]
-    assert tokenizer.decode(ids(tokenizer, kept)) == tokenizer.decode(ids(tokenizer, CHAT)) + "<think>"
-    assert read(tmp_path, {"prompt": PREFILLED}, prefill=False)["prompt"] == CHAT
-    with pytest.raises(UserError, match="prefill=true"):
-        read(tmp_path, {"prompt": PREFILLED})
-
-
-def test_a_rendered_prompt_is_not_wrapped_again(tokenizer):
-    rendered = tokenizer.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
-    assert ids(tokenizer, "2+5?") == ids(tokenizer, rendered, chat=False)
-    assert ids(tokenizer, rendered) == ids(tokenizer, CHAT)
 
 
 def test_batches_give_the_tokenizers_own_ids_in_order(tokenizer, monkeypatch):

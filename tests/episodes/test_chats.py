@@ -8,6 +8,7 @@ from pathlib import Path
 import datasets
 import numpy as np
 import pytest
+import yaml
 from pyarrow import Table, parquet
 
 from layouts import write_checkpoint
@@ -22,6 +23,7 @@ from rl_dlm.errors import UserError
 from rl_dlm.rewards.grader import Grader
 from rl_dlm.rollout.sampler import make_sampler
 from rl_dlm.trl.inputs import rows_of
+from runs import metrics, train
 
 TURNS = (
     "{% if tools %}<|im_start|>system\nTools: {{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -327,3 +329,17 @@ def test_generate_gives_the_template_the_recipes_variables(model, cli, tmp_path,
     monkeypatch.setattr("rl_dlm.episodes.generate.generate", lambda _, prompts, *rest: given.extend(prompts) or [])
     cli("generate", tmp_path, "-p", "2+5?", "data.chat_template_kwargs.enable_thinking=false")
     assert model.tokenizer.batch_decode(given) == [ASKED + "<think></think>"]
+
+
+def test_a_stored_run_keeps_taking_replies_off(tmp_path):
+    write_checkpoint("sdar", tmp_path / "model")
+    rows = [{"prompt": [USER, said("assistant", text)]} for text in "78"]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "recipe.yaml").write_text(
+        "{model: model, data: {train: rows.jsonl}, sampling: {max_new_tokens: 8}, training: {max_steps: 1}}"
+    )
+    folder = train(tmp_path, tmp_path / "run", "data.prefill=false", verb="sft")
+    stored = yaml.safe_load((folder / "recipe.yaml").read_text())
+    del stored["estimator"]["any_order"]  # as format 2 had it
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(stored | {"data": stored["data"] | {"prefill": None}}))
+    assert len(metrics(train(tmp_path, folder, "training.max_steps=2", verb="sft", resume=True))) == 2

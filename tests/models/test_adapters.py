@@ -100,6 +100,18 @@ def test_an_adapter_reloads_as_trained_and_its_reference_stays_put(stock_folder,
     assert torch.equal(model.logits(ids), trained)
 
 
+@pytest.mark.parametrize("bias", ["all", "lora_only"])
+def test_trained_biases_reload_and_are_refused_where_they_would_do_harm(stock_folder, ids, tmp_path, bias):
+    base, config = stock_folder(attention_bias=True)[0], config_of({"bias": bias})
+    with pytest.raises(UserError, match="KL term"):
+        add_lora(model := load_model(base, **CAUSAL), config, base_is_reference=True)
+    with pytest.raises(UserError, match="bfloat16"):
+        add_lora(load_model(base, dtype="bfloat16", **CAUSAL), config)
+    add_lora(model, config)
+    save_model(perturbed(model), tmp_path / "adapter")
+    assert_close(load_model(tmp_path / "adapter").logits(ids), model.logits(ids), atol=2e-4, rtol=0)
+
+
 def test_an_adapter_that_would_load_as_another_model_is_refused(stock_folder, tmp_path):
     folder = tmp_path / "adapter"
     save_with_peft(stock_folder, folder, "added tokens", {"target_modules": ["embed_tokens", "q_proj"]})

@@ -21,7 +21,7 @@ from rl_dlm.errors import RewardError, UserError
 from rl_dlm.models.tiny import tiny_tokenizer
 from rl_dlm.recipe.load import load_recipe
 from rl_dlm.rewards.grader import Grader
-from runs import digits, lines, metrics
+from runs import digits, lines, metrics, train
 
 PROMPTS, TEXTS = ["3", "1415", "92", "6", "3"], ["58979323846", "2", "", "6433", "58979323846"]
 ROWS = [{"prompt": prompt} for prompt in PROMPTS]
@@ -165,3 +165,21 @@ def test_names_and_loaded_models_are_reward_funcs_as_in_trl(classifiers, cli, wo
     DiffusionGRPOTrainer(*start).train(overwrite=True)
     (report,) = cli("eval", "run/recipe.yaml", "--json")
     assert report["reward"] == pytest.approx(metrics(tmp_path / "run")[0]["eval/reward"])
+
+
+def test_a_stored_run_keeps_the_defaults_that_its_reward_model_had(classifiers, workshop, tmp_path):
+    def reward(options=""):
+        return (
+            f"rewards=[{{name: reward_model, options: {{model: {classifiers['bert'][0]}, truncate: true, {options}}}}}]"
+        )
+
+    unbroken = train(
+        workshop, tmp_path / "unbroken", reward("label: 0, add_special_tokens: false"), "training.max_steps=3"
+    )
+    run = shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns("final", "checkpoint-3"))
+    stored = yaml.safe_load((run / "recipe.yaml").read_text())
+    options = stored["rewards"][0]["options"]
+    del stored["estimator"]["any_order"], options["label"], options["add_special_tokens"]
+    (run / "recipe.yaml").write_text(yaml.safe_dump(stored))
+    train(workshop, run, reward(), "training.max_steps=3", resume=True)
+    assert metrics(run)[-1]["reward"] == metrics(unbroken)[-1]["reward"]

@@ -196,6 +196,12 @@ def test_a_command_imports_only_the_functions_that_it_uses(workshop, tmp_path, c
     assert not (tmp_path / "imported").exists()
 
 
+def test_eval_finds_an_adapters_base_where_the_recipe_says(own, tmp_path, cli):
+    moved = (own / "block_causal").rename(tmp_path / "moved")
+    _, trained = cli("eval", own / "recipe.yaml", f"model={moved}", "--trained", tmp_path / "run/final", "--json")
+    assert trained["reward"] == pytest.approx(metrics(tmp_path / "run")[-1]["eval/reward"])
+
+
 def test_eval_asks_for_a_reward_that_it_cannot_load(workshop, tmp_path):
     trainer_for(tmp_path, reward=lambda completions, **_: digits(completions), held_out=True).train()
     assert "add rewards=" in str(command("eval", tmp_path / "recipe.yaml").exception)

@@ -15,13 +15,15 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import yaml
 
 from rl_dlm.analysis.plots import curves_as_svg
 from rl_dlm.analysis.runs import default_metrics, metric_names, read_metrics, series
 from rl_dlm.errors import UserError, printable
 from rl_dlm.logs import RESERVED_COLUMNS, json_line
 from rl_dlm.rewards.cells import is_chat
-from rl_dlm.runs.layout import RECIPE, SAMPLES
+from rl_dlm.runs.folder import RunFolder
+from rl_dlm.runs.layout import SAMPLES
 
 MAX_PROMPT, MAX_CELL = 20_000, 1_000  # characters
 MAX_CURVES = 60
@@ -115,10 +117,11 @@ def write_report(run: Path, output: Path, max_samples: int) -> None:
     template, style, script = (
         files(__package__).joinpath(f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
     )
+    recipe = RunFolder(run).read_recipe()  # unlike the file of an earlier format, this holds no secret
     page = jinja2.Template(template, autoescape=True).render(
         **curves,
         name=printable(run.resolve().name),
-        recipe=printable((run / RECIPE).read_text("utf-8", "replace")) if (run / RECIPE).exists() else None,
+        recipe=recipe and printable(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True)),
         shown=len(samples),
         logged=counts.total(),
         data=json_line({"prompts": list(prompts), "samples": samples}).replace("<", "\\u003c"),

@@ -84,31 +84,32 @@ class Sudoku(GeneratedTask):
             f"Every row, column and {box}x{box} box must hold each digit from 1 to {size} once."
         )
 
-    def _draw_small(self, split: Split, eval_grids: Collection[str]) -> list[tuple[str, str]]:
-        """Draws 4x4 puzzles with their solutions, from all of the split's grids but `eval_grids`."""
+    def _draw_small(self, split: Split, used_grids: Collection[str]) -> list[tuple[str, str]]:
+        """Draws 4x4 puzzles with their solutions, from all of the split's grids but `used_grids`."""
         count = self._row_count(split)
         grids = sorted(small_grids(), key=digest)[_SMALL_SPLITS[split]]
-        free = [grid for grid in grids if grid not in eval_grids]
+        free = [grid for grid in grids if grid not in used_grids]
         streams = [small_puzzles(free, blanks, (self.seed, blanks)) for blanks in self.blank_counts]
         in_turn = itertools.chain.from_iterable(itertools.zip_longest(*streams))
         pairs = list(itertools.islice(filter(None, in_turn), count))
         if len(pairs) < count and len(free) < len(grids):
             raise UserError(
-                f"data.eval uses {len(grids) - len(free)} of the {len(grids)} solution grids of the {split} split. "
-                f"The rest have {len(pairs):,} puzzles. Lower data.options.{split}_rows, or use another eval file."
+                f"Your own rows use {len(grids) - len(free)} of the {len(grids)} solution grids of the {split} split. "
+                f"The rest have {len(pairs):,} puzzles. Lower data.options.{split}_rows, "
+                "or give both data.train and data.eval."
             )
         if len(pairs) < count:
             raise self._too_few(len(pairs), split)
         return pairs
 
-    def _draw_large(self, split: Split, eval_grids: Collection[str]) -> list[tuple[str, str]]:
-        """Draws 9x9 puzzles with their solutions, none of which is in `eval_grids`."""
+    def _draw_large(self, split: Split, used_grids: Collection[str]) -> list[tuple[str, str]]:
+        """Draws 9x9 puzzles with their solutions, none of which is in `used_grids`."""
         generator, counts = self._generator(split), self.blank_counts
         puzzles: dict[str, str] = {}
         while len(puzzles) < self._row_count(split):
             grid = next(solutions("0" * 81, generator))
             # Renaming the digits gives another grid, for far less than a search costs.
-            while split_of(grid) != split or grid in eval_grids:
+            while split_of(grid) != split or grid in used_grids:
                 grid = grid.translate(str.maketrans("123456789", "".join(generator.sample("123456789", 9))))
             if puzzle := blank_cells(grid, counts[len(puzzles) % len(counts)], generator):
                 puzzles[puzzle] = grid

@@ -32,8 +32,8 @@ class Guide(ExtraWeights):
 
     @classmethod
     def new(cls, model: DiffusionLM, config: AutoencoderConfig, seed: int) -> "Guide":
-        with torch.random.fork_rng():
-            torch.manual_seed(seed)  # torch's layers draw from the global generator
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)  # torch's layers draw from the global generator
             if config.encoder:
                 encoder, weights = pretrained_encoder(config.encoder)
             else:
@@ -50,7 +50,7 @@ class Guide(ExtraWeights):
         if extra is None or extra.kind != cls.kind:
             raise UserError("This model has no latent encoder. Train one first: `rl-dlm sft`, objective: autoencoder.")
         if isinstance(extra, StoredExtraWeights):
-            with torch.random.fork_rng():
+            with torch.random.fork_rng(devices=[]):
                 guide = cls(dict(extra.settings), model)
             guide.load_state_dict(extra.tensors)
             model.set_extra_weights(extra := guide.requires_grad_(False))
@@ -85,8 +85,8 @@ class Guide(ExtraWeights):
     def add_prior(self, config: PriorConfig, latents: Tensor, seed: int) -> None:
         """Adds a new prior for this encoder, standardised on the [texts, registers, latent] `latents`."""
         shape = config.architecture(self.settings["registers"])
-        with torch.random.fork_rng():
-            torch.manual_seed(seed)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
             self.prior = Prior(latent_width=self.settings["latent_width"], **shape).to(latents.device)
         self.prior.mean.copy_(latents.mean(0)[: shape["registers"]])
         self.prior.deviation.copy_(latents.std(0, correction=0)[: shape["registers"]].clamp(min=1e-3))

@@ -163,6 +163,7 @@ def source_of(found: ModelFiles, backbone: PreTrainedModel) -> Source:
         ),
         in_authors_layout=found.family.published,
         authors_files=authors.small_files() | unused_tensors(full.weight_files(), found.family) if fits else {},
+        folders=(found.named.folder, full.folder),
         loaded_digest=tensors_digest(backbone.parameters()),
     )
 

@@ -78,6 +78,8 @@ class Source:
     """Whether the base's files are those of a published family, which no stock class reads."""
     authors_files: Files = field(default_factory=dict, repr=False)
     """A published family's config, tokenizer and code, for export."""
+    folders: tuple[Path, ...] = ()
+    """Where the model was loaded from, with an adapter's base. A run must not delete these."""
     loaded_digest: str | None = None
     """The parameters' hash as loaded. It shows whether they were trained or edited before an adapter was added."""
 
