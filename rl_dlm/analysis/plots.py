@@ -6,7 +6,7 @@ from io import BytesIO
 from math import ceil
 from pathlib import Path
 from textwrap import fill
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from matplotlib import rc_context
@@ -179,7 +179,7 @@ def plot_sweep(curves: Mapping[str, Sequence[Mapping[str, Any]]], path: Path) ->
         axes.set(xlabel=title)
     figure.axes[0].set(ylabel=key)
     figure.legend(
-        figure.axes[0].containers,
+        cast(Any, figure.axes[0].containers),  # legends take containers, though their annotations do not say so
         [_label(name, 55) for name in curves],
         loc="outside upper center",
         ncols=4 if max(map(len, curves)) < 25 else 2,

@@ -143,7 +143,7 @@ def without_arrow_nulls(row: Row, from_arrow: bool) -> Row:
 
 def column_with_more(row: Row) -> str | None:
     """Returns the name of a chat column that has a message, before its reply, that the row's `prompt` lacks."""
-    prompt = row.get("prompt")
+    prompt: Any = row.get("prompt")
     names = [name for name in CHAT_COLUMNS if is_chat(parse_cell(row.get(name)))]
     if not names or not (is_chat(prompt) or (isinstance(prompt, str) and prompt.strip())):
         return None

@@ -83,7 +83,7 @@ class PromptEncoder:
 
 def reference_text(row: Row) -> str | None:
     """Returns the text of the model's first turn in a row's `completion`, which text measures compare with."""
-    completion = row.get("completion")
+    completion: Any = row.get("completion")
     return completion[0]["content"] if is_chat(completion) else None if completion is None else str(completion)
 
 

@@ -188,7 +188,7 @@ class ChatTemplate:
                 changes |= dict.fromkeys(keys, mark(f"a reply's `{keys[0]}`"))
             marked.append(message | changes)
         system = "".join(message["content"] for message in chat if message["role"] == "system")
-        tools = variables.get("tools") or ()
+        tools = variables.get("tools") or []
         # A data set may spell its tools out in the system message, for a template that has no place for them.
         if not all(_is_described(tool, system) for tool in tools):
             variables = {**variables, "tools": [_renamed(tools[0], mark("`tools`"))]}

@@ -71,7 +71,8 @@ def _row(argument: str, given: Mapping[str, Any], from_arrow: bool) -> Row:
     row = without_arrow_nulls(dict(given), from_arrow)
     if name := column_with_more(row):
         raise UserError(f"In {argument}, `{name}` has a message that `prompt` lacks. Add it there, or remove `{name}`.")
-    if is_chat(chat := row.get("prompt")):
+    if is_chat(row.get("prompt")):
+        chat = row["prompt"]
         row["prompt"] = [{key: text_of(v) if key == "content" else v for key, v in each.items()} for each in chat]
     return row
 

@@ -54,7 +54,7 @@ def test_ten_thousand_samples_open_in_a_browser_and_markup_stays_text(cli, run):
     samples += [hostile | {"denoising": None, "completion": HOSTILE, "reward": None}]
     (run / "samples.jsonl").write_text("".join(json.dumps(sample) + "\n" for sample in samples) + '{"step": 4, "spl')
     with (run / "recipe.yaml").open("a") as recipe:
-        recipe.write(f"# {HOSTILE}\n")
+        recipe.write(f"note: |-\n  # {HOSTILE}\n")
     cli("report", run)
 
     page = rendered(run / "report.html")

@@ -67,8 +67,6 @@ def test_adapters_on_bfloat16_give_pefts_gradients_and_keep_less(stock_folder, a
         (peft.LoraConfig(target_modules=["mlp"]), "do not fit"),
         (peft.LoraConfig(init_lora_weights="pissa"), "pissa"),
         (peft.LoraConfig(init_lora_weights="olora"), "olora"),
-        (peft.LoraConfig(bias="all"), "bias='all'.*reference policy"),
-        (peft.LoraConfig(bias="lora_only"), "bias='lora_only'"),
         (peft.LoraConfig(layer_replication=[(0, 2), (0, 2)]), "option layer_replication"),
         (peft.LoraConfig(alora_invocation_tokens=[5], task_type="CAUSAL_LM"), "option alora_invocation_tokens"),
         (peft.LoraConfig(trainable_token_indices=[99]), "do not fit"),

@@ -20,6 +20,7 @@ def test_the_rewards_import_no_torch_and_no_layer_above_them():
         "background",
         "errors",
         "rewards",
+        "secrets",
         "section",
         "user_functions",
     }

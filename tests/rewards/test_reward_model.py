@@ -1,6 +1,7 @@
 """The `reward_model` reward, against each classifier's own forward pass on one text."""
 
 import json
+import json
 import shutil
 
 import pytest
@@ -168,18 +169,15 @@ def test_names_and_loaded_models_are_reward_funcs_as_in_trl(classifiers, cli, wo
 
 
 def test_a_stored_run_keeps_the_defaults_that_its_reward_model_had(classifiers, workshop, tmp_path):
-    def reward(options=""):
-        return (
-            f"rewards=[{{name: reward_model, options: {{model: {classifiers['bert'][0]}, truncate: true, {options}}}}}]"
-        )
+    def reward(**options):
+        options |= {"model": str(classifiers["bert"][1]), "truncate": True}
+        return "training.max_steps=3", f"rewards={json.dumps([{'name': 'reward_model', 'options': options}])}"
 
-    unbroken = train(
-        workshop, tmp_path / "unbroken", reward("label: 0, add_special_tokens: false"), "training.max_steps=3"
-    )
+    unbroken = train(workshop, tmp_path / "unbroken", *reward(label=0, add_special_tokens=False))
     run = shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns("final", "checkpoint-3"))
     stored = yaml.safe_load((run / "recipe.yaml").read_text())
     options = stored["rewards"][0]["options"]
     del stored["estimator"]["any_order"], options["label"], options["add_special_tokens"]
     (run / "recipe.yaml").write_text(yaml.safe_dump(stored))
-    train(workshop, run, reward(), "training.max_steps=3", resume=True)
+    train(workshop, run, *reward(), resume=True)
     assert metrics(run)[-1]["reward"] == metrics(unbroken)[-1]["reward"]

@@ -56,6 +56,7 @@ class BenchTrainer(DiffusionGRPOTrainer):
         return self._algorithm.recipe.estimator.label
 
     def run_batch(self) -> None:
+        self._is_trained = False  # a step takes as long from any weights
         self.train(overwrite=True)
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
