@@ -58,9 +58,9 @@ class Reward:
 
     name: str
     gives_verdicts = False
+    """Whether it says that a completion is right or wrong."""
     thread_safe = True
     """Whether it gives the same outcomes on any thread, while the main one trains."""
-    """Whether it says that a completion is right or wrong."""
     weight_bytes = 0
     """What it holds on the policy's device, once it is loaded."""
 

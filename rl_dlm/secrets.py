@@ -11,13 +11,13 @@ HIDDEN = "<secret>"
 
 _SECRET_NAME = re.compile(
     r"(?i)((api|access|secret|private|auth|subscription)[_-]?key|(api|access|auth|bearer|hf|hub|refresh)[_-]?token"
-    r"|secret|passw(or)?d|passphrase|credentials?|authorization)s?$"
+    r"|secret|passw(or)?d|passphrase|credentials?|authorization)s?(_?\d+)?$"
 )
 # `stop_token` and `answer_key` are no secrets, so under such names the value must look random too.
-_AMBIGUOUS_NAME = re.compile(r"(?i)(key|token|auth)s?$")
-_LOOKS_RANDOM = re.compile(r"(?=.*\d)(?=.*[a-z].*[A-Z]|.*[A-Z].*[a-z]|.{20})[\w.+/=-]{8,}")
+_AMBIGUOUS_NAME = re.compile(r"(?i)(key|token|auth)s?(_?\d+)?$")
+_LOOKS_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Z]|.{20})[A-Za-z\d.+/=-]{8,}|\S*(?=[a-z]*[A-Z\d])[A-Za-z\d]{20}\S*")
 _SECRET_VALUE = re.compile(
-    r"(?:Bearer |(?=sk-|hf_.*\d))([\w.+/=-]{8,})$|\w+://[^/\s:@]*:([^/\s@]+)@"
+    r"(?:Bearer |(?=sk-|hf_[a-z\d]*[A-Z][A-Za-z\d]*$))([\w.+/=-]{8,})$|\w+://[^/\s:@]*:([^/\s@]+)@"
     r"|\w+://\S*[?&][\w-]*(?i:key|token|secret|password|sig)=([^&\s]+)"
 )
 _SHORTEST_HIDDEN = 8  # a placeholder such as EMPTY is also a word
@@ -58,7 +58,7 @@ def redacted(tree: Any, variables: dict[str, str] | None = None, path: tuple[Any
     if isinstance(tree, list | tuple):
         return [redacted(value, variables, (*path, index)) for index, value in enumerate(tree)]
     names = [part for part in path if isinstance(part, str)]
-    if not (isinstance(tree, str) and {"options", "extra"} & set(names) and _is_secret(names[-1], tree)):
+    if not (isinstance(tree, str) and {"options", "extra"} & set(names) and any(_is_secret(n, tree) for n in names)):
         return tree
     name = re.sub(r"[^A-Z0-9]", "_", "_".join(map(str, ["rl_dlm", *path])).upper()).replace("_OPTIONS", "", 1)
     if variables is not None:

@@ -27,6 +27,9 @@ def judge(completions, api_key, trainer_state, **_):
         {"headers": {"Authorization": "Basic FAKE"}},
         {"keys": ["FAKE-a1b2c3"]},
         {"token": "0123456789abcdef0123456789abcdef"},
+        {"token": "hf_FAKEabcdefGHIJKLmnopqrSTUVWXyzabcd"},
+        {"api_keys": {"judge": "FAKE"}},
+        {"api_key_2": "FAKE"},
         {"judge": "sk-FAKE-12345"},
         {"url": "https://me:FAKE@judge.invalid/v1"},
         {"url": "https://judge.invalid/v1?model=a&key=FAKE"},
@@ -46,6 +49,7 @@ def test_a_secret_is_stored_as_the_name_of_a_variable_that_gives_it_back(monkeyp
 
 def test_settings_that_only_sound_like_secrets_are_stored():
     options = {"stop_token": "<|im_end|>", "answer_key": "solution_2", "max_tokens": "512", "key": "final answer"}
+    options |= {"metric_key": "rougeL_f1", "gold_key": "ground_truth_answer_v2", "name": "hf_llama3_8b"}
     recipe = {"options": options | {"url": "http://judge.invalid:8000/v1?model=a", "backend": "hf_transformers"}}
     assert redacted(recipe) == recipe and hide(str(recipe)) == str(recipe)
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain, product
 from math import prod
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import xxhash
@@ -22,7 +22,6 @@ from rl_dlm.recipe.load import load_recipe
 from rl_dlm.recipe.resolve import Verb, resolve
 from rl_dlm.runs.changes import dotted_keys, has_moved
 from rl_dlm.runs.folder import RunFolder
-from rl_dlm.runs.migrations import stored_defaults
 from rl_dlm.runs.paths import input_paths
 from rl_dlm.secrets import redacted
 
@@ -71,12 +70,6 @@ def _run_folder(sweep: Path, settings: list[str], seed: int) -> Path:
     return sweep / "_".join(filter(None, [_folder_name(settings), f"seed-{seed}"]))
 
 
-def _kept_defaults(recipe: Recipe, started: dict[str, Any] | None) -> list[str]:
-    """Returns the overrides that give all of an arm's runs the defaults of one that has been started."""
-    kept = stored_defaults(recipe.model_dump(exclude_unset=True), started)
-    return [f"{name}.{key}={_as_yaml(value)}" for name in kept for key, value in kept[name].items()]
-
-
 def plan(
     name: str,
     verb: Verb,
@@ -93,8 +86,8 @@ def plan(
         label = ", ".join(settings) or Path(name).stem
         try:
             started = (RunFolder(_run_folder(folder, settings, seed)).read_recipe() for seed in seeds)
-            kept = _kept_defaults(load_recipe(name, [*overrides, *settings]), next(filter(None, started), None))
-            recipe = resolve(load_recipe(name, [*overrides, *settings, *kept]), verb)
+            # All of an arm's runs get the defaults of one that has been started.
+            recipe = resolve(load_recipe(name, [*overrides, *settings]), verb, next(filter(None, started), None))
         except UserError as error:
             raise UserError(f"With {label}: {error}" if settings else str(error)) from None
         if (curve := frozenset(curve_settings(dotted_keys(recipe.resolved())).items())) in seen:
@@ -144,6 +137,7 @@ def _versions(runs: Sequence[PlannedRun]) -> dict[Path, tuple[int, int]]:
     """Returns the size and the time of the last change of each file that the runs read."""
     # An option may name a file that its function writes.
     paths = {path for run in runs for path in input_paths(run.recipe.resolved(), but_for="options")}
+    paths = set(filter(os.path.exists, paths))
     files = filter(Path.is_file, chain(paths, *(path.glob("*") for path in paths)))
     return {file: (file.stat().st_size, file.stat().st_mtime_ns) for file in files}
 
@@ -151,11 +145,10 @@ def _versions(runs: Sequence[PlannedRun]) -> dict[Path, tuple[int, int]]:
 def _start(verb: Verb, recipe: Recipe, processes: int) -> tuple[int, list[int]]:
     """Makes one run in a process of its own, which gets the recipe's secrets through its environment."""
     secrets: dict[str, str] = {}
-    with NamedTemporaryFile("w", encoding="utf-8", suffix=".yaml") as file:
-        yaml.safe_dump(recipe.resolved(secrets), file)
-        file.flush()
+    with TemporaryDirectory() as folder:  # an empty one, since a hub id would be looked for beside the recipe
+        (file := Path(folder, "recipe.yaml")).write_text(yaml.safe_dump(recipe.resolved(secrets)), encoding="utf-8")
         os.environ.update(secrets)
-        return launch.run_command([verb, "--resume", f"--processes={processes}", "--", file.name])
+        return launch.run_command([verb, "--resume", f"--processes={processes}", "--", str(file)])
 
 
 def run_all(verb: Verb, runs: Sequence[PlannedRun], folder: Path, processes: int, metrics: Sequence[str]) -> list[Path]:

@@ -116,8 +116,8 @@ def _is_totals(row: dict[str, str], above: Sequence[Located]) -> bool:
     labels = [cell.strip() for cell in row.values() if cell.strip() and not _is_number(cell.replace(",", ""))]
     if len(row) < 2 or len(labels) > 1:
         return False
-    if labels and _TOTAL.fullmatch(labels[0]):
-        return True
-    columns = ((float(cell), _numbers(above, name)) for name, cell in row.items() if _is_number(cell))
-    adds_up = any(sum(map(bool, numbers)) > 2 and math.isclose(sum(numbers), total) for total, numbers in columns)
-    return adds_up and _has_gap(row, above)
+    columns = [(float(cell), _numbers(above, name)) for name, cell in row.items() if _is_number(cell)]
+    sums = [numbers for total, numbers in columns if numbers and math.isclose(sum(numbers), total)]
+    if labels and _TOTAL.fullmatch(labels[0]):  # which may also be a word to train on
+        return bool(sums) or not any(numbers for _, numbers in columns) or _has_gap(row, above)
+    return any(sum(map(bool, numbers)) > 2 for numbers in sums) and _has_gap(row, above)

@@ -174,6 +174,8 @@ def evaluate(
     """
     rows, samplings = _checked_rows(recipe), _samplings(recipe, sweep)
     models = {"base": recipe.model}
+    if trained and recipe.model.base and not is_adapter(locate(recipe.model.name, recipe.model.revision).folder):
+        models["base"] = recipe.model.model_copy(update={"base": None})  # that key is meant for the trained ones
     for name in dict.fromkeys(trained):
         role = "trained" if len(set(trained)) == 1 else f"trained-{len(models)}"
         models[role] = _trained(recipe.model, name)

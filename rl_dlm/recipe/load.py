@@ -33,17 +33,19 @@ def _find(name: str) -> Path:
     raise UserError(f"There is no file or bundled recipe {name!r}.{suggest(path.stem, bundled_names())}")
 
 
-def _where_it_is(stored: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
-    """Points a run's stored recipe at the folder that holds it, which may be a copy or have been moved."""
-    if before := folder.read_inputs().get("folder"):
-        stored = relocated(stored, Path(before), folder.path.resolve())
-    if isinstance(training := stored.get("training"), dict):
-        named = RunFolder(str(training.get("output_dir"))).path
-        training |= {} if named.resolve() == folder.path.resolve() else {"output_dir": str(folder.path)}
-    return stored
+def _where_it_is(stored: dict[str, Any], folder: RunFolder, is_continued: bool) -> dict[str, Any]:
+    """Points a run's stored recipe at the folder that holds it, which may be a copy or have been moved.
+
+    An `output_dir` that the user has edited stays. An earlier format cannot tell, so there `is_continued` decides.
+    """
+    inputs, training = folder.read_inputs(), stored.get("training")
+    if isinstance(training, dict) and RunFolder(named := str(training.get("output_dir"))).path != folder.path:
+        is_as_stored = inputs["output_dir"] == named if "output_dir" in inputs else is_continued
+        training |= {"output_dir": str(folder.path)} if is_as_stored else {}
+    return relocated(stored, Path(inputs["folder"]), folder.path.resolve()) if "folder" in inputs else stored
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, is_continued: bool = False) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES:,} bytes, the limit for a recipe. Is it the right file?")
     # A bundled recipe's inputs are the outputs of other bundled recipes, which lie under the working folder.
@@ -52,14 +54,14 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(tree, dict):
         raise UserError(f"{path} holds no recipe: it needs at least the sections `model` and `data`.")
     if path.name == RECIPE and path.with_name(MARKER).exists():
-        tree = _where_it_is(upgraded(tree, folder), RunFolder(folder))
+        tree = _where_it_is(upgraded(tree, folder), RunFolder(folder), is_continued)
     anchor_reward_models(tree, folder)
     return tree
 
 
-def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(name: str | Path, overrides: Sequence[str] = (), resume: bool = False) -> Recipe:
     """Loads a recipe by path or bundled name. Paths count from its folder; in an override, from the working one."""
-    if is_from_script(tree := _read(_find(str(name)))):
+    if is_from_script(tree := _read(_find(str(name)), resume)):
         raise UserError(f"{name} is of a run that Python started. `rl-dlm eval` reads it, and its script resumes it.")
     return _build(tree, overrides, str(name))
 
@@ -70,13 +72,13 @@ def load_recipe_to_resume(name: str, overrides: Sequence[str]) -> tuple[Recipe, 
     Bundled recipes change between releases, so a bundled name stands for the recipe that its run has stored.
     """
     if Path(name).expanduser().is_file():
-        return load_recipe(name, overrides), None
+        return load_recipe(name, overrides, resume=True), None
     # Only the folder is read from today's recipe, since the overrides may no longer suit its other keys.
     of_folder = [text for text in overrides if text.partition("=")[0] in ("training", "training.output_dir")]
     folder = RunFolder(load_recipe(name, of_folder).training.output_dir)
     if folder.read_recipe() is None:
         return load_recipe(name, overrides), None
-    return load_recipe(folder.path / RECIPE, overrides), folder.path / RECIPE
+    return load_recipe(folder.path / RECIPE, overrides, resume=True), folder.path / RECIPE
 
 
 def _without_training(tree: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
@@ -93,7 +95,7 @@ def _without_training(tree: dict[str, Any], overrides: Sequence[str]) -> dict[st
 
 def load_recipe_to_evaluate(name: str, overrides: Sequence[str]) -> Recipe:
     """Loads a recipe for a command that does not train. That may be the one of a run that a script started."""
-    from_script = is_from_script(tree := _read(_find(name)))
+    from_script = is_from_script(tree := _read(_find(name), is_continued=True))
     recipe = _build(_without_training(tree, overrides), (), name)
     if not from_script:
         return recipe

@@ -43,6 +43,13 @@ class VllmConfig(SamplerSection):
     weights_dir: str | None = None
     """Where the weights are left for the server, which must see the same path. By default the temporary folder."""
 
+    @field_validator("url")
+    @classmethod
+    def _no_password(cls, url: str) -> str:
+        if "@" in url:
+            raise ValueError("a password in it would be stored: remove it, and set RL_DLM_VLLM_KEY")
+        return url
+
     @property
     def retry_seconds(self) -> float:
         # A failed attempt also waits for the requests that began just before its first one timed out.

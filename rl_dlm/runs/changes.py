@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from os.path import exists
 from pathlib import Path
 from typing import Any
 
 from rl_dlm.errors import UserError
+from rl_dlm.runs.integrity import checksum
 from rl_dlm.runs.layout import is_from_script
 from rl_dlm.runs.migrations import is_unrecorded
 from rl_dlm.runs.paths import split_path
@@ -47,7 +49,8 @@ def has_moved(old: Any, new: Any, may_be_copy: bool = False) -> bool:
     """Tells whether two values of a key name one input, before and after a move."""
     if not ((before := split_path(old)) and (now := split_path(new))):
         return False
-    return (before[0].name, before[1]) == (now[0].name, now[1]) and (may_be_copy or not before[0].exists())
+    is_gone = not exists(before[0])  # noqa: PTH110
+    return (before[0].name, before[1]) == (now[0].name, now[1]) and (may_be_copy or is_gone)
 
 
 def allowed_changes(
@@ -62,9 +65,13 @@ def allowed_changes(
     def is_same(key: str) -> bool:
         if key.replace("model.revision", "model.name") in inputs.get("models", ()):
             return True
-        is_hashed = str(old.get(key)).partition(":")[0] in inputs.get("files", ())
-        may_be_copy = is_hashed or (key.startswith("data.") and "data" in inputs)
-        return has_moved(old.get(key), new.get(key), may_be_copy) or is_unrecorded(key, stored, recipe)
+        if is_unrecorded(key, stored, recipe):
+            return True
+        if key == "model.name":  # its adapter knows the base, and a frozen reference would change unseen
+            return has_moved(old.get(key), new.get(key)) and bool(recipe["lora"] or not old.get("objective.kl_weight"))
+        before, now = (str(each.get(key)).partition(":")[0] for each in (old, new))
+        is_copy = before in inputs.get("files", ()) and inputs["files"][before] == checksum(Path(now))
+        return has_moved(old.get(key), new.get(key), is_copy or (key.startswith("data.") and "data" in inputs))
 
     changed = [key for key in old | new if old.get(key) != new.get(key) and not is_same(key)]
     lines = {key: f"{key}: {old.get(key)!r} -> {new.get(key)!r}" for key in changed}

@@ -84,7 +84,8 @@ class RunFolder:
             return 0
         if (self.path / EXTENDING).exists():
             return int((self.path / EXTENDING).read_text() or 1)  # format 2 left it empty
-        return max((line["step"] for line in self.read_metrics()), default=0) or 1
+        logged = max((line["step"] for line in self.read_metrics()), default=0)
+        return logged or (self.read_recipe() or {}).get("training", {}).get("max_steps", 1)
 
     @property
     def outlives_checkpoints(self) -> bool:
@@ -92,12 +93,17 @@ class RunFolder:
         return self.final_step() > max(map(step_of, self.checkpoints()), default=0)
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """Returns the whole lines of the metrics, up to any damage."""
+        """Returns those lines of the metrics that are whole."""
         lines = []
-        with suppress(OSError, ValueError), (self.path / METRICS).open("rb") as log:
+        with suppress(OSError), (self.path / METRICS).open("rb") as log:
             for line in log:
-                lines.append(json.loads(line))
+                with suppress(ValueError):
+                    lines.append(json.loads(line))
         return lines
+
+    def mark_unfinished(self) -> None:
+        """Notes that `final` is saved in the middle of the run, and so is no result that a resume must keep."""
+        self._replace(EXTENDING, "0")
 
     def require_whole(self) -> None:
         """Refuses a run whose newest checkpoint is damaged. That reads all of it, so each is checked only once."""
@@ -147,7 +153,8 @@ class RunFolder:
             self._take()
             for path in (self.path / DISCARDED, self.staging, *(self.own_files() if overwrite else ())):
                 self._discard(path)
-            self._replace(INPUTS, json.dumps({"folder": str(self.path.resolve()), **inputs}, indent=2) + "\n")
+            place = {"folder": str(self.path.resolve()), "output_dir": recipe["training"].get("output_dir")}
+            self._replace(INPUTS, json.dumps({**place, **inputs}, indent=2) + "\n")
             # After a write that a full disk would refuse, and before the recipe that `final` no longer ends.
             if self.is_finished:
                 self._replace(EXTENDING, str(self.final_step()))

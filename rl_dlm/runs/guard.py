@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from rl_dlm.errors import UserError
 from rl_dlm.runs.changes import allowed_changes
 from rl_dlm.runs.folder import RunFolder, step_of
-from rl_dlm.runs.layout import BEST, FINAL, INPUTS, MARKER
+from rl_dlm.runs.layout import BEST, FINAL, INPUTS, MARKER, is_from_script
 from rl_dlm.runs.paths import input_paths
-from rl_dlm.runs.provenance import LOADED_MODEL, changed_inputs
+from rl_dlm.runs.provenance import LOADED_MODEL, OTHER_WEIGHTS, changed_inputs
 
 
 class RunRecord(NamedTuple):
@@ -103,8 +103,20 @@ def _check_resume(folder: RunFolder, record: RunRecord) -> list[str]:
             f"replace its model and logs. Start a new run with model.name={folder.path / FINAL}, or move {FINAL} away "
             f"to repeat this one from {newest.name if newest else 'the start'}."
         )
-    if newest is None:  # it starts again, so only weights that a script has trained since could mislead
-        before = {"models": {key: value for key, value in before.get("models", {}).items() if key == LOADED_MODEL}}
-    elif not (record.recipe["lora"] or (record.recipe["objective"] or {}).get("kl_weight")):
-        before.get("models", {}).pop(LOADED_MODEL, None)  # the checkpoint holds all weights that the run needs
-    return changes + changed_inputs(before, record.inputs, training)
+    return changes + changed_inputs(
+        _binding(before, record, newest is not None or folder.is_finished), record.inputs, training
+    )
+
+
+def _binding(before: Mapping[str, Any], record: RunRecord, has_result: bool) -> Mapping[str, Any]:
+    """Returns those of a run's earlier inputs that a resume must keep."""
+    models, starts = before.get("models", {}), {"model.name", LOADED_MODEL}
+    if not has_result:  # it starts again, so only weights that a script has trained since could mislead
+        return {"models": {key: models[key] for key in models.keys() & {LOADED_MODEL}}}
+    if is_from_script(record.recipe) and not (record.recipe["lora"] or record.recipe["objective"]["kl_weight"]):
+        # The checkpoint holds all weights that the run needs.
+        return {**before, "models": {key: models[key] for key in models.keys() - starts}}
+    known, given = starts & models.keys(), starts & record.inputs.get("models", {}).keys()
+    if known and given and known.isdisjoint(given):  # one is a folder's weights, and the other weights that none holds
+        raise UserError(OTHER_WEIGHTS.format(given.pop()))
+    return before

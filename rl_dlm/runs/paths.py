@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from os.path import exists  # unlike Path's, it does not raise on a text that only looks like a path
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def relocated(tree: Any, before: Path, now: Path) -> Any:
         return {key: relocated(value, before, now) for key, value in tree.items()}
     if isinstance(tree, list):
         return [relocated(value, before, now) for value in tree]
-    if (found := split_path(tree)) is None or found[0].exists():
+    if (found := split_path(tree)) is None or exists(found[0]):  # noqa: PTH110
         return tree
     moved = os.path.normpath(now / os.path.relpath(found[0], before))
-    return moved + found[1] if Path(moved).exists() else tree
+    return moved + found[1] if exists(moved) else tree  # noqa: PTH110

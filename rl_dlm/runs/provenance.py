@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +47,13 @@ def _source_files(functions: Iterable[Any]) -> Iterator[Path]:
             yield Path(getattr(sys.modules.get(match[1]), "__file__", None) or match[1]).expanduser()
 
 
-def of_prompts(prompt_ids: Iterable[Sequence[int]]) -> str:
-    """Returns a fingerprint of encoded prompts, which changes with the tokenizer and the chat template."""
-    digest = xxhash.xxh3_64()
-    for ids in prompt_ids:
-        digest.update(repr(ids).encode())
-    return digest.hexdigest()
+def of_tokenizer(tokenizer: Any, rows: Iterable[Mapping]) -> str:
+    """Returns a fingerprint of the chat template, and of how the first prompts' text is encoded.
+
+    The rendered prompts would not do, since a template may write today's date.
+    """
+    ids = tokenizer and [tokenizer.encode(str(row["prompt"]), verbose=False) for row in islice(rows, 100)]
+    return xxhash.xxh3_64_hexdigest(repr([getattr(tokenizer, "chat_template", None), ids]).encode())
 
 
 def provenance(

@@ -17,7 +17,7 @@ from rl_dlm.runs.folder import RunFolder
 from rl_dlm.runs.guard import RunRecord
 from rl_dlm.runs.layout import SCRIPT
 from rl_dlm.runs.paths import input_paths
-from rl_dlm.runs.provenance import OTHER_WEIGHTS, of_prompts, provenance
+from rl_dlm.runs.provenance import OTHER_WEIGHTS, of_tokenizer, provenance
 from rl_dlm.training.setup import Rows, Setup
 
 
@@ -50,8 +50,9 @@ def run_record(recipe: Recipe, rows: Rows) -> RunRecord:
 
 
 def with_prompts(record: RunRecord, setup: Setup) -> RunRecord:
-    """Adds the fingerprint of the prompts, as the run's tokenizer has encoded them."""
-    data = record.inputs["data"] | {"prompts": of_prompts(example.prompt_ids for example in setup.train_examples)}
+    """Adds the fingerprint of how the run's tokenizer encodes its prompts."""
+    prompts = of_tokenizer(setup.backend.policy.tokenizer, (example.row for example in setup.train_examples))
+    data = record.inputs["data"] | {"prompts": prompts}
     return record._replace(inputs={**record.inputs, "data": data})
 
 

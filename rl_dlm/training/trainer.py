@@ -252,7 +252,11 @@ class Trainer:
         """Writes a folder that `load_model` reads; by default `final/`. Call it on every rank."""
         folder = Path(output_dir or self._folder.path / FINAL).absolute()
         if not (is_staged := folder.parent == self._folder.staging):
-            ranks.on_first_rank(lambda: require_replaceable(folder, self._folder, self._record, self._is_trained))
+            ranks.on_first_rank(
+                lambda: require_replaceable(folder, self._folder, self._record, self._is_trained or self.is_in_train)
+            )
+        if self.is_in_train and folder == self._folder.path / FINAL:
+            ranks.on_first_rank(self._folder.mark_unfinished)
         tensors = self._backend.state_dict()
         if ranks.rank() == 0:
             trained = (name for name, parameter in self.policy.backbone.named_parameters() if parameter.requires_grad)

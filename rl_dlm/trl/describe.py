@@ -3,11 +3,15 @@
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from rl_dlm.errors import UserError
+from rl_dlm.models.checkpoints.identity import content_id
+from rl_dlm.models.config import ModelConfig
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.rewards.config import RewardConfig
 from rl_dlm.runs.guard import RunRecord
@@ -73,7 +77,12 @@ def with_objects_described(record: RunRecord, setup: Setup, start: str | None) -
         "data": record.recipe["data"] | ({"eval": f"./{EVAL_ROWS}", "prefill": True} if setup.held_out else {}),
     }
     if start is not None:
-        inputs = {**inputs, "models": inputs["models"] | {LOADED_MODEL: start}}
+        models = {LOADED_MODEL: start}
+        if (source := policy.source) and source.folders and start == source.loaded_digest:  # so it is as if by name
+            own, base = map(str, source.folders)
+            with suppress(UserError):  # its folder is gone
+                models["model.name"] = content_id(ModelConfig(name=own, base=base if base != own else None))
+        inputs = {**inputs, "models": inputs["models"] | models}
         named = [Path(name).absolute() for name in [policy.backbone.config.name_or_path] if name]
         folders = [*named, *(policy.source.folders if policy.source else ())]
     return RunRecord(redacted({**record.recipe, **described}), inputs, [each.row for each in setup.held_out], folders)

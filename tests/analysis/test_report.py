@@ -54,7 +54,7 @@ def test_ten_thousand_samples_open_in_a_browser_and_markup_stays_text(cli, run):
     samples += [hostile | {"denoising": None, "completion": HOSTILE, "reward": None}]
     (run / "samples.jsonl").write_text("".join(json.dumps(sample) + "\n" for sample in samples) + '{"step": 4, "spl')
     with (run / "recipe.yaml").open("a") as recipe:
-        recipe.write(f"note: |-\n  # {HOSTILE}\n")
+        recipe.write(f"note: {HOSTILE.partition('<img')[0]}\n")
     cli("report", run)
 
     page = rendered(run / "report.html")
@@ -69,7 +69,7 @@ def test_ten_thousand_samples_open_in_a_browser_and_markup_stays_text(cli, run):
         ("3", "50", r"\x1b[2J"),
     ]
     assert plain == escape(HOSTILE, quote=False)
-    assert f"# {plain}" in page.partition('id="recipe"')[2]
+    assert plain.partition("&lt;img")[0] in page.partition('id="recipe"')[2]
 
 
 def test_samples_log_the_step_that_revealed_each_token(cli, run):

@@ -90,6 +90,7 @@ def test_a_spreadsheet_reads_as_it_is_shown(tmp_path):
         ("a.csv", 'a,prompt\nx,"1,250"', None, ["1,250"]),
         ("a.csv", "prompt\nfoo; bar\nanswer; question", None, ["foo; bar", "answer; question"]),
         ("a.csv", "a,b,Prompt\n1,2,x\nquestion,answer,y", None, ["x", "y"]),
+        ("a.csv", "prompt,letters\nhello,5\nworld,5\ntotal,5", None, ["hello", "world", "total"]),
         ("a.csv", "prompt,synonym\nbig,large\nanswer,solution\ntotal,sum", None, ["big", "answer", "total"]),
         ("a.csv", "prompt,answer,note\na,1,x\nb,2,y\nc,3,", None, ["a", "b", "c"]),
         ("a.csv", "prompt,answer\nx,x\n1,2\n3,4", None, ["x", "1", "3"]),

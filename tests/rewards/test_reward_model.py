@@ -1,7 +1,6 @@
 """The `reward_model` reward, against each classifier's own forward pass on one text."""
 
 import json
-import json
 import shutil
 
 import pytest

@@ -5,6 +5,7 @@ import random
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from transformers import TrainerCallback
@@ -49,6 +50,47 @@ def test_a_finished_run_that_has_lost_its_checkpoints_is_never_replaced(project,
         refused(project, "finished at step 2", lambda steps=steps: quick(project, "run", steps, resume=True))
 
 
+def test_nor_is_one_that_has_lost_its_logs_too_and_it_is_not_passed_off_as_another_models(project):
+    shutil.rmtree("run/checkpoint-2")
+    Path("run/metrics.jsonl").unlink()
+    refused(project, "finished at step 2", lambda: quick(project, "run", 1, resume=True))
+    shutil.rmtree("run/checkpoint-1")
+    refused(project, "weights of", lambda: quick(project, "run", 2, "model=bidirectional", resume=True))
+
+
+def test_an_edited_output_dir_is_honoured_and_any_text_may_be_an_option(project, cli):
+    stored, before = project / "run/recipe.yaml", contents(project / "run/final")
+    text = stored.read_text().replace("output_dir: run", "output_dir: next")
+    stored.write_text(text.replace("extra: {}", f"extra: {{run_name: /no_think {'x' * 300}}}"))
+    cli("train", stored, "training.max_steps=1", "--overwrite")
+    assert contents(project / "run/final") == before and Path("next/final").exists()
+
+
+def test_a_script_keeps_its_starting_model_by_name_or_loaded(project):
+    def resume(model, steps):
+        trainer_for("script", model, peft_config=peft.LoraConfig(r=2), max_steps=steps).train(True)
+
+    resume("block_causal", 1)
+    edited = load_model("block_causal")
+    next(edited.parameters()).data += 1
+    save_model(edited, "other")
+    for model in (edited, load_model("other")):
+        refused(project, "weights of", lambda model=model: resume(model, 2))
+    resume(load_model("block_causal"), 2)
+
+
+def test_a_model_that_a_callback_saves_midway_does_not_end_the_run(tmp_path):
+    class Save(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            trainer.save_model()
+            if state.global_step == 2:
+                raise Killed
+
+    with pytest.raises(Killed):
+        (trainer := trainer_for(tmp_path, callbacks=[Save()], max_steps=3)).train()
+    assert trainer_for(tmp_path, max_steps=3).train(resume_from_checkpoint=True).global_step == 3
+
+
 def test_overwriting_never_deletes_what_the_run_starts_from(project):
     Path("link").symlink_to("run/final")
     quick(project, "full", 1, "lora=null")
@@ -88,6 +130,11 @@ def test_a_run_that_recorded_no_model_is_checked_by_its_adapter(project):
     next(model.parameters()).data += 1
     save_model(model, "block_causal")
     refused(project, "weights of model.name", lambda: quick(project, "run", 3, resume=True))
+    quick(project, "full", 1, "lora=null")
+    Path("full/inputs.json").unlink()
+    Path("elsewhere").mkdir()
+    moved = f"model={shutil.move('block_causal', 'elsewhere')}"  # nothing could tell that it is the KL reference
+    refused(project, "model.name: ", lambda: quick(project, "full", 2, "lora=null", moved, resume=True))
 
 
 def test_a_resume_refuses_prompts_that_encode_differently(project):
@@ -114,6 +161,9 @@ def test_a_copied_or_moved_run_or_project_resumes_where_it_is(project, tmp_path,
     second = shutil.copytree(project, tmp_path / "second")
     assert_same_run(quick(second, second / "run", 3, resume=True), unbroken)
     assert contents(project / "run") == before
+    (second / "rewards.py").write_text("def digits(completions, **_): return [1] * len(completions)")
+    other = f"rewards=[{second}/rewards.py:digits]"
+    refused(project, "rewards.0.name", lambda: quick(project, project / "run", 3, other, resume=True))
     moved = project.rename(tmp_path / "moved")
     cli("train", moved / "run/recipe.yaml", "training.max_steps=3", "--resume")
     assert_same_run(moved / "run", unbroken)

@@ -155,7 +155,9 @@ def locate(name: str, revision: str | None = None) -> Checkpoint:
                 _download_folder(snapshot := open_snapshot(name, revision, ("config.json", ADAPTER_CONFIG)))
             checkpoint = Checkpoint(snapshot.folder, name)
         except HFValidationError as error:
-            raise UserError(f"There is no model folder {path.absolute()}.") from error
+            raise UserError(
+                f"There is no model folder {path.absolute()}. If it has moved, name its new place."
+            ) from error
         except OSError as error:
             reason = " ".join(str(error).split())
             raise UserError(f"{name} is not a folder, and the hub did not supply it: {reason}") from error
