@@ -1,8 +1,8 @@
 """Measures the graders: their agreement with public benchmarks, their counts on LLaDA's generations, and their speed.
 
-    python experiments/grading.py DATA [--only agreement harder llada speed] [--output runs/grading]
+    python experiments/grading.py DATA [--only agreement harder published llada speed] [--output runs/grading]
 
-docs/rewards.md lists the files that DATA must hold.
+docs/results-checks.md lists the files that DATA must hold.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from statistics import median
 from typing import Any
 
 from rl_dlm.data.files import read_rows
-from rl_dlm.rewards.answers import final_answer, last_box
+from rl_dlm.rewards.answers import final_answers, last_box
 from rl_dlm.rewards.config import RewardConfig
 from rl_dlm.rewards.grader import Grader
 from rl_dlm.rewards.workers import cores
@@ -78,6 +78,32 @@ def harder(data: Path) -> Row:
     return result
 
 
+def published(data: Path) -> Row:
+    """Reads the golds of DeepMath and DeepScaleR, and grades MMLU-Pro's published outputs beside its own extraction."""
+    deepmath = sorted({row["ground_truth"] for row in read_rows(data / "math_deepmath_deal.jsonl")})
+    golds, boxes = [{"answer": gold} for gold in deepmath], [rf"\boxed{{{gold}}}" for gold in deepmath]
+    neighbours = verdicts("math", golds[:-1], boxes[1:])
+    result: Row = {
+        "deepmath": passes("math", golds, boxes),
+        "deepmath_equal_neighbours": [deepmath[at : at + 2] for at, equal in enumerate(neighbours) if equal],
+    }
+    for name in ("aime", "amc", "math500", "minerva", "olympiad_bench"):
+        cells = [row["reward_model"]["ground_truth"] for row in read_rows(data / f"deepscaler/{name}.parquet")]
+        firsts = [ast.literal_eval(cell)[0] if cell.startswith("['") else cell for cell in cells]
+        boxes = [rf"\boxed{{{first.replace('$', '') if name == 'olympiad_bench' else first}}}" for first in firsts]
+        result[name] = passes("math", [{"answer": cell} for cell in cells], boxes)
+    for path in sorted(data.glob("mmlu_pro/*.json")):
+        rows = [row for row in json.loads(path.read_text()) if isinstance(row, dict)]
+        texts = [row.get("generated_text") or row.get("model_outputs") or "" for row in rows]
+        with Grader(["math"]) as grader:
+            grades = grader.grade(rows, texts)
+        outcomes = zip(rows, grades.correct, grades.notes, strict=True)
+        counts = Counter(f"theirs {row['pred'] == row['answer']}, ours {note or ours}" for row, ours, note in outcomes)
+        with_text = [f"The answer is ({row['answer']}) {row['options'][row['answer_index']]}" for row in rows]
+        result[path.stem] = dict(sorted(counts.items())) | {"letter_with_its_text": passes("math", rows, with_text)}
+    return result
+
+
 def emptied(source: str) -> str:
     tree = ast.parse(source)
     for node in ast.walk(tree):
@@ -104,7 +130,7 @@ def llada(data: Path) -> Row:
         ours = verdicts("math", [{"answer": gold} for gold in golds], texts)
         theirs = [verify(parse(f"${gold}$"), parse(text)) for gold, text in zip(golds, texts, strict=True)]
         differences = [
-            {"ours": mine, "gold": gold, "answer": (final_answer(text) or [None])[0], "end": ending(text)}
+            {"ours": mine, "gold": gold, "answers": [each.text for each in final_answers(text)], "end": ending(text)}
             for mine, other, gold, text in zip(ours, theirs, golds, texts, strict=True)
             if mine != other
         ]
@@ -158,7 +184,7 @@ def speed(data: Path) -> Row:
 
 
 def main() -> None:
-    parts = {"agreement": agreement, "harder": harder, "llada": llada, "speed": speed}
+    parts = {"agreement": agreement, "harder": harder, "published": published, "llada": llada, "speed": speed}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

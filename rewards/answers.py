@@ -1,4 +1,8 @@
-"""Finds the final answer in a completion. Every reward uses these rules, and each takes linear time."""
+"""Finds the one final answer of a completion, in linear time. Every grader uses this rule.
+
+An answer is marked by a box, by `<answer>` tags, or by a label such as "the answer is". The last one counts, so that a
+model may correct itself. Answers that stand side by side, or are offered as alternatives, all count.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -8,32 +12,46 @@ from typing import NamedTuple
 _HIDDEN_TOKEN = re.compile(
     r"<\|(?:eo[stm](?:_id)?|im_end|role_end|end|return|endoftext|end_of_text|pad|(?:mdm_)?mask|MASK)\|>"
 )
+_EMOJI = "\u200b-\u200d\u20e3\u231a\u231b\u23e9-\u23fa\u2600-\u27bf\u2b00-\u2bff\ufe0f\ufeff\U0001f000-\U0001faff"
+_EMPHASIS = re.compile(r"(?<![\w)}*^])(\*{1,3}|_{1,2})(?=[^\s*_])(.{1,200}?)(?<=[^\s^])\1(?![\w(\\])")
+_STRAY_MARK = re.compile(rf"[{_EMOJI}`]|\A\s*\*+|(?<![\s^*])\*+(?=[.!]?\s*\Z)|(?<=\w)\*\*(?= [A-Za-z]{{2}})")
+
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s{0,9}\{|(?: {1,9}|(?=[\\\d]))([^$\s][^$\n]{0,80}(?=\$)|[^$\s]{1,80}))")
 _PROSE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2}")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _TAG = re.compile(r"<(/?)answer>", re.IGNORECASE)
-_FINAL = "(?:final|correct|corrected|right|actual|true|real|revised)"
-_MARKER = re.compile(
+_PLACEHOLDERS = ("", "...", "…", r"\dots", r"\ldots")
+
+_FINAL = "(?:final|correct|corrected|right|actual|true|real|revised|best|closest)"
+_GAP = r"[\s*_]{1,9}"
+_LABEL = re.compile(
     r"^[ \t]{0,9}(?-i:A):"
-    r"|(?<!#)####(?![ \t*]{0,9}(?:#|[a-z]{2,30}[ :*]|\d+\. \S))"  # a Markdown heading is no answer
-    rf"|\b(?:(?:the|my|our) (?:{_FINAL} )?|{_FINAL} )answer (?:is|should be|must be)\b[*:]{{0,3}}"
-    rf"|(?:^[ \t*#]{{0,9}}|\b{_FINAL} |[.,;!>][ *]{{0,3}}|\b(?=(?-i:A)))answer\*{{0,2}}:"
+    # A Markdown heading is no answer.
+    r"|(?<!#)####(?![ \t*]{0,9}(?:#|(?!(?:yes|no|true|false)\W*$)[a-z]{2,30}[ :*]|\d+\. \S))"
+    rf"|\b(?:(?:the|my|our){_GAP}(?:{_FINAL}{_GAP})?|{_FINAL}{_GAP})answer{_GAP}(?:is|should be|must be)\b[*:]{{0,3}}"
+    r"|\bthe (?:correct|right|best) (?:option|choice) is\b"
+    rf"|(?:^[ \t*_#{_EMOJI}]{{0,9}}|\b{_FINAL} |(?<=[.,;!>])[ *]{{0,3}}|\b(?=(?-i:A)))answer[*_]{{0,2}} ?[:\uff1a]"
     r"|^[ \t*#]{0,9}final answer[ *]{0,9}$",
     re.IGNORECASE | re.MULTILINE,
 )
+_LATER_OPTION = re.compile(r"^[ \t]{0,9}[B-J]:", re.MULTILINE)
+_LIST_OF_OPTIONS = re.compile(r"[\s:]{0,9}\n\(?A[.):].{0,200}\n\(?B[.):]")
 _NEGATED_OR_HYPOTHETICAL = re.compile(
     r"(?:\b(?:if|whether|unless|suppose|assume|doubt|not|never)|n't)\b"
     r"(?:(?! [-\u2013\u2014] | so | but )[^.,;:!?\n\u2014])*\Z",  # within one clause
     re.IGNORECASE,
 )
+_BEFORE_STATEMENT = re.compile(rf"(?:[\s:}}{_EMOJI}]|[*_]+(?=[\s:]))*")
 _SENTENCE_END = re.compile(
-    r"\n|[.](?:\s|$)|(?<=[*$])!|,? (?:because|since|which|as)\b"
+    rf"[\n\u3002{_EMOJI}]|</\w+>|[.][*_]*(?:\s|$)|(?<=[*_$])!|(?<=!)\s+(?=[A-Z][a-z ]\w)"
+    r"|,? (?:because|since|which|as)\b"
     r"|,\s(?:so|and we|thus|hence)\b(?=[^\d\n]{0,200}(?:[.\n]|$))"  # unless it goes on to another number
 )
 _DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
-_PLACEHOLDERS = ("", "...", "…", r"\dots", r"\ldots")
 _MAX_STATEMENTS, _MAX_SENTENCE = 20, 2100
+
 _MATHS = re.compile(r"[\d$√π∞½]|\\[a-zA-Z(\[]|^\W*[A-Za-z]\W*$|[A-Za-z)] ?[+*/^=] ?[A-Za-z(]|\b\w ?- ?\w\b")
+_CHOICE = re.compile(r"\W*(?:(?i:option|choice) \W*[A-J]\b|[A-J](?:[).:*]| [-\u2013\u2014(]))")
 _WORD_FOR_A_VALUE = re.compile(
     r"(?:yes|no|none|true|false|undefined|impossible|infinit\w+|zero|one|two|three|four|five|six|seven|eight|nine|ten"
     r"|eleven|twelve|[a-z]+teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty)\b"
@@ -47,13 +65,36 @@ _REMARK = re.compile(
 _FIRST_NUMBER = re.compile(r"-?\d+(?:[.,/]\d+)*")
 _HEDGE = re.compile(r"\b(?:not|or|instead|plus|minus|times|than|actually)\b|n't|[=+*/^]")
 
+_OR = r"(?:or|alternatively|otherwise|maybe|perhaps|possibly|(?:could|might|may) (?:also |instead )?be)"
+# What may stand between the items of a list: punctuation, maths delimiters, "and", and a name such as `x =`.
+_LIST_GAP = re.compile(
+    rf"(?:</?answer>|\\(?:text\w*|q?quad)|\b(?:and|also|{_OR})\b|\b\w{{1,3}} ?=|\(?\w[.)](?=\s)|[^\w=+<>^])*+",
+    re.IGNORECASE,
+)
+_OFFERS_ALTERNATIVE = re.compile(
+    rf"(?:(?:^|[.!?\n])\W*(?:{_OR}|another)\b[^.!?\n]*|\b{_OR}(?: (?:it is|it's|else|even|be))?)\W*\Z", re.IGNORECASE
+)
+_UNMARKED_ALTERNATIVE = re.compile(
+    rf"\W{{0,12}}(?i:(?:it |the answer )?{_OR}\b[ ,]*)+(?i:it is |it's )?"
+    r"(?=[*$]*(?:-?\d|\\[a-z(]|\(?[A-J]\)|[A-J]\W*$))",
+    re.MULTILINE,
+)
+_DENIAL = re.compile(rf"[$*\\)\] ]{{0,9}}is {_WITHDRAWAL.pattern}")
+
 
 class Answer(NamedTuple):
-    """An answer's text, and where its markup ends. The text is empty for a box that never closes."""
+    """A marked answer, and where its markup starts and ends. The text is empty for a box that never closes."""
 
     text: str
+    start: int
     end: int
-    boxed: bool = False
+    marker: str
+    """`box`, `tag` or the words of a label. A box that follows a label directly has both."""
+
+    @property
+    def is_stated(self) -> bool:
+        """Whether it is a sentence after a label, and not the inside of a box or a tag."""
+        return not self.marker.endswith(("box", "tag"))
 
 
 def without_special_tokens(text: str) -> str:
@@ -62,67 +103,99 @@ def without_special_tokens(text: str) -> str:
     return text if "<s>" in text else text.replace("</s>", "")
 
 
-def last_box(text: str) -> Answer | None:
-    """Finds the last `\\boxed{}`, other than an empty one or an echo of the prompt's `\\boxed{...}`."""
+def without_decoration(text: str) -> str:
+    """Removes emoji, and Markdown's emphasis and code marks. The stars of `2*3`, `2 ** 3` and `x^*` stay."""
+    return _STRAY_MARK.sub("", _EMPHASIS.sub(r"\2", text)).strip()
+
+
+def _boxes(text: str) -> list[Answer]:
+    """Finds the innermost boxes, other than empty ones and echoes of the prompt's `\\boxed{...}`."""
+    found: list[Answer] = []
     for box in reversed(list(_BOX.finditer(text))):
+        limit = found[-1].start if found else len(text)
         if box[1]:  # without braces
             if not _PROSE.search(box[1]):
-                return Answer(box[1].strip().rstrip(".,"), box.end(), boxed=True)
-            continue
-        depth = 1
-        for brace in _BRACE.finditer(text, box.end()):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if depth == 0:
-                break
-        else:
-            return Answer("", len(text), boxed=True)
-        content = text[box.end() : brace.start()].strip()
-        if content not in _PLACEHOLDERS:
-            return Answer(content, brace.end(), boxed=True)
+                found.append(Answer(box[1].strip().rstrip(".,"), *box.span(), "box"))
+        elif (end := _closing_brace(text, box.end(), limit)) is None:
+            if found:
+                break  # this box and what precedes it are not closed before the next
+            return [Answer("", box.start(), len(text), "box")]
+        elif (content := text[box.end() : end].strip()) not in _PLACEHOLDERS:
+            found.append(Answer(content, box.start(), end + 1, "box"))
+    return found[::-1]
+
+
+def _closing_brace(text: str, start: int, limit: int) -> int | None:
+    depth = 1
+    for brace in _BRACE.finditer(text, start, limit):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return brace.start()
     return None
+
+
+def _tags(text: str) -> Iterator[Answer]:
+    opening = None
+    for tag in _TAG.finditer(text):
+        if tag[1] and opening and (content := text[opening.end() : tag.start()].strip()) not in _PLACEHOLDERS:
+            yield Answer(content, opening.start(), tag.end(), "tag")
+        opening = None if tag[1] else tag
+
+
+def last_box(text: str) -> Answer | None:
+    """Finds the last `\\boxed{}` that holds anything."""
+    return next(reversed(_boxes(text)), None)
 
 
 def last_tag(text: str) -> Answer | None:
     """Finds the last `<answer>` tag that is closed."""
-    found, opened = None, None
-    for tag in _TAG.finditer(text):
-        if not tag[1]:
-            opened = tag.end()
-        elif opened is not None:
-            if (content := text[opened : tag.start()].strip()) not in _PLACEHOLDERS:
-                found = Answer(content, tag.end())
-            opened = None
-    return found
+    return next(reversed(list(_tags(text))), None)
 
 
-def marked_answer(text: str) -> Answer | None:
-    """Finds the last box or `<answer>` tag. If the tag holds a box, the box is the answer."""
-    box, tag = last_box(text), last_tag(text)
-    if tag is None or (box is not None and box.end > tag.end):
-        return box
-    inner = last_box(tag.text)
-    return inner._replace(end=tag.end) if inner else tag
+def _sentence(text: str, start: int, limit: int) -> tuple[str, int]:
+    """Returns the sentence or displayed formula that begins at `start`, and where it ends."""
+    window = text[start : min(limit, start + _MAX_SENTENCE)]
+    rest = _BEFORE_STATEMENT.sub("", window, count=1)
+    display = _DISPLAY.match(rest)
+    sentence = display[0] if display else _SENTENCE_END.split(rest, maxsplit=1)[0]
+    sentence = sentence[: _closing_brace(sentence, 0, len(sentence))]  # the label may stand inside \text{}
+    return sentence.strip(), start + len(window) - len(rest) + len(sentence)
 
 
-def _statements(text: str, after: int) -> Iterator[Answer]:
-    """Yields the sentence after each `A:`, `####` or "the answer is", last first, unless negated or hypothetical."""
-    for marker in reversed(list(_MARKER.finditer(text, after))[-_MAX_STATEMENTS:]):
-        start, end = marker.span()
-        if re.search("answer [ims]", marker[0].lower()) and _NEGATED_OR_HYPOTHETICAL.search(
-            text[max(0, start - 80) : start]
-        ):
+def _labels(text: str) -> Iterator[re.Match[str]]:
+    """Yields the labels that assert something. Beside a line that starts with `B:`, `A:` is only an option."""
+    for label in list(_LABEL.finditer(text))[-_MAX_STATEMENTS:]:
+        before = text[max(0, label.start() - 80) : label.start()]
+        is_doubted = re.search(r"\b(?:is|be)\b", label[0]) and _NEGATED_OR_HYPOTHETICAL.search(before)
+        is_option = label[0].strip() == "A:" and _LATER_OPTION.search(text)
+        if not (is_doubted or is_option or _LIST_OF_OPTIONS.match(text, label.end())):
+            yield label
+
+
+def _marked_answers(text: str) -> list[Answer]:
+    """Finds every marked answer, in order. A tag that holds a box is that box."""
+    marks = _boxes(text) + [tag for tag in _tags(text) if not last_box(tag.text)]
+    marks = sorted(marks, key=lambda mark: mark.start)[-_MAX_STATEMENTS:]
+    for label in reversed(list(_labels(text))):
+        if any(mark.start < label.end() <= mark.end for mark in marks):
             continue
-        window = text[end : end + _MAX_SENTENCE]
-        rest = window.lstrip(" \t\r\n*:")
-        display = _DISPLAY.match(rest)
-        sentence = display[0] if display else _SENTENCE_END.split(rest, maxsplit=1)[0]
-        yield Answer(sentence.strip(), end + len(window) - len(rest) + len(sentence))
+        index = sum(mark.start < label.end() for mark in marks)
+        limit = marks[index].start if index < len(marks) else len(text)
+        marker = " ".join(re.findall(r"[a-z]+|####", label[0].lower()))
+        if index < len(marks) and not re.search(r"[^\W_]", text[label.end() : limit].replace("\\text", "")):
+            marks[index] = marks[index]._replace(start=label.start(), marker=f"{marker} {marks[index].marker}")
+            continue
+        sentence, end = _sentence(text, label.end(), limit)
+        if end == limit < len(text) and (alternative := re.search(rf"\W*\b{_OR}\W*\Z", sentence, re.IGNORECASE)):
+            sentence, end = sentence[: alternative.start()], end - len(alternative[0]) - 1
+        marks.insert(index, Answer(sentence, label.start(), end, marker))
+    return marks
 
 
-def replaces(statement: str, earlier: str) -> bool:
+def states_a_value(statement: str, earlier: str) -> bool:
     """Whether a later "the answer is" states a value, or withdraws the earlier one. A remark does neither."""
-    words = statement.strip(" *!\"'").lower()
-    if _WITHDRAWAL.match(words) or _WORD_FOR_A_VALUE.match(words):
+    words = without_decoration(statement).strip(" !\"'").lower()
+    if _WITHDRAWAL.match(words) or _WORD_FOR_A_VALUE.match(words) or _CHOICE.match(statement):
         return True
     if words.startswith("not "):
         return statement.partition(" ")[2].strip(" *$!") == earlier
@@ -131,15 +204,39 @@ def replaces(statement: str, earlier: str) -> bool:
     if _REMARK.match(words) or (is_sentence and number is not None and number[0] == earlier):
         return False
     if _MATHS.search(statement):
-        return "\\boxed" not in statement  # a box there is empty, or it would be the last box
-    return words.isalpha() and re.fullmatch(r"(?:\\text\w*\{)?[A-Za-z ]+\}?", earlier) is not None
+        return "\\boxed" not in statement  # a box there is empty, or it would be an answer itself
+    return words.isalpha() and re.fullmatch(r"(?:\\text\w*\{)?[A-Za-z *]+\}?", earlier) is not None
 
 
-def final_answer(text: str, is_answer: Callable[[str, str], bool] = replaces) -> Answer | None:
-    """Finds the last answer that states a value, whatever its marker. `is_answer` judges a statement, as `replaces`."""
+def _stands_beside(earlier: Answer, later: Answer, text: str) -> bool:
+    """Whether `later` adds to the earlier answer, as in a list or a hedge, and does not replace it."""
+    gap = text[earlier.end : later.start]
+    if "final" in later.marker and later.marker != earlier.marker:
+        return False
+    if _OFFERS_ALTERNATIVE.search(gap[-200:]):
+        return True
+    return earlier.marker.endswith(later.marker) and _LIST_GAP.fullmatch(gap) is not None
+
+
+def final_answers(text: str, is_value: Callable[[str, str], bool] = states_a_value) -> list[Answer]:
+    """Finds what a completion commits to in the end: one answer, several, or none.
+
+    `is_value` tells a statement that gives a value of the task from a remark, as `states_a_value` does.
+    """
     text = without_special_tokens(text)
-    answer = marked_answer(text)
-    for statement in reversed(list(_statements(text, answer.end if answer else 0))):
-        if answer is None or is_answer(statement.text, answer.text):
-            answer = statement
-    return answer
+    answers: list[Answer] = []
+    for mark in _marked_answers(text):
+        if not answers:
+            answers = [mark]
+        elif not mark.is_stated or is_value(mark.text, answers[-1].text):
+            last = answers[-1]
+            adds = _stands_beside(last, mark, text) and (not last.is_stated or is_value(last.text, mark.text))
+            answers = [*answers, mark] if adds else [mark]
+    if not answers or _DENIAL.match(text, answers[-1].end):
+        return []
+    if alternative := _UNMARKED_ALTERNATIVE.match(text, answers[-1].end):
+        sentence, end = _sentence(text, alternative.end(), len(text))
+        sentence = sentence.removesuffix(")") if "(" in alternative[0] else sentence
+        if is_value(sentence, answers[-1].text) and len(re.findall(r" [a-z]{3}", sentence)) < 2:
+            answers.append(Answer(sentence, alternative.start(), end, "or"))
+    return answers

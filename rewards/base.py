@@ -1,12 +1,15 @@
 """The base classes of rewards. A reward takes a batch of completions, and gives an outcome for each."""
 
+import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from rl_dlm.errors import RewardError
+from rl_dlm.errors import RewardError, excerpt
 
 from .cells import Row
+
+logger = logging.getLogger(__name__)
 
 Problem = TypeVar("Problem")
 
@@ -18,6 +21,10 @@ _GRADER_OF_TASK = {
     "sudoku": "sudoku",
     "reasoning_gym": "reasoning_gym",
 }
+
+
+class UnreadableGold(RewardError):
+    """A row's gold has no value to compare with. Published files have a few, so such rows are left out."""
 
 
 class Score(NamedTuple):
@@ -100,15 +107,28 @@ class TaskGrader(Reward, Generic[Problem]):
         raise NotImplementedError
 
     def check(self, rows: Sequence[Row], each_row: bool) -> list[bool]:
-        applies = []
+        applies, unreadable = [], {}
         for number, row in enumerate(rows, 1):
             try:
                 applies.append(self._problem(row) is not None)
+            except UnreadableGold as error:
+                unreadable[number] = error
+                applies.append(True)
             except RewardError as error:
                 if each_row:
                     raise RewardError(f"The {self.name} reward cannot use row {number}: {error}") from None
                 applies.append(True)
+        if unreadable and each_row:
+            self._report_unreadable(unreadable, sum(applies))
         return applies
+
+    def _report_unreadable(self, errors: dict[int, UnreadableGold], rows: int) -> None:
+        first, *others = errors
+        cause = f"In row {first}, {errors[first]}"
+        if len(errors) == rows:
+            raise RewardError(f"The {self.name} reward can read no row's gold. {cause} Map the right column.")
+        also = f" The next rows are {excerpt(others)}." if others else ""
+        logger.warning("The %s reward leaves out %d of %d rows. %s%s", self.name, len(errors), rows, cause, also)
 
     def start(self, inputs: RewardInputs) -> Callable[[], list[Outcome]]:
         return lambda: self._grade(inputs)

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable
 
-from .answers import last_box, last_tag, marked_answer, without_special_tokens
+from .answers import last_box, last_tag, without_special_tokens
 from .base import Outcome, Reward, RewardInputs, Score
 from .config import FormatOptions
 
-_FINDERS = {"any": marked_answer, "boxed": last_box, "answer_tag": last_tag}
+_FINDERS = {"any": (last_box, last_tag), "boxed": (last_box,), "answer_tag": (last_tag,)}
 _MAX_TAIL = 80  # room to finish the sentence that holds the answer
 
 
@@ -25,5 +25,6 @@ class FormatReward(Reward):
             return re.fullmatch(self._options.pattern, text, re.DOTALL) is not None
         if self._options.style == "hashes":
             return re.search(r"#### ?[^\s#]", text.rpartition("\n")[2]) is not None
-        answer = _FINDERS[self._options.style](text)
+        found = [answer for find in _FINDERS[self._options.style] if (answer := find(text))]
+        answer = max(found, key=lambda each: each.end, default=None)
         return answer is not None and bool(answer.text) and len(text) - answer.end <= _MAX_TAIL

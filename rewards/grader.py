@@ -68,7 +68,7 @@ class Grader:
     """Runs a list of rewards and sums them by weight. A reward's failure never becomes a number to train on.
 
     When a reward fails on a sample, `on_error="stop"` raises RewardError, and "skip" leaves the sample out. A row
-    whose reference is malformed, such as a gold that cannot be parsed, is always left out, with a warning.
+    whose reference is malformed, such as a gold that cannot be read, is always left out, with a warning.
     """
 
     def __init__(

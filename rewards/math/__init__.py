@@ -1,1 +1,1 @@
-"""The `math` reward: its grader, the clean-up of answers, and the worker that runs sympy."""
+"""The `math` reward: it reads an answer and a gold, and compares them by the gold's kind."""

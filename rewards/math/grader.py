@@ -1,81 +1,94 @@
-"""The `math` reward: 1 if the final answer equals the gold. Only what is not a plain number goes to sympy."""
+"""The `math` reward: 1 if the final answer equals the gold. Only what `compare_plain` cannot settle goes to sympy."""
 
+import re
 import sys
 from collections.abc import Mapping
-from pathlib import Path
+from functools import partial
+from typing import Any
 
 from rl_dlm.errors import RewardError, excerpt
 
-from ..answers import final_answer
-from ..base import FAIL, PASS, Failure, Outcome, Score, TaskGrader
+from ..answers import final_answers, states_a_value
+from ..base import FAIL, PASS, Outcome, Score, TaskGrader
 from ..cells import Row, cell
 from ..workers import Pool, Worker, cores
-from .expressions import (
-    choice_and_value,
-    compare_as_text,
-    expression,
-    gold_expression,
-    plain_number,
-    without_letter_unit,
-)
+from .golds import Gold, read_gold
+from .plain import compare_plain
+from .reading import Reading, read
 
-_OUTCOMES = {"equal": PASS, "different": FAIL, "timeout": Score(0.0, False, "timeout"), "bad_gold": None}
 _MAX_WORKERS = 4
 _KILL_AFTER = 4  # times the limit on CPU time, which the worker enforces
 
 
-class MathGrader(TaskGrader[object]):
+class MathGrader(TaskGrader[Gold]):
     name = "math"
     columns = "the column `answer`"
 
     def __init__(self, timeout: float | None) -> None:
         self._timeout = timeout or 5.0
-        # -P keeps the script's folder off the worker's import path, so that no file there shadows a library.
-        command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
+        # -P keeps the working folder off the worker's import path, so that no file there shadows a library.
+        command = [sys.executable, "-P", "-m", f"{__package__}.symbolic.worker"]
         self._pool = Pool(lambda: Worker(command), min(cores(), _MAX_WORKERS))
 
-    def read(self, row: Row) -> object | None:
+    def read(self, row: Row) -> Gold | None:
         if isinstance(gold := cell(row, "answer"), Mapping):
             raise RewardError(
                 f"its `answer` is {excerpt(gold)}, and no value. Name the gold inside it with a dotted path, "
                 "as in data.columns={answer: reward_model.ground_truth}."
             )
-        return gold
+        return None if gold is None else read_gold(gold)
 
-    def judge(self, problems: list[object], texts: list[str]) -> list[Outcome]:
-        answers = [expression(answer) if (answer := final_answer(text)) else "" for text in texts]
-        pairs = list(map(_comparable, map(gold_expression, problems), answers))
-        outcomes: dict[tuple[str, str], Outcome] = {pair: _compare_without_sympy(*pair) for pair in pairs}
-        symbolic = [pair for pair, outcome in outcomes.items() if outcome is None]
-        requests = [[*pair, self._timeout] for pair in symbolic]
+    def judge(self, problems: list[Gold], texts: list[str]) -> list[Outcome]:
+        ways = [_ways_to_be_right(gold, text) for gold, text in zip(problems, texts, strict=True)]
+        scores = self._compare(list(dict.fromkeys(pair for each in ways for pairs in each for pair in pairs)))
+        return [_outcome([[scores[pair] for pair in pairs] for pairs in each]) for each in ways]
+
+    def _compare(self, pairs: list[tuple[Reading, Reading]]) -> dict[tuple[Reading, Reading], Score]:
+        verdicts = {pair: compare_plain(*pair) for pair in pairs}
+        symbolic = [pair for pair in pairs if verdicts[pair] is None]
+        requests = [[gold.value, answer.value, self._timeout] for gold, answer in symbolic]
         replies = self._pool.map(requests, _KILL_AFTER * self._timeout + 5)
-        for pair, reply in zip(symbolic, replies, strict=True):
-            outcomes[pair] = _OUTCOMES[reply["verdict"] if reply else "timeout"]
-        return [
-            outcomes[pair] or Failure(f"the gold answer {excerpt(gold)} cannot be parsed.", bad_row=True)
-            for pair, gold in zip(pairs, problems, strict=True)
-        ]
+        scores = {pair: PASS if verdict else FAIL for pair, verdict in verdicts.items()}
+        return scores | dict(zip(symbolic, map(_score, replies), strict=True))
 
     def close(self) -> None:
         self._pool.close()
 
 
-def _comparable(gold: str, answer: str) -> tuple[str, str]:
-    """Reduces multiple-choice answers to what both give: the value, the letter, or both."""
-    (gold_letter, gold_value), (letter, value) = choice_and_value(gold), choice_and_value(answer)
-    if gold_letter and letter and (gold_letter != letter or not (gold_value and value)):
-        return str(ord(gold_letter)), str(ord(letter))  # as symbols, E would be Euler's number
-    return gold_value or gold, value or answer
+def _ways_to_be_right(gold: Gold, text: str) -> list[list[tuple[Reading, Reading]]]:
+    """Lists the sets of comparisons of which one must hold in full.
+
+    Several final answers are right if each of them equals the gold, or if the gold is the list of them.
+    """
+    found = final_answers(text, partial(_states_the_same_kind, gold[0]))
+    answers = {answer.text: read(answer.text, answer.is_stated) for answer in found}
+    # A choice's letter beside its value is one answer, so only the kind that the gold has is compared.
+    of_kind = [each for each in answers.values() if (each.value if gold[0].value else each.letter)]
+    readings = [of_kind or list(answers.values())] if answers else []
+    if len(answers) > 1:
+        readings.append([read(", ".join(answers))])
+    return [[(accepted, answer) for answer in each] for accepted in gold for each in readings]
 
 
-def _compare_without_sympy(gold: str, answer: str) -> Score | None:
-    """Compares plain numbers, words and times. Returns None where sympy is needed."""
-    if (expected := plain_number(gold)) is None:
-        return {True: PASS, False: FAIL, None: None}[compare_as_text(gold, answer)]
-    if not answer:
+def _states_the_same_kind(gold: Reading, statement: str, earlier: str) -> bool:
+    """Whether a statement replaces the earlier answer. An option's letter and its value leave each other standing."""
+    if not states_a_value(statement, earlier):
+        return False
+    later, first = read(statement, True), read(earlier)
+    if gold.letter:
+        return bool(later.letter or not first.letter or not re.search(r"\d", statement))
+    return bool(later.value or not later.letter or first.letter)
+
+
+def _score(reply: dict[str, Any] | None) -> Score:
+    if reply is None:
+        return Score(0.0, False, "timeout")
+    return PASS if reply["equal"] else Score(0.0, False, reply.get("error"))
+
+
+def _outcome(ways: list[list[Score]]) -> Score:
+    if not ways:
         return Score(0.0, False, "no answer")
-    if (given := plain_number(without_letter_unit(answer))) is None:
-        return FAIL if compare_as_text(gold, answer) is False else None
-    if given == expected:
+    if any(all(score.correct for score in scores) for scores in ways):
         return PASS
-    return FAIL if expected.denominator == 1 or abs(given - expected) > 1e-5 else None
+    return Score(0.0, False, "several answers") if len(ways[0]) > 1 else ways[0][0]

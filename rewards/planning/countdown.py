@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rl_dlm.errors import RewardError, excerpt
 
-from ..answers import final_answer, without_special_tokens
+from ..answers import final_answers, without_decoration, without_special_tokens
 from ..base import FAIL, PASS, Outcome, TaskGrader
 from ..cells import Row, cell
 
@@ -66,15 +66,17 @@ def _is_expression(statement: str, _: str) -> bool:
 
 
 def _solves(problem: Countdown, text: str) -> bool:
-    answer = final_answer(text, _is_expression)
-    written = answer.text if answer else without_special_tokens(text)
-    if len(written) > _MAX_LENGTH:
-        return False
+    """Whether every final answer reaches the target. A completion that is nothing but an expression needs no marker."""
+    answers = [answer.text for answer in final_answers(text, _is_expression)] or [without_special_tokens(text)]
+    return all(len(answer) <= _MAX_LENGTH and _reaches(problem, without_decoration(answer)) for answer in answers)
+
+
+def _reaches(problem: Countdown, written: str) -> bool:
     for spelling, plain in _SPELLINGS:
         written = re.sub(spelling, plain, written)
     while _INNER_FRACTION.search(written):
         written = _INNER_FRACTION.sub(r"((\1)/(\2))", written)
-    written = written.strip().removesuffix(".")
+    written = written.strip().rstrip(".!")
     if not re.fullmatch(r"[0-9+*/()= -]+", written):
         return False
     try:

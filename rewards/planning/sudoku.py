@@ -9,7 +9,7 @@ from operator import itemgetter, ne
 
 from rl_dlm.errors import RewardError, excerpt
 
-from ..answers import final_answer, without_special_tokens
+from ..answers import final_answers, without_decoration, without_special_tokens
 from ..base import FAIL, PASS, Outcome, Score, TaskGrader
 from ..cells import Row, cell
 from ..config import SudokuOptions
@@ -65,13 +65,17 @@ def _read_puzzle(text: str) -> str:
 
 
 def _read_grid(text: str) -> str:
-    """Extracts the grid's cells from the final answer. A completion that is nothing but a grid needs no marker."""
+    """Returns the cells of the one final answer. A completion that is nothing but a grid needs no marker."""
     if text.isdigit():
         return text
-    answer = final_answer(text, lambda statement, _: sum(map(str.isdigit, statement)) >= 16)
-    grid = _TABLE_MARKUP.sub("", answer.text if answer else without_special_tokens(text))
-    grid = _SEPARATORS.sub("", grid)
-    return (grid.removesuffix(".") if len(grid) in (17, 82) else grid).translate(_BLANKS)
+    answers = final_answers(text, lambda statement, _: sum(map(str.isdigit, statement)) >= 16)
+    grids = {_cells(each) for each in [answer.text for answer in answers] or [without_special_tokens(text)]}
+    return grids.pop() if len(grids) == 1 else ""
+
+
+def _cells(text: str) -> str:
+    grid = without_decoration(_SEPARATORS.sub("", _TABLE_MARKUP.sub("", text)).replace("_", "0"))
+    return (grid.removesuffix(".").removesuffix("!") if len(grid) in (17, 82) else grid).translate(_BLANKS)
 
 
 @lru_cache(maxsize=4096)

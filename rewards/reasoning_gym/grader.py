@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rl_dlm.errors import RewardError, excerpt
 
-from ..answers import marked_answer, without_special_tokens
+from ..answers import final_answers
 from ..base import PASS, Failure, Outcome, Score, TaskGrader
 from ..cells import Row, cell, parse_cell
 from ..config import ReasoningGymOptions
@@ -28,7 +28,7 @@ class ReasoningGymGrader(TaskGrader[Problem]):
         raise RewardError(f"its `reasoning_gym` is {excerpt(row['reasoning_gym'])}, and not as the task wrote it.")
 
     def judge(self, problems: list[Problem], texts: list[str]) -> Sequence[Outcome]:
-        answers = [answer.text if (answer := marked_answer(without_special_tokens(text))) else "" for text in texts]
+        answers = list(map(_one_answer, texts))
         pairs = list(zip(problems, answers, strict=True))
         distinct = [pair for pair in dict.fromkeys(pairs) if pair[1]]
         requests = [["score", problem.name, problem.config, problem.seed, answer] for problem, answer in distinct]
@@ -47,3 +47,9 @@ class ReasoningGymGrader(TaskGrader[Problem]):
 
     def close(self) -> None:
         self._pool.close()
+
+
+def _one_answer(text: str) -> str:
+    """Returns the final answer as it is written, since a task may need its exact text. Several answers are none."""
+    answers = {answer.text for answer in final_answers(text)}
+    return answers.pop() if len(answers) == 1 else ""

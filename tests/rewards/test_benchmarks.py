@@ -12,7 +12,8 @@ from rl_dlm.rewards.grader import Grader
 
 @pytest.mark.parametrize("task", ["math", "countdown", "sudoku", "code"])
 def test_every_hard_case_gets_its_verdict_off_the_main_thread(shared, task):
-    cases = [row for folder in ("data", "faults") for row in read_rows(shared / folder / "reward_cases.jsonl")]
+    files = ["data/reward_cases.jsonl", "faults/reward_cases.jsonl", "faults/grader_cases.jsonl"]
+    cases = [row for file in files for row in read_rows(shared / file)]
     rows = [row for row in cases if row["task"] == task]
     reward = {"name": task, "timeout": 1 + (task == "code")} if task in ("math", "code") else task
     with Grader([reward]) as grader, ThreadPoolExecutor(1) as thread:

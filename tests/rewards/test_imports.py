@@ -5,7 +5,7 @@ IMPORT_ALL = """
 import importlib, pkgutil, sys
 import rl_dlm.rewards
 for module in pkgutil.walk_packages(rl_dlm.rewards.__path__, "rl_dlm.rewards."):
-    if not module.name.endswith(".worker"):  # a script, which only its own process loads
+    if not module.name.endswith(".worker") and ".symbolic." not in module.name:  # only a worker process loads these
         importlib.import_module(module.name)
 print(*sys.modules)
 """

@@ -1,13 +1,10 @@
 import random
-import time
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import pytest
 
-from rl_dlm.rewards.answers import final_answer
-from rl_dlm.rewards.grader import Grader
-from rl_dlm.rewards.math.expressions import expression
+from rl_dlm.errors import RewardError
 
 EQUAL = [
     ("March 5, 2024", r"\text{Mar. 5th 2024}"),
@@ -87,6 +84,107 @@ EQUAL = [
     (r"\text{Domain: } [1, 2]", "[1,2]"),
     (r"(-\infty, 2) \cup (3, \infty)", r"(3,\infty)\cup(-\infty,2)"),
     (r"4:30 \text{ p.m.}", "4:30 PM"),
+    (r"\frac{1}{3}", "0.3333333"),
+    (r"\frac{2}{3}", "0.6666666666666666"),
+    ("0.666667", r"\frac23"),
+    (r"\sqrt{2}", "1.414214"),
+    ("y = 2x+1", "2x - y + 1 = 0"),
+    ("y = 2x+1", "1+2x"),
+    ("2x+1", "y = 2x+1"),
+    ("x = 2", "2 = x"),
+    ("5", "x = 3+2 = 5"),
+    ("6", "2(3)"),
+    ("6", "(2)(3)"),
+    ("3", "2(1.5)"),
+    ("1", r"\tan 45^\circ"),
+    (r"\frac{1}{2}", r"\sin(30°)"),
+    (r"\cot 20^\circ", r"\cot(20^{\circ})"),
+    (r"12.5\%", "12.5"),
+    (r"\frac13", r"\frac13 \approx 0.33"),
+    ("5", r"x \approx 5"),
+    ("(2,1)", r"\langle 2,1 \rangle"),
+    ("(1,2)", "1, 2"),
+    ("(1,2)", "x=1, y=2"),
+    ("x=1, y=2", "(1,2)"),
+    ("x=1, y=2", "y=2, x=1"),
+    ("(1,2)", "(x,y)=(1,2)"),
+    (r"\{1,2\}", "2, 1"),
+    ("1,2", r"x = 1 \text{ or } x = 2"),
+    ("1,2", r"x \in \{1,2\}"),
+    ("1,2", "x = 1, 2"),
+    ("(1,2),(3,4)", r"\{(3,4),(1,2)\}"),
+    (r"\{\{1\},\{2,3\}\}", r"\{\{3,2\},\{1\}\}"),
+    (r"\emptyset", r"\{\}"),
+    ("1000, 2000", "2,000, 1,000"),
+    ("1:2:3", "2:4:6"),
+    ("1:2", r"\frac12"),
+    (r"\frac12", "1:2"),
+    ("9:16", "9 : 16"),
+    (r"x \ne 3", r"\mathbb{R}\setminus\{3\}"),
+    (r"x \ne 3", r"(-\infty,3)\cup(3,\infty)"),
+    (r"(0,\infty)", r"\{x \mid x>0\}"),
+    (r"(0,\infty)", r"\{x \in \mathbb{R} : x>0\}"),
+    (r"(-\infty,\infty)", r"\mathbb{R}"),
+    ("[2,9)", r"9 > x \geq 2"),
+    ("2<x<9", r"x>2 \text{ and } x<9"),
+    ("2<x<9", r"x \in (2,9)"),
+    (r"\alpha > n", r"n < \alpha"),
+    ("a+b>c", "c<b+a"),
+    ("x>0, y>0", r"y>0 \text{ and } x>0"),
+    (r"[\frac{1}{2}, \sqrt{8}]", r"0.5 \le t \le 2\sqrt2"),
+    (r"(-\infty,0)\cup\{1\}", r"x<0 \text{ or } x=1"),
+    ("[a,b)", r"\left[a, b\right)"),
+    ("f'(x)+1", r"1+f^{\prime}(x)"),
+    ("A^T", r"A^\top"),
+    ("A^T", r"A^{\mathrm{T}}"),
+    (r"\vec{a}+\vec{b}", r"\vec{b}+\vec{a}"),
+    (r"\text{lcm}(4,6)", "12"),
+    (r"\mathbb{Z}_6", r"\mathbb{Z}_{6}"),
+    (r"\mathbb{Z}_6", "ℤ₆"),
+    (r"\mathbb{R}^n", r"\mathbb{R}^{n}"),
+    (r"\max\{2, |t|\}", r"\max(|t|, 2)"),
+    (r"n \equiv 2 \pmod{5}", r"n\equiv 2 \ (\text{mod } 5)"),
+    ("e^e", "e^{e}"),
+    ("-1", r"e^{i\pi}"),
+    ("2i", "(1+i)^2"),
+    (r"\binom{5}{2}", "10"),
+    ("10", r"{5 \choose 2}"),
+    (r"\begin{pmatrix} 1 \\ 0.5 \end{pmatrix}", r"\begin{bmatrix} 1 \\ \frac12 \end{bmatrix}"),
+    (r"5 \text{ cm}^2", r"5 \text{ square centimetres}"),
+    (r"5 \text{ cm}^2", r"5 \text{ centimeters squared}"),
+    (r"5 \text{ cm}^2", "5 cm²"),
+    (r"5 \text{ g}", "5 g"),
+    ("5 m", "5 meters"),
+    ("3 hours", "3 hrs"),
+    (r"60 \text{ km/h}", r"60 \text{ kilometers per hour}"),
+    (r"\$5", r"5 \text{ dollars per hour}"),
+    (r"20^\circ C", r"20^\circ"),
+    (r"20^\circ\text{C}", "20 degrees Celsius"),
+    (r"5 \text{ inches}", "5 in"),
+    (r"4.4677 \times 10^{14} Hz", "4.4677e14"),
+    (r"15000 \text{ kcal m}^{-2} \text{yr}^{-1}", "15000"),
+    ("3 cm, 4 cm", "4, 3"),
+    ("1205", "one thousand two hundred and five"),
+    ("7", r"\mathbf{7}"),
+    ("7", r"\textbf{7 cm}"),
+    ("7", r"\color{red}{7}"),
+    ("7", r"7\,\mathrm{m/s^2}"),
+    (r"\frac12", r"\mathbf{\frac{1}{2}}"),
+    ("-3", "- 3"),
+    ("6x", "2*x*3"),
+    ("120", "5!"),
+    ("-3", "(D) -3"),
+    ("0.5", "(D) .5"),
+    ("Arithmetic Progression", r"\text{arithmetic progression}"),
+    (r"\text{no solution}", "No solution"),
+    (r"['0.01\n', '0.02\n']", "0.02"),
+    ("142.0", "142"),
+    ("北京", "北京"),
+    ("abc-de", "-de+abc"),
+    (r"\text{red and blue}", "Red and blue"),
+    (r"\text{(B) } 9", "9"),
+    ("9", r"\text{(B) 9}"),
+    ("T^*", "T^*"),
 ]
 DIFFERENT = [
     ("A", "A) 1 B) 2 C) 3 D) 4"),
@@ -162,100 +260,92 @@ DIFFERENT = [
     ("(1, 2)", "(2, 1)"),
     ("x = 1, y = 2", "x = 2, y = 1"),
     (r"4:30 \text{ p.m.}", r"4:30 \text{ a.m.}"),
+    (r"\frac{1}{3}", "0.3333334"),
+    (r"\frac{1}{3}", "0.33333"),
+    ("0.5", "0.5000001"),
+    (r"\frac12", "0.5000001"),
+    (r"\frac12", "0.50000000000000000001"),
+    (r"\frac{1}{1024}", "0.000976563"),
+    (r"\pi", r"\pi + 10^{-50}"),
+    (r"\pi", r"\pi + 10^{-500}"),
+    (r"\sqrt{2}", r"\frac{665857}{470832}"),
+    ("x", "1.0000001x"),
+    ("y = 2x+1", "y = 2x+1.0000001"),
+    ("x = 2", "2x+1=5"),
+    ("x = 2", "y = 2"),
+    ("5", "4+4=5"),
+    ("5", "2(3)"),
+    (r"35\%", r"0.35\%"),
+    (r"0.35\%", "35"),
+    ("0.33", r"\frac13 \approx 0.33"),
+    ("(2,1)", "[2,1]"),
+    ("(1,2)", "2, 1"),
+    ("x=1, y=2", "2,1"),
+    ("1,2", "(1,2)"),
+    (r"\{1,2\}", "(1,2)"),
+    ("(1,2),(3,4)", "(2,1),(3,4)"),
+    ("1,1,2", "1,2,2"),
+    (r"\emptyset", "0"),
+    ("0", r"\emptyset"),
+    ("4:30", "2:15"),
+    ("1:2:3", r"\frac16"),
+    ("2<x<9", "2, 9"),
+    ("(-2,2)", "x^2<4"),
+    ("x>2", "y>2"),
+    ("x>2", "2"),
+    ("2", "x>2"),
+    (r"\alpha > n", r"\alpha \ge n"),
+    (r"x>0 \text{ or } y>0", r"x>0 \text{ and } y>0"),
+    ("f''(x)", "f'(x)"),
+    ("A^*", "A"),
+    ("A^H", "A"),
+    (r"A^{\dagger}", "A"),
+    (r"\bar{z}", "z"),
+    ("(a+b)'", "a+b"),
+    (r"\frac{dy}{dx}", "0"),
+    (r"\frac{dy}{dx}", r"\frac{y}{x}"),
+    (r"\mathbf{a}\times\mathbf{b}", r"\mathbf{b}\times\mathbf{a}"),
+    (r"\vec{a}\cdot\vec{b}", r"\vec{a}\times\vec{b}"),
+    (r"\operatorname{lcm}(a,b)", "ab"),
+    (r"\gcd(a,b)", "1"),
+    ("5!!", "120!"),
+    (r"1,2,\ldots,n", "1,2,n"),
+    (r"\mathbb{Z}", r"\mathbb{Q}"),
+    (r"\mathbb{Z}", "s"),
+    (r"n \equiv 2 \pmod{5}", r"n \equiv 3 \pmod{5}"),
+    (r"n \equiv 2 \pmod{5}", "2"),
+    ("|x|", "x"),
+    (r"\lfloor x/100 \rfloor", "0"),
+    (r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", r"\begin{pmatrix} 2 \\ 1 \end{pmatrix}"),
+    (r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", "1"),
+    (r"5 \text{ cm}^2", r"5 \text{ cm}"),
+    (r"5 \text{ kg}", "5 g"),
+    ("5 cm", "5 km"),
+    ("5 m", "5 km"),
+    ("3 hours", "3 minutes"),
+    (r"60 \text{ km/h}", "60 mph"),
+    (r"60 \text{ km/h}", "60 m/s"),
+    (r"\$5", r"5 \text{ cents}"),
+    (r"\$5", "€5"),
+    (r"20^\circ C", r"20^\circ F"),
+    (r"30^\circ", r"30 \text{ radians}"),
+    (r"5 \text{ inches}", "5 ft"),
+    (r"\frac{1}{2} \text{ hour}", r"\frac{1}{2} \text{ minute}"),
+    ("1", "one half"),
+    ("1", "one third"),
+    ("2", "two dozen"),
+    ("5", "5 squared"),
+    ("A", "A - 1"),
+    ("A", "A - B"),
+    ("3", "(D) -3"),
+    (r"['0.01\n', '0.02\n']", "0.01, 0.02"),
+    ("T", "T^*"),
 ]
 
 
 @pytest.mark.parametrize(("gold", "answer", "equal"), [(*p, True) for p in EQUAL] + [(*p, False) for p in DIFFERENT])
 def test_values_are_compared_whole(math_grader, gold, answer, equal):
     assert math_grader.grade([{"answer": gold}], [rf"So $\boxed{{{answer}}}$."]).correct == [equal]
-
-
-@pytest.mark.parametrize(
-    ("completion", "correct"),
-    [
-        ("<answer>\n42\n</answer><|eot_id|>", True),
-        ("<answer>She pays $42 in all.</answer>", True),
-        (r"<answer>The total is \( 42 \).</answer>", True),
-        (r"\boxed{41} <answer>42</answer>", True),
-        (r"<answer>41</answer> \boxed{42}", True),
-        (r"<answer>\boxed{42} after 3 tries</answer>", True),
-        (r"\boxed{42}, in \boxed{...} as asked", True),
-        (r"\boxed{\boxed{42}}", True),
-        ("Add them.\nA: 42", True),
-        ("#### Step 1\nAdd them.\n#### 42", True),
-        ("The answer is 41. No, the answer is **42**.", True),
-        ("The final answer is $42$. I hope it is correct.", True),
-        ("The answer is:\n\\[\n42\n\\]", True),
-        ("So the answer is 42 dollars, because 6 times 7.", True),
-        ("**Answer:** 42", True),
-        ("42", False),
-        (r"\boxed{41} The answer is 42.", True),
-        (r"\boxed{42} No, the answer is 41.", False),
-        (r"<answer>42</answer> Answer: 41", False),
-        (r"\boxed{42}. The answer is correct.", True),
-        (r"\boxed{42}. The answer is an even integer.", True),
-        (r"\boxed{42}. So the answer is not 41.", True),
-        (r"\boxed{42}. Wait, the answer is not 42.", False),
-        (r"\boxed{42}. Wait, the answer is wrong.", False),
-        (r"\boxed{42}. No, the answer is nine.", False),
-        (r"\boxed{42}. To check the answer: 6 * 7.", True),
-        (r"\boxed{42}. If the answer is 41, it is odd.", True),
-        ("The answer is 42. The answer is unique.", True),
-        (r"\boxed{42}. The answer is correct for all 3 cases.", True),
-        (r"\boxed{42}. The answer is rounded to 2 places.", True),
-        (r"\boxed{42}. The answer is not 142.", True),
-        (r"\boxed{42}. Answer: Janet makes $42 every day from her 9 eggs.", True),
-        (r"\boxed{42}. That's not right - the answer is 7.", False),
-        (r"\boxed{42}. Wait, the actual answer should be 7.", False),
-        (r"\boxed{42}. Correct answer: twelve apples", False),
-        ("\\boxed{42}\n**Final Answer**\n7", False),
-        (r"\boxed{42}. But the answer is not correct.", False),
-        ("The answer is 42, so it must be 43.", False),
-        ("The answer is 42 (not really).", False),
-        (r"$\boxed 84/2$", True),
-        (r"$\boxed 42/5$", False),
-        (r"\boxed{42", False),
-        (r"\boxed{42} or rather \boxed{4", False),
-        ("<answer>42", False),
-        ("<answer>41 or 42</answer>", False),
-        ("<answer>It is more than 42.</answer>", False),
-        ("The answer is not 42.", False),
-        ("The answer is 42 or 43.", False),
-        ("I don't think the answer is 42.", False),
-        ("If the answer is 42, then I am lost.", False),
-        ("#### Step 42\nI give up.", False),
-        ("Plan A: 42", False),
-    ],
-)
-def test_only_the_final_answer_counts(math_grader, completion, correct):
-    assert math_grader.grade([{"answer": "42"}], [completion]).correct == [correct]
-
-
-def test_the_last_value_wins_in_any_marker_and_a_wrong_one_never_pays(math_grader):
-    rng = random.Random(0)
-    markers = [r"So $\boxed{{{}}}$.", "<answer>{}</answer>", "The answer is {}.", "The final answer is **{}**!"]
-    markers += ["\n#### {}\n", "\nA: {}\n", "Thus, Answer: {}\n", "\n**Answer:** ${}$\n", r"<think>\fbox{{{}}}</think>"]
-    remarks = ["", "The answer is correct.", r"I used \boxed{}.", "Done.<|eot_id|>", "If the answer is 7, I erred."]
-    pairs = [("42", "41"), (r"\frac{1}{2}", r"\frac{1}{3}"), ("-3", "3"), ("B", "C"), ("yes", "no"), ("R-r", "r-R")]
-    cases = []
-    for _ in range(1500):
-        gold, wrong = rng.choice(pairs)
-        values = rng.choices([gold, wrong], k=rng.randint(1, 3))
-        text = " ".join(f"{rng.choice(markers).format(value)} {rng.choice(remarks)}" for value in values)
-        cases.append(({"answer": gold}, text, values[-1] == gold))
-    rows, texts, _ = zip(*cases, strict=True)
-    assert [
-        case for case, ours in zip(cases, math_grader.grade(rows, texts).correct, strict=True) if ours != case[2]
-    ] == []
-
-
-def test_a_closing_statement_of_the_target_leaves_a_countdown_expression_standing():
-    texts = [
-        r"\boxed{3*8}, so the answer is 24.",
-        r"\boxed{3*8}. No, the answer is 3+8.",
-        r"\boxed{3+8} The answer is 8*3",
-    ]
-    assert Grader(["countdown"]).grade([{"nums": [3, 8], "target": 24}] * 3, texts).correct == [True, False, True]
 
 
 def test_fractions_agree_with_exact_arithmetic(math_grader):
@@ -271,8 +361,23 @@ def test_fractions_agree_with_exact_arithmetic(math_grader):
 def test_a_gold_that_cannot_be_parsed_is_reported_and_not_scored(math_grader, gold, caplog):
     grades = math_grader.grade([{"answer": gold}, {"answer": 1}], [rf"\boxed{{{gold}}}", r"\boxed{1}"])
     assert (grades.total, grades.correct, grades.left_out) == ([None, 1.0], [None, True], 1)
-    assert "cannot be parsed" in grades.notes[0]
-    assert "cannot be parsed" in caplog.text
+    assert "cannot be read" in grades.notes[0]
+    assert "cannot be read" in caplog.text
+
+
+def test_unreadable_golds_are_named_by_row_before_anything_is_graded(math_grader, caplog):
+    math_grader.check([{"answer": gold} for gold in ("1", r"\frac{1}{", r"\mathbb{Z}_6", "['']", "9" * 2001 + "x")])
+    assert "leaves out 3 of 5 rows. In row 2," in caplog.text
+    assert "The next rows are [4, 5]" in caplog.text
+    with pytest.raises(RewardError, match=r"can read no row's gold\. In row 1,"):
+        math_grader.check([{"answer": "N/A"}, {"answer": "?"}])
+
+
+def test_a_list_holds_parts_and_a_printed_list_of_texts_holds_alternatives(math_grader):
+    golds = [["2", "7"], "['2', '7']", "[2, 7]", 0.1 + 0.2]
+    for answer, expected in {"7, 2": 0, "7": 1, "[2, 7]": 2, "0.3": 3}.items():
+        grades = math_grader.grade([{"answer": gold} for gold in golds], [rf"\boxed{{{answer}}}"] * len(golds))
+        assert grades.correct == [index == expected for index in range(len(golds))]
 
 
 def test_threads_can_share_a_grader(math_grader):
@@ -281,39 +386,3 @@ def test_threads_can_share_a_grader(math_grader):
 
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(grade, range(6))) == [number == 3 for number in range(6)]
-
-
-@pytest.mark.parametrize("fragment", [r"\boxed{", r"\boxed{...}", "<answer>", "the answer is ", "####", "9", " ", "a "])
-def test_a_repetitive_completion_is_read_quickly(fragment):
-    start = time.process_time()
-    for text in (fragment * 50_000, f"<answer>1{fragment * (1900 // len(fragment))}?</answer>"):
-        if answer := final_answer(text):
-            expression(answer)
-    assert time.process_time() - start < 1
-
-
-def test_random_markup_never_crashes_a_grader():
-    rng = random.Random(0)
-    fragments = [
-        r"\boxed{",
-        "}",
-        "{",
-        "<answer>",
-        "</answer>",
-        "\\",
-        "$",
-        "1",
-        "²",
-        "٣",
-        "(",
-        ")",
-        "-",
-        "/",
-        "0",
-        "\0",
-        "=",
-    ]
-    texts = ["".join(rng.choices(fragments, k=rng.randrange(12))) for _ in range(2000)]
-    row = {"nums": [1, 10], "target": 77, "puzzle": "0204301001404020"}
-    assert not any(Grader(["countdown", "sudoku", "format"]).grade([row] * len(texts), texts).correct)
-    assert all(isinstance(expression(answer), str) for answer in map(final_answer, texts) if answer)

@@ -24,7 +24,7 @@ def test_score_prints_a_line_for_each_row_without_torch(tmp_path):
     lines = [json.loads(line) for line in result.stdout.splitlines()]
     assert [line["reward"] for line in lines] == [1, 0, None, None, 0]
     assert [line["correct"] for line in lines] == [True, False, None, None, False]
-    assert "row 3 is not scored: math: the gold answer '???' cannot be parsed" in result.stderr
+    assert "row 3 is not scored: math: the gold answer '???' cannot be read" in result.stderr
     assert result.stderr.endswith("False\n")
 
 

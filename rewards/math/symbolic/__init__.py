@@ -1,0 +1,1 @@
+"""The comparisons that need sympy. Only the worker process imports them."""
