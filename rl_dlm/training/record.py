@@ -44,7 +44,8 @@ def run_record(recipe: Recipe, rows: Rows) -> RunRecord:
     for key, config in _models(recipe):
         with suppress(UserError):  # loading it says what is wrong
             models[key] = content_id(config)
-    inputs = provenance(rows.train, rows.held_out, functions, input_paths(recipe.training.deepspeed)) | {"models": models}
+    inputs = provenance(rows.train, rows.held_out, functions, input_paths(recipe.training.deepspeed))
+    inputs |= {"models": models}
     found = find_files(recipe.model, check_base=False) if "model.name" in models else None
     return RunRecord(stored, inputs, model_folders=(found.named.folder, found.full.folder) if found else ())
 
