@@ -1,4 +1,4 @@
-# LLaDA-8B-Instruct on MBPP, tested on HumanEval. Needs bubblewrap. Not run at full size.
+# LLaDA-8B-Instruct on MBPP, tested on HumanEval. Not run at full size.
 model: {name: GSAI-ML/LLaDA-8B-Instruct, dtype: bfloat16}
 lora: {r: 128, alpha: 64}
 data: {task: code}

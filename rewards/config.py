@@ -54,8 +54,8 @@ class FormatOptions(Section):
 
 
 class CodeOptions(Section):
-    sandbox: Literal["bubblewrap", "limits_only"] = "bubblewrap"
-    """`limits_only` runs programs without isolating them from your files or the network."""
+    sandbox: Literal["auto", "landlock", "bubblewrap", "limits_only"] = "auto"
+    """`auto` is Landlock, or else bubblewrap. `limits_only` lets programs reach your files and the network."""
     memory_mb: int = Field(1024, ge=64)
     """Address space of each process of a program."""
     processes: int = Field(16, ge=1)

@@ -1,18 +1,22 @@
 """Limits and isolation. Programs aim only at files and a loopback server that the test itself made."""
 
 import os
+import shutil
 import socket
+import tempfile
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import psutil
 import pytest
 
 from rl_dlm.errors import RewardError
+from rl_dlm.rewards.code.sandbox import landlock
 from rl_dlm.rewards.grader import Grader
 
-MODES = ["bubblewrap", "limits_only"]
+ISOLATED = ["auto", *["bubblewrap"] * bool(shutil.which("bwrap"))]
+MODES = [*ISOLATED, "limits_only"]
 ROW = {"tests": "assert result == True"}
 
 
@@ -63,20 +67,36 @@ def test_hanging_programs_cost_one_timeout_and_hold_up_no_other():
 @pytest.mark.parametrize("mode", MODES)
 def test_a_busy_loop_times_out_and_nothing_that_it_started_lives_on(mode):
     name = uuid.uuid4().hex[:15]
-    program = f"open('/proc/self/comm', 'w').write('{name}')\nif os.fork() == 0:\n    os.setsid()\nwhile True: pass"
-    with code(timeout=0.3, sandbox=mode) as grader:
-        assert run(grader, program).notes == ["timeout"]
-        assert name not in process_names()
+    with code(timeout=0.5, sandbox=mode) as grader, ThreadPoolExecutor(1) as thread:
+        grades = thread.submit(run, grader, named_family(name) + "while True: pass")
+        assert eventually(lambda: count_named(name) == 2)
+        assert grades.result().notes == ["timeout"]
+        assert count_named(name) == 0
 
 
-def process_names():
-    names = []
-    for path in Path("/proc").glob("[0-9]*/comm"):
-        try:
-            names.append(path.read_text().strip())
-        except OSError:
-            continue
-    return names
+@pytest.mark.parametrize("mode", ISOLATED)
+def test_closing_the_grader_ends_a_running_program_with_all_that_it_started(mode):
+    name = uuid.uuid4().hex[:15]
+    with ThreadPoolExecutor(1) as thread, code(sandbox=mode) as grader:
+        thread.submit(run, grader, named_family(name) + "time.sleep(20)")
+        assert eventually(lambda: count_named(name) == 2)
+    assert eventually(lambda: count_named(name) == 0)
+
+
+def named_family(name):
+    return f"import ctypes\nctypes.CDLL(None).prctl(15, b'{name}')\nif os.fork() == 0:\n    os.setsid()\n"
+
+
+def count_named(name):
+    processes = psutil.process_iter(["name", "status"])
+    return sum(each.info["name"] == name and each.info["status"] != "zombie" for each in processes)
+
+
+def eventually(holds):
+    deadline = time.time() + 10
+    while not (held := holds()) and time.time() < deadline:
+        time.sleep(0.01)
+    return held
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -98,8 +118,10 @@ def test_the_graders_folders_shadow_no_standard_module(mode):
     ("first", "second"),
     [
         ("os.mkdir('left')", "result = os.listdir() == []"),
+        ("os.nice(3)", f"result = os.nice(0) == {os.nice(0)}"),
         (
-            "import resource; resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE, (20, 20))",
+            "import contextlib, resource\nwith contextlib.suppress(PermissionError):\n"
+            "    resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE, (20, 20))",
             "[os.pipe() for _ in range(20)]",
         ),
     ],
@@ -110,7 +132,8 @@ def test_a_program_leaves_nothing_for_the_next(mode, first, second):
         assert run(grader, second).correct == [True]
 
 
-def test_only_the_scratch_folder_is_within_reach(tmp_path, monkeypatch):
+@pytest.mark.parametrize("mode", ISOLATED)
+def test_only_the_scratch_folder_is_within_reach(mode, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     tmp_path.chmod(0o777)
     (tmp_path / "private").write_text("text")
@@ -120,42 +143,64 @@ def test_only_the_scratch_folder_is_within_reach(tmp_path, monkeypatch):
         f"open('{tmp_path}/private')": False,
         "open(os.path.expanduser('~/private'))": False,
         f"open('{tmp_path}/new', 'w')": False,
-        "result = any(os.access(p, os.W_OK) for p in ('/', '/dev', '/usr', '/grader', os.__file__))": False,
-        "for n in range(9): open(f'file{n}', 'wb', 0).write(bytes(1 << 19) + b'x')": False,
+        "for n in range(7): open(f'file{n}', 'wb').write(bytes(1 << 19))": True,
+        "for n in range(9): open(f'file{n}', 'wb').write(bytes(1 << 19))": False,
+        "import tempfile\nfiles = [tempfile.TemporaryFile() for _ in range(9)]\n"
+        "for file in files: file.write(bytes(1 << 19))\ntime.sleep(2)": False,
     }
-    with code(output_mb=1) as grader:
+    with code(sandbox=mode, output_mb=1) as grader:
         assert run(grader, *attempts).correct == list(attempts.values())
     assert not (tmp_path / "new").exists()
 
 
-@pytest.mark.parametrize(("mode", "reached"), [("bubblewrap", False), ("limits_only", True)])
-def test_only_bubblewrap_cuts_off_the_network(mode, reached):
+def test_whatever_a_program_leaves_is_removed_and_no_link_is_followed(tmp_path, monkeypatch):
+    (folder := tmp_path / "temporary").mkdir()
+    (kept := tmp_path / "kept").mkdir(0o755)
+    (kept / "file").touch()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    program = f"os.symlink('{kept}', 'link')\nos.mkdir('locked', 0)\nfor _ in range(1100): os.mkdir('a'); os.chdir('a')"
+    with code() as grader:
+        assert run(grader, "open('note', 'w')").correct == [True]
+        run(grader, program)
+    assert list(folder.iterdir()) == []
+    assert (kept / "file").exists() and kept.stat().st_mode & 0o777 == 0o755
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_only_limits_only_reaches_the_network(mode):
     with socket.create_server(("127.0.0.1", 0)) as server, code(sandbox=mode) as grader:
         program = f"import socket\nsocket.create_connection({server.getsockname()}, 1)"
-        assert run(grader, program).correct == [reached]
+        assert run(grader, program).correct == [mode == "limits_only"]
+
+
+@pytest.fixture
+def without_landlock(monkeypatch):
+    def abi():
+        raise OSError(38, "Function not implemented")
+
+    monkeypatch.setattr(landlock, "abi", abi)
 
 
 @pytest.mark.parametrize("script", [None, "#!/bin/sh\necho 'bwrap: no permission' >&2; exit 1"])
-def test_without_bubblewrap_nothing_runs_unless_the_user_opts_in(tmp_path, monkeypatch, script):
+def test_without_a_sandbox_nothing_runs_unless_the_user_opts_in(without_landlock, tmp_path, monkeypatch, script):
     monkeypatch.setenv("PATH", str(tmp_path))
     if script:
         (tmp_path / "bwrap").write_text(script)
         (tmp_path / "bwrap").chmod(0o755)
     for call in (lambda: code().check([ROW]), lambda: run(code(), "")):
-        with pytest.raises(RewardError, match=f"(?s){'no permission' if script else 'PATH'}.*limits_only"):
+        with pytest.raises(RewardError, match=f"Linux 5.13.*{'no permission' if script else 'PATH'}.*limits_only"):
             call()
     with code(sandbox="limits_only") as grader:
         assert run(grader, "").correct == [True]
 
 
-@pytest.mark.parametrize(
-    ("user", "needed", "useless"), [(0, "SYS_ADMIN", "user namespaces"), (7, "/proc", "SYS_ADMIN")]
-)
-def test_the_advice_suits_the_user(tmp_path, monkeypatch, user, needed, useless):
-    (tmp_path / "bwrap").write_text("#!/bin/sh\nexit 1")
-    (tmp_path / "bwrap").chmod(0o755)
+@pytest.mark.skipif("bubblewrap" not in MODES, reason="needs bubblewrap")
+def test_without_landlock_the_default_is_bubblewrap(without_landlock):
+    with code() as grader:
+        assert run(grader, "result = os.getppid() == 1").correct == [True]
+
+
+def test_a_sandbox_that_is_named_is_never_replaced_by_another(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(os, "geteuid", lambda: user)
-    with pytest.raises(RewardError, match=f"{needed}.*Docker") as error:
-        code().check([ROW])
-    assert useless not in str(error.value)
+    with pytest.raises(RewardError, match=r"not on the PATH.*Remove the option"):
+        code(sandbox="bubblewrap").check([ROW])

@@ -33,6 +33,11 @@ class _Plugin:
         self.failed: list[str] = []
         self.broken: list[str] = []
 
+    def pytest_collect_directory(self, path: Path, parent: Any) -> Any:
+        import pytest
+
+        return pytest.Dir.from_parent(parent, path=path)  # as a package, it would be imported with those above it
+
     def pytest_pycollect_makemodule(self, module_path: Path, parent: Any) -> Any:
         import pytest
 
@@ -62,7 +67,8 @@ def run_pytest(tests: ModuleType) -> None:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     plugin, stand_in = _Plugin(tests), Path(__file__)  # pytest wants a path, and the plugin never lets it be read
     options = ["-x", "--capture=no", "--tb=no", "--assert=plain", "--noconftest", "-c", os.devnull]
-    options += ["--rootdir", str(stand_in.parent), "-o", "python_classes=Test* *Test *Tests"]
+    options += [f"--{name}={stand_in.parent}" for name in ("rootdir", "confcutdir")]
+    options += ["-o", "python_classes=Test* *Test *Tests"]
     unused = ("cacheprovider", "doctest", "faulthandler", "junitxml", "pastebin", "stepwise", "unraisableexception")
     status = pytest.main([str(stand_in), *options, *(f"-pno:{name}" for name in unused)], [plugin])
     if plugin.broken or status == pytest.ExitCode.NO_TESTS_COLLECTED:

@@ -1,4 +1,4 @@
-"""Starts the worker that runs programs: under bubblewrap, or with limits only."""
+"""Chooses the sandbox, and starts the worker that runs programs in it."""
 
 import json
 import os
@@ -8,17 +8,25 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from functools import cache
+import uuid
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from rl_dlm.errors import RewardError
 
 from ...config import CodeOptions
 from ...workers import Worker
+from . import landlock
+from .syscalls import MACHINES
 
-_SCRATCH = ["/scratch", "/dev/shm"]
-_SCRATCH_FILES = 4  # each scratch folder holds this many files of the largest size
-_SYSTEM = ("/usr", "/bin", "/lib", "/lib32", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
+_SCRATCH_FILES = 4  # the scratch folder holds this many files of the largest size
+# Not all of /usr, since a container often has its project in /usr/src.
+_SYSTEM = (
+    *(f"{prefix}/{name}" for prefix in ("", "/usr") for name in ("bin", "lib", "lib64")),
+    *("/usr/local/lib", "/usr/share/zoneinfo", "/etc/ld.so.cache", "/etc/alternatives"),
+)
 # This folder is loaded under another name, so that the worker imports nothing else of the package.
 _BOOT = """import json, sys, types
 settings = json.loads(sys.argv[1])
@@ -29,61 +37,44 @@ main(settings)"""
 
 
 def start_worker(options: CodeOptions, timeout: float) -> Worker:
-    """Starts a sandbox worker. Raises RewardError if the sandbox does not work here."""
+    """Starts a worker in the first sandbox that works here. Raises RewardError if none does."""
     if sys.platform != "linux":
         raise RewardError("The code reward needs Linux.")
+    settings = options.model_dump() | {"timeout": timeout, "packages": packages()}
+    settings |= {"source": str(Path(__file__).parent), "scratch_bytes": _SCRATCH_FILES * options.output_mb << 20}
     if options.sandbox == "limits_only":
-        return _start_with_limits(options, timeout)
-    try:
-        command = _bubblewrap_command(options) + _python_command(options, timeout, "/grader", _SCRATCH)
-        worker = Worker(command, env=_environment(_SCRATCH[0]))
-        worker.wait_until_ready()
-    except (RewardError, OSError) as error:
-        raise RewardError(
-            f"The code reward runs programs under bubblewrap, which does not work here. {error}\n"
-            f"{_advice()}\n"
-            "Or, if the programs may reach your files and network, give the reward `options: {sandbox: limits_only}` "
-            "(for `score`, `--option sandbox=limits_only`)."
-        ) from None
-    return worker
-
-
-def _advice() -> str:
-    """Says what bubblewrap needs from the system, which depends on who runs it."""
-    if shutil.which("bwrap") is None:
-        return "Install it: `apt install bubblewrap`."
-    unconfined = "--security-opt seccomp=unconfined --security-opt apparmor=unconfined"
-    if os.geteuid() == 0:
-        needs = "As root it needs the capabilities SYS_ADMIN and NET_ADMIN"
-        docker = f"--cap-add SYS_ADMIN --cap-add NET_ADMIN {unconfined}"
-    else:
-        needs = "It needs unprivileged user namespaces, and a /proc with no masked paths"
-        docker = f"{unconfined} --security-opt systempaths=unconfined"
-    return (
-        f"{needs}. Docker and Kubernetes withhold that by default. For Docker, add `{docker}`, which weakens the "
-        "container's own isolation. docs/rewards.md has the settings for Kubernetes."
+        return _start_on_host(settings)
+    starters, reasons = {"landlock": _start_with_landlock, "bubblewrap": _start_with_bubblewrap}, []
+    for sandbox in starters if options.sandbox == "auto" else [options.sandbox]:
+        try:
+            worker = starters[sandbox](settings | {"sandbox": sandbox})
+            worker.wait_until_ready()
+            return worker
+        except (RewardError, OSError) as error:
+            reasons.append(f"{sandbox}: {str(error).rstrip('.')}.")
+    if options.sandbox != "auto":
+        reasons.append("Remove the option `sandbox` to take whichever works.")
+    raise RewardError(
+        f"The code reward has no sandbox here. {' '.join(reasons)} docs/code.md says what each needs. If programs may "
+        "reach your files and network, give the reward `options: {sandbox: limits_only}` "
+        "(for `score`, `--option sandbox=limits_only`)."
     )
 
 
-def _start_with_limits(options: CodeOptions, timeout: float) -> Worker:
-    folder = tempfile.TemporaryDirectory(prefix="rl-dlm-", ignore_cleanup_errors=True)
-    scratch = Path(folder.name, "scratch")
-    scratch.mkdir()
-    if os.geteuid() == 0:  # the worker becomes another user
-        scratch.parent.chmod(0o711)
-        scratch.chmod(0o777)
-    command = _python_command(options, timeout, str(Path(__file__).parent), [str(scratch)])
-    return Worker(command, cleanup=folder.cleanup, env=_environment(str(scratch)), cwd=scratch)
+def packages() -> list[str]:
+    """Returns the folders of installed packages from which programs and tests may import."""
+    return [folder for folder in site.getsitepackages() if Path(folder).is_dir()]
 
 
-def _python_command(options: CodeOptions, timeout: float, source: str, scratch: list[str]) -> list[str]:
-    settings = options.model_dump() | {
-        "isolated": options.sandbox == "bubblewrap",
-        "packages": _packages(),
-        "scratch": scratch,
-        "source": source,
-        "timeout": timeout,
-    }
+def _readable() -> list[str]:
+    """Returns the system's libraries and the Python installation, without the folder that holds an environment."""
+    executable = Path(sys.executable).resolve()
+    python = [executable, executable.parent.parent / "pyvenv.cfg", Path(sys.base_prefix).resolve() / "lib"]
+    paths = dict.fromkeys(map(str, [*_SYSTEM, *python, sysconfig.get_path("stdlib"), *packages()]))
+    return [path for path in paths if Path(path).exists()]
+
+
+def _python_command(settings: dict[str, Any]) -> list[str]:
     return [os.path.realpath(sys.executable), "-S", "-P", "-B", "-X", "utf8", "-c", _BOOT, json.dumps(settings)]
 
 
@@ -93,13 +84,44 @@ def _environment(scratch: str) -> dict[str, str]:
     return {"HOME": scratch, "TMPDIR": scratch, **fixed, **single_threaded}
 
 
-def _packages() -> list[str]:
-    return [folder for folder in site.getsitepackages() if Path(folder).is_dir()]
+def _start_with_landlock(settings: dict[str, Any]) -> Worker:
+    if os.uname().machine not in MACHINES or sys.maxsize < 2**32:
+        raise RewardError(f"it needs a 64-bit Python on {' or '.join(MACHINES)}")
+    try:
+        version = landlock.abi()
+    except OSError as error:
+        raise RewardError(f"it needs Linux 5.13 or later with Landlock enabled ({error.strerror})") from None
+    return _start_on_host(settings | {"landlock_abi": version, "readable": [*_readable(), settings["source"]]})
 
 
-def _bubblewrap_command(options: CodeOptions) -> list[str]:
+def _start_on_host(settings: dict[str, Any]) -> Worker:
+    folder = Path(tempfile.mkdtemp(prefix="rl-dlm-")).resolve()
+    if os.geteuid() == 0:
+        folder.chmod(0o1733)  # the worker makes its folders once it has become another user
+    scratch = [str(folder / "scratch"), str(folder / "shm")]
+    command = _python_command(settings | {"scratch": scratch})
+    return Worker(command, cleanup=partial(_remove, folder), env=_environment(scratch[0]))
+
+
+def _remove(root: Path) -> None:
+    """Removes a program's files, whatever their modes and depth. `shutil.rmtree` fails on either."""
+    folders = [root]
+    with suppress(OSError):
+        for folder in folders:
+            for path in list(folder.iterdir()):
+                if path.is_symlink() or not path.is_dir():
+                    path.unlink()
+                    continue
+                with suppress(PermissionError):
+                    path.chmod(0o700)
+                folders.append(path.rename(root / uuid.uuid4().hex))
+        for folder in reversed(folders):
+            folder.rmdir()
+
+
+def _start_with_bubblewrap(settings: dict[str, Any]) -> Worker:
     if (program := shutil.which("bwrap")) is None:
-        raise RewardError("`bwrap` is not on the PATH.")
+        raise RewardError("`bwrap` is not on the PATH")
     command = [program, "--as-pid-1", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"]
     if os.geteuid() == 0:
         # In a user namespace root would only be renamed, and stay exempt from the process limit.
@@ -107,18 +129,18 @@ def _bubblewrap_command(options: CodeOptions) -> list[str]:
     else:
         command += ["--unshare-user", *(["--disable-userns"] if "--disable-userns" in _usage(program) else [])]
     command += ["--proc", "/proc", "--dev", "/dev"]
-    size = ["--size", str(_SCRATCH_FILES * options.output_mb << 20)] if "--size" in _usage(program) else []
-    for folder in _SCRATCH:
+    size = ["--size", str(settings["scratch_bytes"])] if "--size" in _usage(program) else []
+    scratch, readable = ["/scratch", "/dev/shm"], _readable()
+    for folder in scratch:
         command += ["--perms", "0777", *size, "--tmpfs", folder]
-    executable = Path(sys.executable).resolve()
-    python = [executable, executable.parent.parent / "pyvenv.cfg", Path(sys.base_prefix).resolve() / "lib"]
-    for path in dict.fromkeys(map(str, [*_SYSTEM, *python, sysconfig.get_path("stdlib"), *_packages()])):
+    for path in readable:
         # Bubblewrap would make the folders above a mount private to root.
         parents = [argument for parent in reversed(Path(path).parents[:-1]) for argument in ("--dir", str(parent))]
-        if Path(path).exists() and not any(Path(path).parent.is_relative_to(system) for system in _SYSTEM):
+        if not any(Path(path).parent.is_relative_to(other) for other in readable):
             command += [*parents, "--ro-bind", path, path]
-    command += ["--ro-bind", str(Path(__file__).parent), "/grader"]
-    return [*command, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", _SCRATCH[0]]
+    command += ["--ro-bind", settings["source"], "/grader", "--remount-ro", "/dev", "--remount-ro", "/"]
+    command += _python_command(settings | {"source": "/grader", "scratch": scratch})
+    return Worker(command, env=_environment(scratch[0]))
 
 
 @cache

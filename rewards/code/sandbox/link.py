@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from .values import decode, encode
 
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "matmul", "neg")
 _ORDERINGS = ("lt", "le", "gt", "ge")
 OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -37,7 +38,7 @@ class Link:
         raise NotImplementedError
 
     def send(self, message: list[Any]) -> None:
-        line = json.dumps(message, separators=(",", ":")).encode()
+        line = _to_json(message).encode()
         try:
             self._writer.write(line + b"\n")
             self._writer.flush()

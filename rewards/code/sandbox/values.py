@@ -69,6 +69,8 @@ def encode(value: Any, refer: Callable[[Any], Any]) -> Any:
         return value
     if issubclass(kind, list):
         return [encode(item, refer) for item in list.__iter__(value)]
+    if kind is dict and not value:  # the keywords of nearly every call
+        return {"dict": [[]]}
     if (record := _to_record(value, kind)) is not None:
         return {record[0]: encode(record[1], refer)}
     if issubclass(kind, str):

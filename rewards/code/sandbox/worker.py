@@ -1,10 +1,9 @@
 """The sandbox's main process. For each job it forks a judge and a program, enforces the timeout, and cleans up.
 
-It never reads a job itself, so the memory that a program inherits holds no test. It forbids tracing, and the judge
-inherits that, so a program can open neither their memory nor their descriptors.
+It never reads a job itself, so the memory that a program inherits holds no test. A program cannot trace it or the
+judge, and so can open neither their memory nor their descriptors.
 """
 
-import ctypes
 import gc
 import importlib
 import json
@@ -20,16 +19,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from . import kernel, landlock, usage
 from .judge import Judge
 from .program import Program
+from .supervisor import supervise
 
 _WALL_TIME_FACTOR = 4  # in timeouts: the limit on a job's wall time, waits for a core included
-
+_DISK_CHECK_SECONDS = 0.05
+_OVER_DISK_LIMIT = {"verdict": "failed", "detail": "its files are over the scratch limit"}
 _PRELOADED = ("bisect", "copy", "hashlib", "heapq", "itertools", "string")
-_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_KEEPCAPS, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 4, 8, 36, 38
-_CAP_DAC_OVERRIDE, _CAP_DAC_READ_SEARCH, _CAPABILITY_VERSION_3 = 1, 2, 0x20080522
-_SPARE_IDS, _NOBODY = 0x7000_0000, 65534
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def main(settings: dict[str, Any]) -> None:
@@ -37,15 +35,10 @@ def main(settings: dict[str, Any]) -> None:
     sys.argv = ["program.py"]
     site.setquit()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a namespace's first process gets only the signals that it handles
-    if os.geteuid() == 0:
-        try:
-            _drop_root(settings["isolated"])
-        except PermissionError:
-            sys.exit("root needs the capabilities SETUID and SETGID to give itself up. Add them, or be another user.")
-    for option, value in ((_PR_SET_DUMPABLE, 0), (_PR_SET_CHILD_SUBREAPER, 1), (_PR_SET_NO_NEW_PRIVS, 1)):
-        _prctl(option, value)
+    _prepare(settings)
     for name in _PRELOADED:
         importlib.import_module(name)
+    compile("", "", "exec")  # the first call builds the types of the syntax tree, and every fork would repeat that
     gc.freeze()  # a collection in a forked process would copy every page that it visits
     fresh = _persistent_state(settings["scratch"])
     os.write(1, b"\n")
@@ -57,30 +50,27 @@ def main(settings: dict[str, Any]) -> None:
         os.write(1, json.dumps(reply).encode() + b"\n")
 
 
-def _prctl(option: int, value: int) -> None:
-    if _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
-        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
-
-
-def _drop_root(isolated: bool) -> None:
-    """Switches to an unused user id, since the process limit exempts root and counts all of a user's processes."""
-    _prctl(_PR_SET_KEEPCAPS, int(not isolated))
-    with suppress(PermissionError):
-        os.setgroups([])
-    user = _SPARE_IDS + int.from_bytes(os.urandom(3))
+def _prepare(settings: dict[str, Any]) -> None:
+    """Gives up privileges, and sets up what every job of this worker inherits."""
+    scratch, has_landlock = settings["scratch"], settings["sandbox"] == "landlock"
+    needed = [os.__file__, __file__, sys.path[-1], str(Path(scratch[0]).parent.parent)]
     try:
-        os.setresgid(user, user, user)
-    except OSError:  # a container that maps few ids
-        user = _NOBODY
-        os.setresgid(user, user, user)
-    os.setresuid(user, user, user)
-    if not isolated:
-        # Python may live in root's home. Only then keep the weakest capability that reads it.
-        capabilities = [0] if os.access(os.__file__, os.R_OK) and os.access(sys.path[-1], os.R_OK) else []
-        for capability in [*capabilities, 1 << _CAP_DAC_READ_SEARCH, 1 << _CAP_DAC_OVERRIDE, 0]:
-            header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3), (ctypes.c_uint32 * 6)(capability, capability)
-            if _libc.capset(header, sets) == 0:
-                break
+        kernel.drop_privileges(settings["sandbox"], needed)
+    except PermissionError:
+        sys.exit("root needs the capabilities SETUID and SETGID to give itself up. Add them, or be another user.")
+    kernel.prctl(kernel.SET_NO_NEW_PRIVS, 1)
+    # Landlock forbids tracing by itself, and the supervisor must be able to read a caller's memory.
+    kernel.prctl(kernel.SET_DUMPABLE, has_landlock)
+    if settings["sandbox"] != "bubblewrap":
+        for folder in scratch:
+            Path(folder).mkdir(0o700)
+    os.chdir(scratch[0])
+    if has_landlock:
+        settings["ruleset"] = landlock.make_ruleset(settings["landlock_abi"], settings["readable"], scratch[0])
+        supervise(settings["landlock_abi"], settings["processes"], *scratch)
+        if sys.version_info >= (3, 14):  # its default, a fork server, listens on a socket
+            importlib.import_module("multiprocessing").set_start_method("fork")
+    kernel.prctl(kernel.SET_CHILD_SUBREAPER, 1)
 
 
 def _persistent_state(scratch: list[str]) -> list[Any]:
@@ -111,10 +101,10 @@ def _run_job(settings: dict[str, Any]) -> dict[str, Any]:
         _judge(settings, Judge(judge_reads, judge_writes, limit, printed, verdict))
     for descriptor in (judge_reads, judge_writes, verdict, printed):
         os.close(descriptor)
-    reply = _wait(result, [program, judge], settings["timeout"])
+    reply = _wait(result, [program, judge], settings)
     os.close(result)
-    _kill_children([program, judge])
-    return reply
+    _kill_children([program, judge], lead_groups=settings["sandbox"] != "landlock")
+    return reply if _within_disk_limit(settings, is_running=False) else _OVER_DISK_LIMIT.copy()
 
 
 def _judge(settings: dict[str, Any], judge: Judge) -> NoReturn:
@@ -127,18 +117,21 @@ def _judge(settings: dict[str, Any], judge: Judge) -> NoReturn:
 
 
 def _become_program(settings: dict[str, Any], printed: int) -> None:
-    os.setsid()
     _confine(settings, printed)
-    _prctl(_PR_SET_DUMPABLE, 1)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    # The limit counts all of a user's tasks: this worker and the judge, and without a namespace any others.
-    others = 2 if settings["isolated"] else _tasks_of_this_user() - 1
-    _lower_limit(resource.RLIMIT_NPROC, max(others, 2) + settings["processes"])
     _lower_limit(resource.RLIMIT_FSIZE, settings["output_mb"] << 20)
+    if settings["sandbox"] != "landlock":  # there the supervisor counts the processes
+        os.setsid()
+        kernel.prctl(kernel.SET_DUMPABLE, 1)
+        # The limit counts all of a user's tasks: this worker and the judge, and without a namespace any others.
+        others = 2 if settings["sandbox"] == "bubblewrap" else _tasks_of_this_user() - 1
+        _lower_limit(resource.RLIMIT_NPROC, max(others, 2) + settings["processes"])
 
 
 def _confine(settings: dict[str, Any], stdout: int) -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    kernel.prctl(kernel.SET_PDEATHSIG, signal.SIGKILL)
+    if settings["sandbox"] == "landlock":
+        landlock.enter(settings["ruleset"])
     for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (stdout, 1), (os.memfd_create("stderr"), 2)):
         os.dup2(source, target)
         os.close(source)
@@ -154,19 +147,29 @@ def _lower_limit(limit: int, value: int) -> None:
     resource.setrlimit(limit, (value, value))
 
 
-def _wait(result: int, children: list[int], timeout: float) -> dict[str, Any]:
+def _wait(result: int, children: list[int], settings: dict[str, Any]) -> dict[str, Any]:
     """Waits for the judge's verdict. Time queued for a core is not counted, so a busy machine fails no right answer."""
-    start, left = time.monotonic(), timeout
+    start, timeout = time.monotonic(), settings["timeout"]
+    left = timeout
     events = select.poll()
     events.register(result, select.POLLIN)
     events.register(0, 0)  # only its closing: the grader has gone
     while left > 0:
-        if ready := dict(events.poll(max(left, 0.02) * 1000)):
+        if ready := dict(events.poll(_DISK_CHECK_SECONDS * 1000)):
             reply = os.read(result, 4096) if result in ready else b""
             return json.loads(reply) if reply else {"verdict": "failed", "detail": "the tests did not finish"}
+        if not _within_disk_limit(settings, is_running=True):
+            return _OVER_DISK_LIMIT.copy()
         elapsed = time.monotonic() - start
         left = min(timeout + sum(map(_seconds_queued, children)), _WALL_TIME_FACTOR * timeout) - elapsed
     return {"verdict": "failed", "detail": "timeout"}
+
+
+def _within_disk_limit(settings: dict[str, Any], is_running: bool) -> bool:
+    if settings["sandbox"] != "landlock":
+        return True
+    deleted = usage.deleted_bytes(settings["scratch"][0]) if is_running else 0
+    return usage.fits(settings["scratch"], settings["scratch_bytes"] - deleted)
 
 
 def _seconds_queued(process: int) -> float:
@@ -176,10 +179,11 @@ def _seconds_queued(process: int) -> float:
         return 0.0
 
 
-def _kill_children(children: list[int]) -> None:
+def _kill_children(children: list[int], lead_groups: bool) -> None:
     """Kills the job's processes, and all that they started. Orphans become this worker's children."""
     while True:
-        for child in [-1] if os.getpid() == 1 else [*(-child for child in children), *children]:
+        groups = [-child for child in children] if lead_groups else []
+        for child in [-1] if os.getpid() == 1 else [*groups, *children]:
             with suppress(ProcessLookupError):
                 os.kill(child, signal.SIGKILL)  # -1 is everything else in the sandbox's own namespace
         try:
