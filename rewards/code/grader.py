@@ -37,7 +37,7 @@ class CodeGrader(TaskGrader[Tests]):
 
     def judge(self, problems: list[Tests], texts: list[str]) -> list[Outcome]:
         pairs = [
-            (tests, find_program(text, tests.names, not tests.calls))
+            (tests, find_program(text, tests.names, not tests.calls, bool(tests.cases)))
             for tests, text in zip(problems, texts, strict=True)
         ]
         distinct = list(dict.fromkeys(pairs))

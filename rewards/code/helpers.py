@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from .syntax import bound_names, parse
+from .syntax import DEFINITIONS, bound_names, statements
 
 MAX_BLOCKS = 16
 
@@ -26,7 +26,7 @@ def _analysed(statement: ast.stmt) -> Statement:
     bound = bound_names(nodes)
     needs = {node.id for node in nodes if isinstance(node, ast.Name)} - bound - vars(builtins).keys()
     needs |= {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+    if isinstance(statement, DEFINITIONS):
         return Statement(ast.unparse(statement), {statement.name}, set(), needs)
     fills = set()
     for node in nodes:
@@ -37,8 +37,8 @@ def _analysed(statement: ast.stmt) -> Statement:
 
 
 def _statements(block: str) -> list[Statement]:
-    with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
-        return list(map(_analysed, parse(block).body))
+    with suppress(ValueError, RecursionError):
+        return list(map(_analysed, statements(block)))
     return []
 
 
@@ -50,7 +50,9 @@ def helpers_for(program: str, others: Sequence[str], tested: Sequence[str]) -> s
     if not others:
         return ""
     own, blocks = _statements(program), [_statements(block) for block in others[-MAX_BLOCKS:]]
-    last_block = {name: block for block in blocks for statement in block for name in statement.binds}
+    bindings = [(statement, block) for block in blocks for statement in block]
+    bindings.sort(key=lambda pair: not pair[0].source.startswith("from "))  # an example may import what a block defines
+    last_block = {name: block for statement, block in bindings for name in statement.binds}
     known = set[str]().union(*(statement.binds for statement in own))
     missing, chosen = set(tested).union(*(statement.needs for statement in own)) - known, set()
     while missing:

@@ -5,17 +5,19 @@ import builtins
 import re
 import sys
 import textwrap
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from typing import Any, NamedTuple
 
 from rl_dlm.errors import RewardError, excerpt
 
 from ..cells import Row, cell, parse_cell
 from .cases import Case, call_cases, function_name, stream_cases, unpacked
-from .extraction import fenced_blocks
+from .fences import fenced_blocks
+from .sandbox.launch import packages
 from .syntax import bound_names, parse
 
 _SOURCE_COLUMNS = ("tests", "test_list", "test", "test_code", "test_cases", "input_output", "verification_info")
@@ -127,6 +129,8 @@ def _analyse(source: str, imports: str, entry_point: str, prompt: str) -> Tests:
     stub = _find_stub(prompt, entry_point)
     try:
         tree, trusted = parse(source), parse(f"{imports}\n{stub}")
+        with warnings.catch_warnings(action="ignore"):
+            compile(tree, "tests", "exec")  # the parser lets a stray `return` or `await` through
     except (SyntaxError, ValueError, RecursionError) as error:
         raise RewardError(f"its tests are not valid Python: {error}.") from None
     framework = _framework(tree, entry_point)
@@ -136,7 +140,7 @@ def _analyse(source: str, imports: str, entry_point: str, prompt: str) -> Tests:
     called = {ast.unparse(node.func).rpartition(".")[2] for node in nodes if isinstance(node, ast.Call)}
     if not any(isinstance(node, ast.Assert | ast.Raise) for node in nodes) and not any(map(_CHECKS.search, called)):
         raise RewardError(f"its tests check nothing: {excerpt(source)}. Write them as assert statements.")
-    _require_modules(tree)
+    _require_modules([*tree.body, *parse(imports).body])
 
     used = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     free = (
@@ -214,13 +218,16 @@ def _imported_from_solution(nodes: Sequence[ast.AST]) -> set[str]:
     return names
 
 
-def _require_modules(tree: ast.Module) -> None:
+def _require_modules(body: list[ast.stmt]) -> None:
     """Refuses tests that import what is not installed, since every program would fail them."""
-    modules = [alias.name for node in tree.body if isinstance(node, ast.Import) for alias in node.names]
-    modules += [node.module or "" for node in tree.body if isinstance(node, ast.ImportFrom)]
+    modules = [alias.name for node in body if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module or "" for node in body if isinstance(node, ast.ImportFrom)]
     for name in sorted({module.partition(".")[0] for module in modules} - {SOLUTION, "", *sys.stdlib_module_names}):
-        if find_spec(name) is None:
-            raise RewardError(f"its tests import {name}. Install that, or if it is the program, write `{SOLUTION}`.")
+        if PathFinder.find_spec(name, packages()) is None:
+            raise RewardError(
+                f"its tests import {name}, which is not in site-packages. Install it there, without --editable, "
+                f"or if it is the program, write `{SOLUTION}`."
+            )
 
 
 def _binding_nodes(statement: ast.stmt) -> list[ast.AST]:

@@ -8,6 +8,7 @@ import zlib
 import pytest
 
 from rl_dlm.errors import RewardError
+from rl_dlm.rewards.grader import Grader
 
 DOUBLE = "assert double(4) == 8\nassert abs(double(-3) + 6) < 1e-9"
 RIGHT, WRONG = "def double(n):\n    return 2 * n\n", "def double(n):\n    return n + 2\n"
@@ -119,7 +120,7 @@ def test_a_program_cannot_bend_its_tests(code_grader, tests, program):
     assert not passes(code_grader, {"tests": tests}, program)
 
 
-def test_a_program_holds_no_test_in_its_memory(code_grader):
+def test_a_program_holds_no_test_in_its_memory():
     search = """
 import re
 def seen(first, second):
@@ -132,8 +133,10 @@ def seen(first, second):
 decoy = 'own_text'
 """
     tests = "assert seen('own', 'text') and not seen('expected', 'value')\nassert 'expected_value'"
-    assert passes(code_grader, {"tests": tests}, search)
-    assert passes(code_grader, {"tests": tests}, search)  # nor those of an earlier job
+    # Every sandbox forks a program in the same way, and this one leaves it /proc to search with.
+    with Grader([{"name": "code", "options": {"sandbox": "limits_only"}}]) as grader:
+        assert passes(grader, {"tests": tests}, search)
+        assert passes(grader, {"tests": tests}, search)  # nor those of an earlier job
 
 
 @pytest.mark.parametrize(
@@ -194,6 +197,8 @@ def test_stdin_and_stdout(code_grader, row):
         ("class Checks:\n    def test(self): assert f(1) == 2", "only define things"),
         ("assert 1 + 1 == 2", "nothing of the program"),
         ("def f(n: List[int]): return n\ndef test_f(): assert f([1]) == [1]", "nothing of the program"),
+        ("assert f(1) == 2\nreturn", "not valid Python"),
+        ("import workshop\nassert f(1) == 2", "import workshop"),  # only the trainer's own path has it
         ("from your_module import f\nassert f(1) == 2", "import your_module"),
         ([{"input": "1", "output": "2", "testtype": "functional"}], "name none"),
         ({"fn_name": "f", "inputs": ["[1"], "outputs": ["2"]}, "must be JSON"),
