@@ -20,8 +20,9 @@ from statistics import median
 from typing import Any
 
 from rl_dlm.data.files import read_rows
-from rl_dlm.rewards.answers import final_answers, last_box
+from rl_dlm.rewards.answers import last_box
 from rl_dlm.rewards.config import RewardConfig
+from rl_dlm.rewards.final_answer import final_answers
 from rl_dlm.rewards.grader import Grader
 from rl_dlm.rewards.workers import cores
 

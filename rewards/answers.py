@@ -1,16 +1,13 @@
-"""Finds the one final answer of a completion, in linear time. Every grader uses this rule.
-
-An answer is marked by a box, by `<answer>` tags, or by a label such as "the answer is". The last one counts, so that a
-model may correct itself. Answers that stand side by side, or are offered as alternatives, all count.
-"""
+"""Finds the marked answers of a completion, in linear time: boxes, `<answer>` tags, and sentences after a label."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 # The stop, pad and mask tokens of published models, which a file of saved generations may hold.
 _HIDDEN_TOKEN = re.compile(
-    r"<\|(?:eo[stm](?:_id)?|im_end|role_end|end|return|endoftext|end_of_text|pad|(?:mdm_)?mask|MASK)\|>"
+    r"<end_of_turn>|<\uff5cend\u2581of\u2581sentence\uff5c>"
+    r"|<\|(?:eo[stm](?:_id)?|im_end|role_end|end|return|endoftext|end_of_text|pad|(?:mdm_)?mask|MASK)\|>"
 )
 _EMOJI = "\u200b-\u200d\u20e3\u231a\u231b\u23e9-\u23fa\u2600-\u27bf\u2b00-\u2bff\ufe0f\ufeff\U0001f000-\U0001faff"
 _EMPHASIS = re.compile(r"(?<![\w)}*^])(\*{1,3}|_{1,2})(?=[^\s*_])(.{1,200}?)(?<=[^\s^])\1(?![\w(\\])")
@@ -27,59 +24,36 @@ _GAP = r"[\s*_]{1,9}"
 _LABEL = re.compile(
     r"^[ \t]{0,9}(?-i:A):"
     # A Markdown heading is no answer.
-    r"|(?<!#)####(?![ \t*]{0,9}(?:#|(?!(?:yes|no|true|false)\W*$)[a-z]{2,30}[ :*]|\d+\. \S))"
-    rf"|\b(?:(?:the|my|our){_GAP}(?:{_FINAL}{_GAP})?|{_FINAL}{_GAP})answer{_GAP}(?:is|should be|must be)\b[*:]{{0,3}}"
+    rf"|(?<!#)####(?![ \t*{_EMOJI}]{{0,9}}(?:#|(?!(?:yes|no|true|false)\W*$)[a-z-]{{2,30}}[ :*]|\d+\. \S))"
+    rf"|\b(?:(?:the|my|our){_GAP}(?:{_FINAL}{_GAP})?|{_FINAL}{_GAP})answer(?: to th[ei]s? \w+)?{_GAP}"
+    r"(?:is|(?:should|must|would) be)\b[*:]{0,3}"
     r"|\bthe (?:correct|right|best) (?:option|choice) is\b"
-    rf"|(?:^[ \t*_#{_EMOJI}]{{0,9}}|\b{_FINAL} |(?<=[.,;!>])[ *]{{0,3}}|\b(?=(?-i:A)))answer[*_]{{0,2}} ?[:\uff1a]"
-    r"|^[ \t*#]{0,9}final answer[ *]{0,9}$",
+    rf"|(?:^[ \t*_#{_EMOJI}]{{0,9}}|\b{_FINAL} |(?<=[.,;!>])[ *]{{0,3}}|(?<!the )\b(?=(?-i:A)))"
+    r"answer[*_]{0,2} ?[:\uff1a]"
+    rf"|(?:^[ \t*#{_EMOJI}]{{0,9}}(?:final )?|(?<=: )final )answer[ *]{{0,9}}$",
     re.IGNORECASE | re.MULTILINE,
 )
 _LATER_OPTION = re.compile(r"^[ \t]{0,9}[B-J]:", re.MULTILINE)
 _LIST_OF_OPTIONS = re.compile(r"[\s:]{0,9}\n\(?A[.):].{0,200}\n\(?B[.):]")
 _NEGATED_OR_HYPOTHETICAL = re.compile(
     r"(?:\b(?:if|whether|unless|suppose|assume|doubt|not|never)|n't)\b"
-    r"(?:(?! [-\u2013\u2014] | so | but )[^.,;:!?\n\u2014])*\Z",  # within one clause
+    r"(?:(?! [-\u2013\u2014] | so | but | and | then | therefore )[^.,;:!?\n\u2014])*\Z",  # within one clause
     re.IGNORECASE,
 )
-_BEFORE_STATEMENT = re.compile(rf"(?:[\s:}}{_EMOJI}]|[*_]+(?=[\s:]))*")
+_ADVERB = "(?:actually|therefore|thus|then|indeed|clearly|simply|just|exactly|(?:most )?likely)"
+_BEFORE_STATEMENT = re.compile(rf"(?:[\s:}}\u2192{_EMOJI}]|[*_]+(?=[\s:])|{_ADVERB},?(?= )|~~[^~]*~~)*")
 _SENTENCE_END = re.compile(
-    rf"[\n\u3002{_EMOJI}]|</\w+>|[.][*_]*(?:\s|$)|(?<=[*_$])!|(?<=!)\s+(?=[A-Z][a-z ]\w)"
-    r"|,? (?:because|since|which|as)\b"
+    rf"[\n\u3002\u220e{_EMOJI}]|</\w+>|(?<!\bMr)(?<!\bMrs)(?<!\bDr)(?<!\bsq)(?<!\bRs)[.][*_\"]*(?:\s|$)|(?<=[*_$])!"
+    r"|(?<=!)\s+(?=[A-Z][a-z ]\w)|,? (?:because|since|which|where|as(?! well))\b|, not\b|(?:;| \u2014) (?=[a-z]{2})"
     r"|,\s(?:so|and we|thus|hence)\b(?=[^\d\n]{0,200}(?:[.\n]|$))"  # unless it goes on to another number
 )
-_DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
+# A displayed formula, a fenced block or a grid of digits may span several lines.
+_BLOCK = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$|```.*?```|(?:\d[\d |,]{3,}\n){3,}\d[\d |,]{3,}", re.DOTALL)
 _MAX_STATEMENTS, _MAX_SENTENCE = 20, 2100
 
-_MATHS = re.compile(r"[\d$√π∞½]|\\[a-zA-Z(\[]|^\W*[A-Za-z]\W*$|[A-Za-z)] ?[+*/^=] ?[A-Za-z(]|\b\w ?- ?\w\b")
-_CHOICE = re.compile(r"\W*(?:(?i:option|choice) \W*[A-J]\b|[A-J](?:[).:*]| [-\u2013\u2014(]))")
-_WORD_FOR_A_VALUE = re.compile(
-    r"(?:yes|no|none|true|false|undefined|impossible|infinit\w+|zero|one|two|three|four|five|six|seven|eight|nine|ten"
-    r"|eleven|twelve|[a-z]+teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty)\b"
-)
-_WITHDRAWAL = re.compile(r"(?:wrong|incorrect|not (?:correct|right|valid))\b")
-_REMARK = re.compile(
-    r"(?:correct|right|valid|verified|confirmed|unique|above|below|boxed|consistent|reasonable|final|exact|simplified)"
-    r"(?:$| (?:for|in|with|to|and)\b)|(?:rounded|given|expressed|written|accurate) (?:to|in|as)\b(?!.*[:=])"
-    r"|\S+ is too\b"
-)
-_FIRST_NUMBER = re.compile(r"-?\d+(?:[.,/]\d+)*")
-_HEDGE = re.compile(r"\b(?:not|or|instead|plus|minus|times|than|actually)\b|n't|[=+*/^]")
-
-_OR = r"(?:or|alternatively|otherwise|maybe|perhaps|possibly|(?:could|might|may) (?:also |instead )?be)"
-# What may stand between the items of a list: punctuation, maths delimiters, "and", and a name such as `x =`.
-_LIST_GAP = re.compile(
-    rf"(?:</?answer>|\\(?:text\w*|q?quad)|\b(?:and|also|{_OR})\b|\b\w{{1,3}} ?=|\(?\w[.)](?=\s)|[^\w=+<>^])*+",
-    re.IGNORECASE,
-)
-_OFFERS_ALTERNATIVE = re.compile(
-    rf"(?:(?:^|[.!?\n])\W*(?:{_OR}|another)\b[^.!?\n]*|\b{_OR}(?: (?:it is|it's|else|even|be))?)\W*\Z", re.IGNORECASE
-)
-_UNMARKED_ALTERNATIVE = re.compile(
-    rf"\W{{0,12}}(?i:(?:it |the answer )?{_OR}\b[ ,]*)+(?i:it is |it's )?"
-    r"(?=[*$]*(?:-?\d|\\[a-z(]|\(?[A-J]\)|[A-J]\W*$))",
-    re.MULTILINE,
-)
-_DENIAL = re.compile(rf"[$*\\)\] ]{{0,9}}is {_WITHDRAWAL.pattern}")
+_ONLY_MENTIONED = re.compile(r"(?:\b(?:not|than)\s[\s$*\\(]*|[ $]-)\Z")
+OR = r"(?:or|alternatively|otherwise|maybe|perhaps|possibly|(?:could|might|may) (?:also |instead )?be)"
+"""The words that offer an alternative."""
 
 
 class Answer(NamedTuple):
@@ -153,11 +127,11 @@ def last_tag(text: str) -> Answer | None:
 
 
 def _sentence(text: str, start: int, limit: int) -> tuple[str, int]:
-    """Returns the sentence or displayed formula that begins at `start`, and where it ends."""
+    """Returns the sentence or block that begins at `start`, and where it ends."""
     window = text[start : min(limit, start + _MAX_SENTENCE)]
     rest = _BEFORE_STATEMENT.sub("", window, count=1)
-    display = _DISPLAY.match(rest)
-    sentence = display[0] if display else _SENTENCE_END.split(rest, maxsplit=1)[0]
+    block = _BLOCK.match(rest)
+    sentence = block[0] if block else _SENTENCE_END.split(rest, maxsplit=1)[0]
     sentence = sentence[: _closing_brace(sentence, 0, len(sentence))]  # the label may stand inside \text{}
     return sentence.strip(), start + len(window) - len(rest) + len(sentence)
 
@@ -172,9 +146,10 @@ def _labels(text: str) -> Iterator[re.Match[str]]:
             yield label
 
 
-def _marked_answers(text: str) -> list[Answer]:
-    """Finds every marked answer, in order. A tag that holds a box is that box."""
-    marks = _boxes(text) + [tag for tag in _tags(text) if not last_box(tag.text)]
+def marked_answers(text: str) -> list[Answer]:
+    """Finds every marked answer, in order. A tag that holds a box or a label gives way to it."""
+    marks = [box for box in _boxes(text) if not _ONLY_MENTIONED.search(text[max(0, box.start - 12) : box.start])]
+    marks += [tag for tag in _tags(text) if not last_box(tag.text) and not any(_labels(tag.text))]
     marks = sorted(marks, key=lambda mark: mark.start)[-_MAX_STATEMENTS:]
     for label in reversed(list(_labels(text))):
         if any(mark.start < label.end() <= mark.end for mark in marks):
@@ -186,57 +161,7 @@ def _marked_answers(text: str) -> list[Answer]:
             marks[index] = marks[index]._replace(start=label.start(), marker=f"{marker} {marks[index].marker}")
             continue
         sentence, end = _sentence(text, label.end(), limit)
-        if end == limit < len(text) and (alternative := re.search(rf"\W*\b{_OR}\W*\Z", sentence, re.IGNORECASE)):
+        if end == limit < len(text) and (alternative := re.search(rf"\W*\b{OR}\W*\Z", sentence, re.IGNORECASE)):
             sentence, end = sentence[: alternative.start()], end - len(alternative[0]) - 1
         marks.insert(index, Answer(sentence, label.start(), end, marker))
     return marks
-
-
-def states_a_value(statement: str, earlier: str) -> bool:
-    """Whether a later "the answer is" states a value, or withdraws the earlier one. A remark does neither."""
-    words = without_decoration(statement).strip(" !\"'").lower()
-    if _WITHDRAWAL.match(words) or _WORD_FOR_A_VALUE.match(words) or _CHOICE.match(statement):
-        return True
-    if words.startswith("not "):
-        return statement.partition(" ")[2].strip(" *$!") == earlier
-    number = _FIRST_NUMBER.search(words)
-    is_sentence = len(re.findall(r"[a-z]{3,}", words)) > 3 and not _HEDGE.search(words)
-    if _REMARK.match(words) or (is_sentence and number is not None and number[0] == earlier):
-        return False
-    if _MATHS.search(statement):
-        return "\\boxed" not in statement  # a box there is empty, or it would be an answer itself
-    return words.isalpha() and re.fullmatch(r"(?:\\text\w*\{)?[A-Za-z *]+\}?", earlier) is not None
-
-
-def _stands_beside(earlier: Answer, later: Answer, text: str) -> bool:
-    """Whether `later` adds to the earlier answer, as in a list or a hedge, and does not replace it."""
-    gap = text[earlier.end : later.start]
-    if "final" in later.marker and later.marker != earlier.marker:
-        return False
-    if _OFFERS_ALTERNATIVE.search(gap[-200:]):
-        return True
-    return earlier.marker.endswith(later.marker) and _LIST_GAP.fullmatch(gap) is not None
-
-
-def final_answers(text: str, is_value: Callable[[str, str], bool] = states_a_value) -> list[Answer]:
-    """Finds what a completion commits to in the end: one answer, several, or none.
-
-    `is_value` tells a statement that gives a value of the task from a remark, as `states_a_value` does.
-    """
-    text = without_special_tokens(text)
-    answers: list[Answer] = []
-    for mark in _marked_answers(text):
-        if not answers:
-            answers = [mark]
-        elif not mark.is_stated or is_value(mark.text, answers[-1].text):
-            last = answers[-1]
-            adds = _stands_beside(last, mark, text) and (not last.is_stated or is_value(last.text, mark.text))
-            answers = [*answers, mark] if adds else [mark]
-    if not answers or _DENIAL.match(text, answers[-1].end):
-        return []
-    if alternative := _UNMARKED_ALTERNATIVE.match(text, answers[-1].end):
-        sentence, end = _sentence(text, alternative.end(), len(text))
-        sentence = sentence.removesuffix(")") if "(" in alternative[0] else sentence
-        if is_value(sentence, answers[-1].text) and len(re.findall(r" [a-z]{3}", sentence)) < 2:
-            answers.append(Answer(sentence, alternative.start(), end, "or"))
-    return answers

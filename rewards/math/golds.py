@@ -8,9 +8,9 @@ from typing import Any
 
 from rl_dlm.errors import excerpt
 
-from ..answers import final_answers
 from ..base import UnreadableGold
 from ..cells import parse_cell
+from ..final_answer import final_answers
 from .reading import MAX_LENGTH, Reading, read
 
 Gold = tuple[Reading, ...]

@@ -8,14 +8,17 @@ from typing import Any
 
 from rl_dlm.errors import RewardError, excerpt
 
-from ..answers import final_answers, states_a_value
+from ..answers import Answer, without_special_tokens
 from ..base import FAIL, PASS, Outcome, Score, TaskGrader
 from ..cells import Row, cell
+from ..final_answer import final_answers, states_a_value
 from ..workers import Pool, Worker, cores
 from .golds import Gold, read_gold
 from .plain import compare_plain
 from .reading import Reading, read
+from .units import canonical_unit
 
+_WORD_AFTER_BOX = re.compile(r"(?:\$|\\\))? (?!in\b)([a-z]{2,})\.?(?:\n|$)")
 _MAX_WORKERS = 4
 _KILL_AFTER = 4  # times the limit on CPU time, which the worker enforces
 
@@ -60,14 +63,22 @@ def _ways_to_be_right(gold: Gold, text: str) -> list[list[tuple[Reading, Reading
 
     Several final answers are right if each of them equals the gold, or if the gold is the list of them.
     """
+    text = without_special_tokens(text)
     found = final_answers(text, partial(_states_the_same_kind, gold[0]))
-    answers = {answer.text: read(answer.text, answer.is_stated) for answer in found}
+    answers = {answer.text: _reading(answer, text) for answer in found}
     # A choice's letter beside its value is one answer, so only the kind that the gold has is compared.
     of_kind = [each for each in answers.values() if (each.value if gold[0].value else each.letter)]
     readings = [of_kind or list(answers.values())] if answers else []
     if len(answers) > 1:
-        readings.append([read(", ".join(answers))])
+        readings.append([read("; ".join(answers))])
     return [[(accepted, answer) for answer in each] for accepted in gold for each in readings]
+
+
+def _reading(answer: Answer, text: str) -> Reading:
+    """Reads an answer, whose unit may stand just after its box."""
+    reading = read(answer.text, answer.is_stated)
+    word = _WORD_AFTER_BOX.match(text, answer.end)
+    return reading._replace(unit=canonical_unit(word[1])) if word and not reading.unit else reading
 
 
 def _states_the_same_kind(gold: Reading, statement: str, earlier: str) -> bool:

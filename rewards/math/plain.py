@@ -66,6 +66,7 @@ def _compare_words(gold: str, answer: str) -> bool | None:
     sympy would read a word as a product, a date as a subtraction and a time as a ratio, and would drop a base.
     """
     expected, given = (re.sub(r"(?<=[a-z]{2})[.!]$", "", words(each)).strip('"“”') for each in (gold, answer))
+    given = re.sub(r"\A(?i:an?|the) (?=[A-Za-z]{4})", "", given) if " " not in expected else given
     if (first := _BASE.fullmatch(expected)) and (second := _BASE.fullmatch(given)):
         return first.groups() == second.groups()
     if DATE.fullmatch(expected) or DATE.fullmatch(given):

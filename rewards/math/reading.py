@@ -26,48 +26,72 @@ _THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\! ?|\\,|\\ |[\u00a0\u2009\u202f])(?
 _MARKED_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:(?:\{,\}|,\\! ?|\\,|[\u00a0\u2009\u202f])\d{3}(?!\d))+")
 _FRACTION = re.compile(r"\\[dt]?frac\s*(?:\{[^{}]*\}\s*){2}|^[\d,]+/[\d,]+$")
 _UNICODE = re.compile(r"[^\x00-\x7f]")
-_SPACING = re.compile(r"(?<!\\)\\[ ,;:!]|~|\\q?quad\b|\\displaystyle\b")
+_SPACING = re.compile(r"(?<!\\)\\[ ,;:!]|~|\\q?quad\b|\\(?:displaystyle|[lL]arge|bf)\b")
 _LABEL = re.compile(r"\A(\\text\w*\{)?\s*(?:the )?(?:final |correct )?answer(?: is\b|:)[\s:]*", re.IGNORECASE)
+_QUOTED = re.compile(r"""\A["'\u201c]([^"']*?)\.?(?:["'\u201d]|\Z)\Z""")
+_SUBJECT = re.compile(r"\A(?:The|It|Its|His|Her|Their) (?:[a-z]+ |\$[^$]*\$ )*?(?:is|are|equals) (?=[\d$\\(-])")
+_YES_OR_NO = re.compile(r"(yes|no|true|false), (?!.*\b(?:or|wait)\b)[a-z].*", re.IGNORECASE)
 _STYLE = re.compile(
     r"\\(?:text)?color\s*\{\w+\}\s*(?:\{(.*)\}|(.*))|\\(?:text\w*|math(?:bf|rm)|boldsymbol|underline)\s*\{(?=.*\d)(.*)\}"
 )
-_ASIDE = re.compile(r"(?<=[\d$}]) \([a-z][a-z -]{2,40}\)\Z")
+_ASIDE = re.compile(
+    r"(?:(?<=[\d$}%])|(?<= [a-z]{2})|(?<=[a-z]{3})) \((?!(?:not|mod|sin|cos|tan|log|exp|sqrt)\b)"
+    r"(?:or (?=\S+ [a-z]{4}))?((?:\d+ )?[a-z]{2,}(?:[a-z]| )[^()\\]*)\)\Z"
+)
+_STATED_ASIDE = re.compile(r"(?<=[\d$}]) \(\d+(?:\.\d+%?|%)\)\Z")
 _CURRENCY = re.compile(r"\\\$|\\?[€£¥₹]")
 _DELIMITERS = re.compile(r"(?<!\\)(?:\$|\\[()\[\]])")
 _MATHS_SPAN = re.compile(r"(?<!\\)\$\$?((?:\\\$|[^$])+)\$\$?|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
 _WORD = re.compile(r"(?<![\w\\{])(?!(?:sqrt|sin|cos|tan|log|exp|abs|and|pi)\b)[A-Za-z]{3,}(?![\w}])")
 _AMOUNT_IN_WORDS = re.compile(
-    r"(?:[A-Za-z'\u2019,:]+\s+)*+(?:=\s*)?(-?\d+(?:[,./]\d+)*(?:\\?%)?)((?:[,.]?\s+[A-Za-z][A-Za-z'\u2019/-]*)*)"
+    r"((?:(?:[^\W\d]|['\u2019,:.]|(?<=\w)-)+\s+)*+)(?:=\s*)?(-?\d+(?:[,./]\d+)*(?:\\?%)?)"
+    r"((?:(?:[,.]?\s+|/)[^\W\d](?:[^\W\d]|['\u2019/.-])*)*)"
 )
-# Words that change or withdraw the number beside them, and so are no unit.
-_QUALIFIER = re.compile(
-    r"\b(?:not|no|never|or|nor|wrong|incorrect|maybe|perhaps|than|least|most|plus|minus|negative|twice|half|halves"
-    r"|thirds?|fourths?|fifths?|tenths?|factorial|hundreds?|thousands?|[mb]illions?|trillions?|dozens?|pi|root)\b"
-    r"|n't\b|(?<![a-z] )\b(?:squared|cubed)\b",
+# Words that change or withdraw the number after them.
+_CHANGES_NEXT = re.compile(
+    r"\b(?:not|no|never|or|nor|maybe|perhaps)\b|n't\b|\b(?:than|least|most|plus|minus|negative|times|twice|double|half"
+    r"|over|under|above|below|except|but|divisible by|(?:arc)?(?:sin|cos|tan)|log|ln|sqrt|root"
+    r"|(?:multiples?|factors?|divisors?|half|third|quarter|log|root|square|cube|power|reciprocal|inverse) of)\W*\Z",
+    re.IGNORECASE,
+)
+# Words that change or withdraw the number before them, and so are no unit.
+_CHANGES_LAST = re.compile(
+    r"\b(?:or|nor|wrong|incorrect|maybe|perhaps|possibly|below zero|at (?:least|most))\b"
+    r"|\A\W*(?:is\W?n|i\Z|and\b(?! that| it)"
+    r"|(?:plus|minus|times \w+\Z|divided|over|point|to the|halves|quarters of|squared|cubed|factorial|pi|lakh"
+    r"|(?:third|(?!mon)\w+th)(?:s\b|\Z| of)|hundred|thousand|[mb]illion|trillion)s?\b)",
     re.IGNORECASE,
 )
 _POWER = r"(?:\^\{?-?\d\}?|[\u00b2\u00b3])?"
 _SYMBOL = "|".join(sorted(SYMBOLS, key=len, reverse=True))
+_UNIT_IN_LATEX = (
+    r"(?:(?:\\mu ?)?\\(?:text\w*|mbox|mathrm)\s*\{(?! ?[ei]\})(?:[^\d{}]|\^\{?-?\d\}?)*\}"
+    rf"|\\rm [a-z]+|(?<=\d )\\Omega|\u03a9){_POWER}"
+)
 _UNIT = re.compile(
-    r"(?<=[\d})a-z])\s*+"
-    rf"(?:(?:\\(?:text\w*|mbox|mathrm)\s*\{{(?![ei]\}})(?:[A-Za-z .'/\u00b0-]|\^\d)*\}}{_POWER}[ /]*)++"
+    r"(?<=[\d})a-z\u03c0])\s*+"
+    rf"(?:(?:{_UNIT_IN_LATEX}(?:[ /]|\\cdot(?= ?\\(?:text|mathrm)))*)++|\\frac(?:\{{{_UNIT_IN_LATEX}\}}){{2}}|¢"
     rf"|(?:(?<=[\d}}] )(?=[A-Za-z/]{{2}})(?:{_SYMBOL})|(?<![a-z])(?:[ckm]m|kg|m[lL]|ft|mph|lbs?|oz|hrs?|m(?=/s)))"
     rf"{_POWER}(?:/(?:{_SYMBOL}){_POWER})*"
-    r"|(?<=[\d}] )(?!(?:sin|cos|tan|log)\b)[a-z]{4,}(?: [a-z]+)*)\Z"
+    r"|(?<=[\d}\u03c0] )(?!(?:sin|cos|tan|log)\b)(?:of the )?[a-z]{4,}(?: [a-z]+)*)\Z"
 )
 _DEGREES = re.compile(r"(?<=[\d}])\s*(?:\u00b0|\^\s*\{?\\circ\}?|\\degree)\s*([CF])?\Z")
 _LETTER_UNIT = re.compile(rf"(?<=\d)(?: [mgshLNJWVAK]|mg){_POWER}\Z")
 
 _CHOICE = re.compile(
-    r"(?:(?i:option|choice) )?(?:\(([A-Ja-j])\)(?=[\d\s.,:]|$)|\[([A-J])\]$"
-    r"|([A-J])(?:[).:](?= |$)|$| (?=\(\w\w)| ?- ?(?=[A-Za-z]{3})| - (?=\d)|, (?=[A-Za-z]{2})))"
+    r"(?:(?i:option|choice|letter) )?(?:\( ?([A-Ja-j]) ?\)(?=[\d\s.,:]|$)|\[([A-J])\]$"
+    r"|([A-J]|[a-j](?=\)))(?:[).:](?= |$)|$| (?=\(\w\w)| ?- ?(?=[A-Za-z]{3})| - (?=\d)|, (?=[A-Za-z]{2})))"
     r"(?:[\s:]|[.-](?!\S))*(.*)",
     re.DOTALL,
 )
+_CHOICE_AFTER_VALUE = re.compile(r"([^()]*[\w%]) \((?:option |choice )?([A-J])\)")
 # What follows a letter is its option's text, unless it goes on to another option or withdraws this one.
 _ANOTHER_CHOICE = re.compile(
-    r"^\W*(?:[,/&+]|and\b|or\b)\W*(?:option )?[A-J]\b(?! [a-z])|^is (?:wrong|incorrect|not (?:correct|right|the|it))\b"
-    r"|^(?!(?i:both|all|neither|none|either|only)\b)(?:.*\s)?(?:\([A-J]\)|(?<![(\w])[A-J]\)(?= )|(?<=, )[A-J]:)",
+    r"^\W*(?:[,/&+]|and\b|as well as\b)\W*(?:option )?[A-J]\b(?! [a-z])"
+    r"|^is (?:wrong|incorrect|not (?:correct|right|it))\b"
+    r"|^(?!(?i:both|all|neither|none|either|only)\b)(?:.*[\s(])?"
+    r"(?:(?<!\()\([A-J]\)|(?<![(\w])[A-J]\)(?= )|(?<=, )[A-J][:.] "
+    r"|(?:or|maybe|perhaps|possibly|though|wait),? (?:option )?[A-HJ]\b(?![-+/']))",
     re.DOTALL,
 )
 
@@ -101,27 +125,40 @@ def read(text: str, stated: bool = False) -> Reading:
     text = _without_separators(_UNICODE.sub(_plain_character, text))
     text = without_decoration(re.sub(r"\A(?:\W*?\*\*)?([A-J])\*\*(?!\w)", r"(\1)", text))
     text = _LABEL.sub(r"\1", " ".join(_SPACING.sub(" ", text).split())).removesuffix(".")
-    if stated and not re.search(r"[\\^/*+=]|\A\W*[a-z]\W*\Z|\(.*-", text):
+    text = _QUOTED.sub(r"\1", text).removesuffix(",")
+    text = re.sub(r"\A(?i:negative|minus) (?=\d)", "-", text)
+    if stated and not re.search(r"[\\^/*+=]|\b[a-z]\W*\Z|[a-z]\)!|!!", text):
         text = text.rstrip("! ")
+    if verdict := _YES_OR_NO.fullmatch(words(text)):
+        return Reading(verdict[1])
     if (styled := _STYLE.fullmatch(text)) and not re.match(r"[^{]*\}", inside := "".join(styled.groups(""))):
         return read(inside.strip(), stated)
     if choice := _choice(text, stated):
         return choice
-    if (aside := _ASIDE.search(text)) and not _QUALIFIER.search(aside[0]):
+    text = _STATED_ASIDE.sub("", text) if stated else text
+    if (aside := _ASIDE.search(text)) and not _changes_value("", aside[1]) and not re.search(r"\\\w+ \(", text):
         text = text[: aside.start()]
+    if (subject := _SUBJECT.match(text)) and not _CHANGES_NEXT.search(subject[0]):
+        text = text[subject.end() :]
     spans = [next(filter(None, groups)) for groups in _MATHS_SPAN.findall(text)]
-    around = _MATHS_SPAN.sub(" ", text)
-    if len(spans) == 1 and not re.search(r"[\d\\+=^-]", around) and not _QUALIFIER.search(around):
+    before, after = (parts := _MATHS_SPAN.split(text))[0], parts[-1]
+    if len(spans) == 1 and not re.search(r"[\d\\+=^-]", before + after) and not _changes_value(before, after):
         inner = read(spans[0].strip())
-        return inner._replace(unit=inner.unit or canonical_unit(_MATHS_SPAN.split(text)[-1]))
+        return inner._replace(unit=inner.unit or canonical_unit(after))
     currency = canonical_unit("".join(_CURRENCY.findall(text)) or "$" * (text.count("$") == 1))
     value, unit = _value_and_unit(_DELIMITERS.sub("", _CURRENCY.sub("", text)).strip().removesuffix(".").strip())
     return Reading(value.strip(), currency or canonical_unit(unit))
 
 
+def _changes_value(before: str, after: str) -> bool:
+    return bool(_CHANGES_NEXT.search(before) or _CHANGES_LAST.search(words(after)))
+
+
 def _choice(text: str, stated: bool) -> Reading | None:
-    head = re.sub(r"\A\\(?:text\w*|mathrm|mathbf|mbox)\s*\{([^{}]*)\}", r"\1 ", _DELIMITERS.sub("", text).strip())
-    match = _CHOICE.fullmatch(" ".join(head.split()))
+    head = words(_DELIMITERS.sub("", text))
+    if not (match := _CHOICE.fullmatch(head)) and (after := _CHOICE_AFTER_VALUE.fullmatch(head)):
+        is_value = not re.search(r"\b(?:or|not|and)\b|\A\S?\Z|\\[a-z]+\Z", after[1]) or after[1].isdigit()
+        return read(after[1])._replace(letter=after[2]) if is_value else None
     if not match or _ANOTHER_CHOICE.search(rest := match[4].strip()):
         return None
     if not stated and re.match(r"[A-J] - \d|\([A-Ja-j]\) [-+*/] ", head):
@@ -140,12 +177,14 @@ def _value_and_unit(text: str) -> tuple[str, str]:
         return str(_number_in_words(spelt[0])), rest
     if scaled := _SCALED.fullmatch(plain):
         return format(Decimal(scaled[1].replace(",", "")) * _SCALES[scaled[2].lower()], "f"), scaled[3]
-    if (amount := _AMOUNT_IN_WORDS.fullmatch(plain)) and _WORD.search(plain):
-        if _QUALIFIER.search(plain):
+    if (amount := _AMOUNT_IN_WORDS.fullmatch(plain)) and (_WORD.search(plain) or " sq" in plain):
+        if _changes_value(amount[1], amount[3]):
             return rf"\text{{{plain}}}", ""
-        return amount[1] + ("%" if re.match(r" per ?cent\b", amount[2]) else ""), amount[2]
+        return amount[2] + ("%" if re.match(r" per ?cent\b", amount[3]) else ""), amount[3]
+    if ordinal := re.fullmatch(r"(\d+)(?:\^\{? ?)?(?:st|nd|rd|th) ?\}?", plain):
+        return ordinal[1], ""
     unit = _UNIT.search(text)
-    if unit and re.search(r"\d|\\pi", text[: unit.start()]) and not _QUALIFIER.search(unit[0]):
+    if unit and re.search(r"\d|\\pi", text[: unit.start()]) and not _changes_value("", unit[0]):
         text, name = text[: unit.start()], unit[0]
     else:
         name = ""
@@ -156,7 +195,7 @@ def _value_and_unit(text: str) -> tuple[str, str]:
 
 def _is_unit_word(rest: str) -> bool:
     """Whether what follows a number in words is nothing, or one word that leaves its value alone, unlike "third"."""
-    is_number = rest.strip() in _SMALL or _QUALIFIER.search(rest) or re.search(r"(?<!mon)ths?$", rest)
+    is_number = rest.strip() in (*_SMALL, "half", "quarter", "quarters", "dozen") or _changes_value("", rest)
     return re.fullmatch(r"(?: [a-z]+)?", rest) is not None and not is_number
 
 

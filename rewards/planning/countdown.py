@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 from rl_dlm.errors import RewardError, excerpt
 
-from ..answers import final_answers, without_decoration, without_special_tokens
+from ..answers import without_decoration, without_special_tokens
 from ..base import FAIL, PASS, Outcome, TaskGrader
 from ..cells import Row, cell
+from ..final_answer import final_answers
 
 _MAX_LENGTH = 500
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 _SPELLINGS = [
-    (r"\\(?:left|right|[,;! ()\[\]])|[$`]|\s", " "),
-    (r"\\times|\\cdot|[x\u00d7\u00b7\u22c5]", "*"),
+    (r"\A\\(?:text\w*|mathbf)\{(.*)\}\Z", r"\1"),
+    (r"\\(?:left|right|big|[,;! ()\[\]])|[$`]|\s", " "),
+    (r"\\times|\\cdot|\\ast|[x\u00d7\u00b7\u22c5]", "*"),
     (r"\\div|\u00f7", "/"),
     (r"[\u2212\u2013]", "-"),
     (r"\[", "("),
@@ -62,12 +64,13 @@ def _integer(value: Any, column: str) -> int:
 
 def _is_expression(statement: str, _: str) -> bool:
     """A closing "the answer is 24" only repeats the target, and leaves the expression before it standing."""
-    return len(re.findall(r"\d+", statement)) > 1
+    return re.match(r"[^a-z]*\d[\s)]*(?:[-+*/x\u00d7\u00f7]|\\[tcd])|\W*\\[dt]?frac", statement) is not None
 
 
 def _solves(problem: Countdown, text: str) -> bool:
     """Whether every final answer reaches the target. A completion that is nothing but an expression needs no marker."""
-    answers = [answer.text for answer in final_answers(text, _is_expression)] or [without_special_tokens(text)]
+    answers = [each.text.rstrip("!") if each.is_stated else each.text for each in final_answers(text, _is_expression)]
+    answers = answers or [without_special_tokens(text)]
     return all(len(answer) <= _MAX_LENGTH and _reaches(problem, without_decoration(answer)) for answer in answers)
 
 
@@ -76,7 +79,7 @@ def _reaches(problem: Countdown, written: str) -> bool:
         written = re.sub(spelling, plain, written)
     while _INNER_FRACTION.search(written):
         written = _INNER_FRACTION.sub(r"((\1)/(\2))", written)
-    written = written.strip().rstrip(".!")
+    written = written.strip().removesuffix(".")
     if not re.fullmatch(r"[0-9+*/()= -]+", written):
         return False
     try:

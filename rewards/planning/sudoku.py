@@ -9,14 +9,17 @@ from operator import itemgetter, ne
 
 from rl_dlm.errors import RewardError, excerpt
 
-from ..answers import final_answers, without_decoration, without_special_tokens
+from ..answers import without_decoration, without_special_tokens
 from ..base import FAIL, PASS, Outcome, Score, TaskGrader
 from ..cells import Row, cell
 from ..config import SudokuOptions
+from ..final_answer import final_answers
 from .sudoku_solver import is_consistent, solutions
 
-_SEPARATORS = re.compile(r"""[\s,;|+&'"`$*\[\](){}-]""")
-_TABLE_MARKUP = re.compile(r"\\begin\{array\}\{[lcr| ]*\}|\\(?:begin|end)\{\w+\}|\\(?:hline|text\w*)|\\|```\w*\n")
+_SEPARATORS = re.compile(r"""[\s,;:/|+&'"`$*\[\](){}\u2500-\u257f-]""")
+_TABLE_MARKUP = re.compile(
+    r"\\begin\{array\}\{[lcr| ]*\}|\\(?:begin|end)\{\w+\}|\\(?:hline|text\w*|mathbf|left|right)|\\|```\w*\n"
+)
 _BLANKS = str.maketrans("._", "00")
 _MAX_SOLUTIONS = 1000  # above the 288 grids of size 4
 _MAX_GUESSES = 200_000

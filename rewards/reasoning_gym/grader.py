@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from rl_dlm.errors import RewardError, excerpt
 
-from ..answers import final_answers
 from ..base import PASS, Failure, Outcome, Score, TaskGrader
 from ..cells import Row, cell, parse_cell
 from ..config import ReasoningGymOptions
+from ..final_answer import final_answers
 from .problems import Problem, digest_of, make_pool, refuse_unsafe
 
 

@@ -23,7 +23,7 @@ _CONVERSION = ConversionConfig(lowercase_symbols=False)
 _GREEK = "alpha|beta|gamma|delta|(?:var)?(?:epsilon|phi)|z?eta|theta|kappa|lambda|mu|nu|xi|rho|sigma|tau|chi|psi|omega"
 _TRIGONOMETRIC = "(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?"
 _SAFE_COMMAND = re.compile(
-    rf"(?i:{_GREEK})|{_TRIGONOMETRIC}|[cdt]?frac|[dt]?binom|choose|sqrt|pi|infty|cdot|times|div|exp|ln|log|max|min|sum|prod"
+    rf"(?i:{_GREEK})|{_TRIGONOMETRIC}|[cdt]?frac|[dt]?binom|choose|over|sqrt|pi|infty|cdot|times|div|exp|ln|log|max|min|sum|prod"
     r"|[lr](?:floor|ceil|vert)|left|right|text\w*|math(?:rm|it|bf)|boldsymbol|vec|hat|bar|overline|d?dot|tilde|begin|end"
 )
 _UNSAFE = re.compile(
@@ -47,7 +47,10 @@ _SPELLINGS: list[tuple[str, Any]] = [
     (r"\^\s*\{?((?:\\prime\s*)+)\}?", lambda match: "'" * match[1].count("prime")),
     (r"^([-+]?[\d.]+)[eE]([-+]?\d+)$", r"\1 \\times 10^{\2}"),
     (r"(?<![\d.])(\d+) +(\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
-    (r"(\d*)\.(\d*)\\overline\{(\d+)\}", lambda match: sympy.latex(_repeating_decimal(*match.groups()))),
+    (
+        r"(\d*)\.(\d*)\\(?:overline|bar) ?\{?((?<=\{)\d+(?=\})|\d)\}?",
+        lambda match: sympy.latex(_repeating_decimal(*match.groups())),
+    ),
     (r"(?:\\?sqrt|√)\s*\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
     (r"√\s*(\d+(?:\.\d+)?|[a-z]|\{[^{}]*\})", r"\\sqrt{\1}"),
     (r"[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda match: f"^{{{match[0].translate(_SUPERSCRIPTS)}}}"),

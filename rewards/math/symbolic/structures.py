@@ -15,15 +15,17 @@ from ..reading import read
 from .expressions import is_constant, parse, same_expression, same_value
 
 _MAX_SIGNS = 4  # plus-or-minus signs in one member of a set
-_SPELLINGS = [
+_SPELLINGS: list[tuple[str, Any]] = [
     (r"\\(?:left|right|[bB]igg?[lr]?)\b\.?", ""),
     (r"\\(?:text\w*|mbox)\s*\{[^{}]*:\s*\}(?=\s*\S)", ""),  # a label
+    (r",? ?(?:\\text\{ ?for all ?\}|for all|\\forall) ?[a-z](?: ?\\in ?\\mathbb ?\{?[A-Z]\}?)?\Z", ""),
+    (r"\A(?:\\text\{)?[Aa]ll real numbers\}?\Z", r"\\mathbb{R}"),
     (r",?\s*(?:\\(?:text\w*|mbox|mathrm)\s*\{\s*(or|and)\s*\}|(?<![\\a-zA-Z])(or|and)\b)", r" \1\2 "),
     (r"\\(?:lor|vee)\b", " or "),
     (r"\\(?:land|wedge)\b", " and "),
     (r"\\le(?:q|qslant)?(?![a-z])|<=|⩽", "≤"),
     (r"\\ge(?:q|qslant)?(?![a-z])|>=|⩾", "≥"),
-    (r"\\neq?(?![a-z])|!=(?!.*!)", "≠"),
+    (r"\\neq?(?![a-z])|\\not ?(?:=|\\in\b)|!=(?!.*!)", "≠"),
     (r"\\lt\b", "<"),
     (r"\\gt\b", ">"),
     (r"\\in(?![a-z])|∈", "="),
@@ -36,7 +38,10 @@ _SPELLINGS = [
     (r"\\langle", "⟨"),
     (r"\\rangle", "⟩"),
     (r"\\\{ ?[a-z](?: ?= ?\(-\\infty, \\infty\))? ?(?:\\mid|[|:])([^{}]*[<>≤≥≠][^{}]*)\\\}", r"\1"),  # {x | x > 0}
-    (r"(?<=\d),(?=\d{3}(?!\d).*, )|(?<=, \d),(?=\d{3}\b)|(?<=, \d\d),(?=\d{3}\b)", ""),  # thousands in a spaced list
+    (r"\A[\d,. -]*, [\d,. -]*\Z", lambda numbers: re.sub(r",(?=\d{3}\b)", "", numbers[0])),  # 1,000, 2,000
+    (r"\\colon\b", ":"),
+    (r"\\\\\[\d+\w\w\]", r"\\\\"),
+    (r"\A\\begin\{[pb]matrix\}([^&]*?)(?:\\\\ ?)?\\end\{[pb]matrix\}\Z", lambda at: f"({at[1]})".replace("\\\\", ",")),
 ]
 _INEQUALITY = "[<>≤≥≠]"
 _FLIPPED = str.maketrans("<>≤≥", "><≥≤")
@@ -64,8 +69,9 @@ def equal_values(gold: str, answer: str) -> bool:
     if golds == [gold] and answers == [answer]:
         return _equal_items(gold, answer)
     if len(golds) == 1:
-        if len(answers) > 1 and (items := _bracketed(golds[0], "()")) and "\\{" not in answer:
-            return _in_order(items, answers) or all(equal(golds[0], each) for each in answers)
+        if len(answers) > 1 and (items := _bracketed(golds[0], "()")) and _split(answer, ",") == answers:
+            coordinates = sorted(answers, key=lambda each: each[: each.find("=") + 1])  # y = 2, x = 1
+            return _in_order(items, coordinates) or all(equal(golds[0], each) for each in answers)
         return bool(answers) and all(equal(golds[0], each) for each in answers)
     if len({_split(each, "=")[0] for each in golds if "=" in each}) > 1 and not all("=" in each for each in answers):
         return _in_order(golds, _bracketed(_split(answer, "=")[-1], "()") or answers)  # x = 1, y = 2
@@ -102,7 +108,7 @@ def _bracketed(text: str, *pairs: str) -> list[str]:
 def _members(text: str) -> list[str]:
     """Lists the members of a set, written in braces, with commas or with ±. Any other value is its only member."""
     members = _split(text, "[,;]| or | and ")
-    if len(members) == 1 and (braces := re.fullmatch(r"(?:\w+ ?= ?)?\\?\{(.*?)\\?\}", text)):
+    if len(members) == 1 and (braces := re.fullmatch(r"(?:[^={]+= ?)?\\?\{(.*?)\\?\}", text)):
         inside = _split(braces[1], "[,;]")
         if _split(f"{braces[1]},", ",")[-1] == "" and not re.match(r"[^{]*\}", braces[1]):
             members = [f"{{{each}}}" if r"\choose" in each else each for each in inside if each]
@@ -159,12 +165,20 @@ def _equal_equations(gold: list[str], answer: list[str]) -> bool:
     """Compares the values, if either is only a value or both have one name. Otherwise compares whole equations."""
     if len(gold) == 1 or (len(answer) == 1 and _NAME.fullmatch(gold[0])) or notation(gold[0]) == notation(answer[0]):
         values = [*filter(is_constant, answer[:-1]), answer[-1]]
+        if len(gold) == 1 and len(values) < len(answer) and _is_unsolved(answer[0]):
+            return False
         return all(equal(gold[-1], value) for value in values)
     if len(gold) != 2 or len(answer) != 2:
         return False
     if re.fullmatch(r"\\?[a-zA-Z]+", gold[0]) and is_constant(gold[1]):
         return _in_order(gold, answer[::-1])  # an equation that is still to be solved is no answer
     return _factor(_difference(*gold), _difference(*answer), whole=False) is not None
+
+
+def _is_unsolved(left: str) -> bool:
+    """Whether an equation's left side computes with numbers, as `2x` does, and is no name such as `a + b` or `f(2)`."""
+    bare = re.sub(r"_(?:\w|\{[^{}]*\})|(?<=[a-zA-Z}])(?:\^\{-1\})?\([^()]*\)|\\text\w*\{[^{}]*\}", "", left)
+    return re.search(r"\d", bare) is not None and not is_constant(left)
 
 
 def _difference(left: str, right: str) -> Any:
@@ -187,7 +201,7 @@ def _equal_ratios(gold: list[str], answer: list[str]) -> bool:
         return same_expression(*(f"({each[0]})/({each[1]})" if len(each) == 2 else each[0] for each in (gold, answer)))
     if len(gold) != len(answer) or len(gold) == 1:
         return False
-    if re.fullmatch(r"(?:[01]?\d|2[0-4]):[0-5]\d", ":".join(gold)):
+    if re.fullmatch(r"(?:[01]?\d|2[0-4]):[0-5][05]", ":".join(gold)):
         return _in_order(gold, answer)  # it may be a time of day
     firsts, seconds = ([parse(term.strip("()")) for term in each] for each in (gold, answer))
     if None in firsts + seconds or not any(term != 0 for term in seconds):
@@ -219,7 +233,7 @@ def _real_set(text: str) -> tuple[Any, str]:
     names: set[str] = set()
 
     def read_set(part: str) -> Any:
-        for separator, combine in ((" or |\u222a", _union), (" and ", sympy.Intersection), (",", _either_or_both)):
+        for separator, combine in ((" or |\u222a", _union), (" and ", sympy.Intersection), ("[,;]", _either_or_both)):
             if len(parts := _split(part, separator)) > 1:
                 return combine(*map(read_set, parts))
         if len(parts := _split(part, r"\\setminus")) == 2:
