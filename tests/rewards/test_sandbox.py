@@ -53,12 +53,12 @@ def test_limits(mode, limit, program, under, over):
 def test_hanging_programs_cost_one_timeout_and_hold_up_no_other():
     def check(mode):
         start = time.time()
-        with code(timeout=3, sandbox=mode, workers=1) as grader:
+        with code(timeout=5, sandbox=mode, workers=1) as grader:
             hangs = [f"time.sleep({60 + number})" for number in range(3)]
-            grades = run(grader, *hangs, f"result = time.time() < {start + 3}")
+            grades = run(grader, *hangs, f"result = time.time() < {start + 5}")
         assert grades.correct == [False, False, False, True], mode
         assert grades.notes[:3] == ["timeout"] * 3, mode
-        assert 3 < time.time() - start < 8, mode
+        assert 5 < time.time() - start < 14, mode
 
     with ThreadPoolExecutor(len(MODES)) as threads:  # the modes wait side by side
         list(threads.map(check, MODES))

@@ -8,7 +8,7 @@ from typing import Any
 SET_PDEATHSIG, SET_DUMPABLE, SET_CHILD_SUBREAPER, SET_NO_NEW_PRIVS = 1, 4, 36, 38
 _SET_KEEPCAPS, _CAP_AMBIENT, _CAP_AMBIENT_RAISE = 8, 47, 2
 _DAC_OVERRIDE, _DAC_READ_SEARCH, _KILL, _SETGID, _SETUID = 1, 2, 5, 6, 7
-_CAPABILITY_VERSION_3 = 0x20080522
+_CAPABILITY_VERSION_3, _CLOSE_ON_EXEC = 0x20080522, 1
 _SPARE_IDS, _NOBODY = 0x7000_0000, 65534
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -23,6 +23,11 @@ def call(function: str, *arguments: Any) -> int:
 
 def prctl(option: int, first: int, second: int = 0) -> None:
     call("prctl", option, first, second, 0, 0)
+
+
+def memory_file(name: str) -> int:
+    """Returns the descriptor of a new file in memory. conda's Python is built without `os.memfd_create`."""
+    return call("memfd_create", name.encode(), _CLOSE_ON_EXEC)
 
 
 def drop_privileges(sandbox: str, needed: list[str]) -> None:

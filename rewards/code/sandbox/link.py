@@ -50,7 +50,7 @@ class Link:
         if not line.endswith(b"\n"):
             self.abort("a value is over the output limit" if len(line) == self._limit else "the program ended early")
         try:
-            kind, first, second, third = decode(json.loads(line), self._resolve)
+            kind, first, second, third = decode(json.loads(line.decode()), self._resolve)
         except Exception:
             self.abort("the program sent something that is not a value")
         return [kind, first, second, third]

@@ -5,6 +5,7 @@ import sys
 from types import ModuleType
 from typing import Any, NoReturn
 
+from . import kernel
 from .link import OPERATIONS, Link
 
 
@@ -28,7 +29,7 @@ class Program(Link):
 
     def _run_script(self, sources: list[str], stdin: str) -> None:
         """Runs the program as `python program.py < input` would, and sends its exit status."""
-        given = os.memfd_create("stdin")
+        given = kernel.memory_file("stdin")
         os.pwrite(given, stdin.encode(errors="replace"), 0)
         os.dup2(given, 0)
         os.close(given)
@@ -40,6 +41,18 @@ class Program(Link):
                 exec(compile(source, "program.py", "exec"), vars(module))
             sys.exit(0)  # by the usual way, which joins threads, runs atexit and flushes files
         self.send(["return", os.waitpid(child, 0)[1], [], None])
+
+
+def warm_up() -> None:
+    """Serves a few requests to itself. Python optimises code as it first runs it, and every fork would repeat that."""
+    link = Program(*os.pipe(), sys.maxsize)
+    with link._reader, link._writer:
+        for _ in range(10):
+            link.serve("load", [["def f(x): return [x, 0.5, ('',)]"], ["f"]], {})
+            link.receive()
+            link.serve("call", [sys.modules["solution"].f, [1]], {})
+            link.receive()
+    del sys.modules["solution"]
 
 
 def _load(sources: list[str], names: list[str]) -> list[Any]:

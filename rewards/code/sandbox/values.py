@@ -49,6 +49,7 @@ _RECORDS: dict[str, tuple[type, Callable[[Any], list[Any]], Callable[..., Any]]]
     "time": (time, lambda value: [value.isoformat()], time.fromisoformat),
     "timedelta": (timedelta, lambda value: [value.days, value.seconds, value.microseconds], timedelta),
 }
+_COPIED = {str, float, dict, type, *_COLLECTIONS.values(), *_VIEWS, *(kind for kind, _, _ in _RECORDS.values())}
 _BUILDERS: dict[str, Callable[..., Any]] = {
     **{tag: build for tag, (_, _, build) in _RECORDS.items()},
     **_COLLECTIONS,
@@ -69,6 +70,8 @@ def encode(value: Any, refer: Callable[[Any], Any]) -> Any:
         return value
     if issubclass(kind, list):
         return [encode(item, refer) for item in list.__iter__(value)]
+    if type(kind) is type and _COPIED.isdisjoint(kind.__mro__) and "numpy" not in sys.modules:  # such as a function
+        return refer(value)
     if kind is dict and not value:  # the keywords of nearly every call
         return {"dict": [[]]}
     if (record := _to_record(value, kind)) is not None:
@@ -109,7 +112,7 @@ def _to_record(value: Any, kind: type) -> tuple[str, list[Any]] | None:
 def decode(data: Any, resolve: Callable[[str, list[Any]], Any]) -> Any:
     """Rebuilds a value from the output of `encode`. `resolve` builds what `refer` encoded."""
     if type(data) is list:
-        return [decode(item, resolve) for item in data]
+        return [decode(item, resolve) if type(item) in (list, dict) else item for item in data]
     if type(data) is not dict:
         return data
     ((tag, parts),) = data.items()

@@ -21,13 +21,13 @@ from typing import Any, NoReturn
 
 from . import kernel, landlock, usage
 from .judge import Judge
-from .program import Program
+from .program import Program, warm_up
 from .supervisor import supervise
 
 _WALL_TIME_FACTOR = 4  # in timeouts: the limit on a job's wall time, waits for a core included
 _DISK_CHECK_SECONDS = 0.05
 _OVER_DISK_LIMIT = {"verdict": "failed", "detail": "its files are over the scratch limit"}
-_PRELOADED = ("bisect", "copy", "hashlib", "heapq", "itertools", "string")
+_PRELOADED = ("bisect", "copy", "heapq", "itertools", "string")
 
 
 def main(settings: dict[str, Any]) -> None:
@@ -38,15 +38,16 @@ def main(settings: dict[str, Any]) -> None:
     _prepare(settings)
     for name in _PRELOADED:
         importlib.import_module(name)
-    compile("", "", "exec")  # the first call builds the types of the syntax tree, and every fork would repeat that
+    warm_up()
     gc.freeze()  # a collection in a forked process would copy every page that it visits
-    fresh = _persistent_state(settings["scratch"])
+    fresh = _persistent_state(settings)
     os.write(1, b"\n")
     requests = select.poll()
     requests.register(0, select.POLLIN)
     while not requests.poll()[0][1] & select.POLLHUP:
         reply = _run_job(settings)
-        reply["last"] = _persistent_state(settings["scratch"]) != fresh
+        if _persistent_state(settings) != fresh:
+            reply = (reply if _within_disk_limit(settings, is_running=False) else _OVER_DISK_LIMIT) | {"last": True}
         os.write(1, json.dumps(reply).encode() + b"\n")
 
 
@@ -59,6 +60,8 @@ def _prepare(settings: dict[str, Any]) -> None:
     except PermissionError:
         sys.exit("root needs the capabilities SETUID and SETGID to give itself up. Add them, or be another user.")
     kernel.prctl(kernel.SET_NO_NEW_PRIVS, 1)
+    _lower_limit(resource.RLIMIT_NOFILE, 256)
+    _lower_limit(resource.RLIMIT_CORE, 0)
     # Landlock forbids tracing by itself, and the supervisor must be able to read a caller's memory.
     kernel.prctl(kernel.SET_DUMPABLE, has_landlock)
     if settings["sandbox"] != "bubblewrap":
@@ -73,12 +76,15 @@ def _prepare(settings: dict[str, Any]) -> None:
     kernel.prctl(kernel.SET_CHILD_SUBREAPER, 1)
 
 
-def _persistent_state(scratch: list[str]) -> list[Any]:
+def _persistent_state(settings: dict[str, Any]) -> list[Any]:
     """Snapshots the state that can outlive a program. If it changes, this worker is replaced before the next job."""
-    state: list[Any] = [resource.getrlimit(limit) for limit in range(resource.RLIMIT_RTTIME + 1)]
-    state += [os.getpriority(os.PRIO_PROCESS, 0), os.sched_getaffinity(0), os.sched_getscheduler(0)]
+    state: list[Any] = []
+    if settings["sandbox"] != "landlock":  # its filter keeps a program from changing these
+        state += [resource.getrlimit(limit) for limit in range(resource.RLIMIT_RTTIME + 1)]
+        state += [os.getpriority(os.PRIO_PROCESS, 0), os.sched_getaffinity(0), os.sched_getscheduler(0)]
     try:
-        state += [(Path(folder).stat().st_ctime_ns, list(Path(folder).iterdir())) for folder in scratch]
+        # pathlib would touch many pages, and each is a fault after a fork.
+        state += [(os.stat(folder).st_ctime_ns, os.listdir(folder)) for folder in settings["scratch"]]  # noqa: PTH116, PTH208
         if os.getpid() == 1:
             state += [path.read_bytes() for path in sorted(Path("/proc/sysvipc").glob("*"))]
     except OSError:
@@ -89,7 +95,7 @@ def _persistent_state(scratch: list[str]) -> list[Any]:
 def _run_job(settings: dict[str, Any]) -> dict[str, Any]:
     limit = settings["output_mb"] << 20
     (program_reads, judge_writes), (judge_reads, program_writes), (result, verdict) = os.pipe(), os.pipe(), os.pipe()
-    printed = os.memfd_create("stdout")
+    printed = kernel.memory_file("stdout")
     if (program := os.fork()) == 0:
         for descriptor in (judge_reads, judge_writes, result, verdict):
             os.close(descriptor)
@@ -104,7 +110,7 @@ def _run_job(settings: dict[str, Any]) -> dict[str, Any]:
     reply = _wait(result, [program, judge], settings)
     os.close(result)
     _kill_children([program, judge], lead_groups=settings["sandbox"] != "landlock")
-    return reply if _within_disk_limit(settings, is_running=False) else _OVER_DISK_LIMIT.copy()
+    return reply
 
 
 def _judge(settings: dict[str, Any], judge: Judge) -> NoReturn:
@@ -132,13 +138,11 @@ def _confine(settings: dict[str, Any], stdout: int) -> None:
     kernel.prctl(kernel.SET_PDEATHSIG, signal.SIGKILL)
     if settings["sandbox"] == "landlock":
         landlock.enter(settings["ruleset"])
-    for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (stdout, 1), (os.memfd_create("stderr"), 2)):
+    for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (stdout, 1), (kernel.memory_file("stderr"), 2)):
         os.dup2(source, target)
         os.close(source)
     _lower_limit(resource.RLIMIT_AS, settings["memory_mb"] << 20)
     _lower_limit(resource.RLIMIT_CPU, math.ceil(settings["timeout"] * _WALL_TIME_FACTOR))
-    _lower_limit(resource.RLIMIT_NOFILE, 256)
-    _lower_limit(resource.RLIMIT_CORE, 0)
 
 
 def _lower_limit(limit: int, value: int) -> None:
@@ -159,7 +163,7 @@ def _wait(result: int, children: list[int], settings: dict[str, Any]) -> dict[st
             reply = os.read(result, 4096) if result in ready else b""
             return json.loads(reply) if reply else {"verdict": "failed", "detail": "the tests did not finish"}
         if not _within_disk_limit(settings, is_running=True):
-            return _OVER_DISK_LIMIT.copy()
+            return _OVER_DISK_LIMIT
         elapsed = time.monotonic() - start
         left = min(timeout + sum(map(_seconds_queued, children)), _WALL_TIME_FACTOR * timeout) - elapsed
     return {"verdict": "failed", "detail": "timeout"}
