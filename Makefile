@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 SEEDS ?=
+CHROMIUM ?= $(shell command -v chromium || command -v google-chrome)
+GYM_TESTS := tests/rewards/test_reasoning_gym.py
 VLLM ?= 0.36.0
 VLLM_ENV := .venv-vllm/$(VLLM)
 EXPERIMENTS := $(subst _,-,$(basename $(notdir $(filter-out experiments/_%,$(wildcard experiments/*.py)))))
@@ -9,7 +11,7 @@ EXPERIMENTS := $(subst _,-,$(basename $(notdir $(filter-out experiments/_%,$(wil
 # Tests start over a hundred processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-processes test-gpu test-vllm lint $(addprefix experiment-,$(EXPERIMENTS))
+.PHONY: demo docs test test-browser test-reasoning-gym test-processes test-gpu test-vllm lint $(addprefix experiment-,$(EXPERIMENTS))
 
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -17,8 +19,13 @@ unexport PYTHONDONTWRITEBYTECODE
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/.all: .venv/.base
-	$(INSTALL) --editable ".[4bit,continuous,deepspeed,lm-eval,reasoning-gym,tensorboard,dev]"
+.venv/.dev: .venv/.base
+	$(INSTALL) --editable ".[4bit,continuous,deepspeed,lm-eval,tensorboard,dev]"
+	touch $@
+
+# reasoning-gym needs pycosat, which has no wheel, so installing it takes a C compiler.
+.venv/.all: .venv/.dev
+	$(INSTALL) --editable ".[reasoning-gym]"
 	touch $@
 
 demo: .venv/.base
@@ -27,8 +34,17 @@ demo: .venv/.base
 docs: .venv/.base
 	$(BIN)/python docs/make_reference.py
 
-test: .venv/.all
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "not processes"
+test: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m "not processes and not browser" --ignore $(GYM_TESTS)
+
+.venv/chromium/bin/chromium: tests/unpack_chromium.sh | .venv/.base
+	tests/unpack_chromium.sh .venv/chromium
+
+test-browser: .venv/.dev $(if $(CHROMIUM),,.venv/chromium/bin/chromium)
+	RL_DLM_TEST_BROWSER="$(or $(CHROMIUM),$(CURDIR)/.venv/chromium/bin/chromium)" OMP_NUM_THREADS=1 $(BIN)/pytest tests/analysis/test_report.py -m browser
+
+test-reasoning-gym: .venv/.all
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(GYM_TESTS)
 
 test-processes: .venv/.all
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal -m processes
@@ -51,7 +67,7 @@ test-vllm: .venv/.all $(VLLM_ENV)/.ready
 	RL_DLM_TEST_VLLM=$(CURDIR)/$(VLLM_ENV)/bin/vllm $(BIN)/pytest tests/rollout/test_vllm.py
 
 # mypy cannot follow setuptools' package-dir, so it checks a copy in the installed layout.
-lint: .venv/.all
+lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	tree=$$(mktemp -d) && trap 'rm -r $$tree' EXIT && cp -rp rl_dlm $$tree && cp -rp rewards recipes $$tree/rl_dlm && \

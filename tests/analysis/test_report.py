@@ -32,8 +32,8 @@ def run(finished, tmp_path):
 
 def rendered(page):
     """The document once its script has run, without the scripts."""
-    if (browser := shutil.which("chromium")) is None:
-        pytest.skip("chromium is not installed")
+    browser = os.environ.get("RL_DLM_TEST_BROWSER")
+    assert browser, "run `make test-browser`, which finds or fetches a browser"
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={page.parent / 'profile'}"]
     command = [browser, *flags, *["--no-sandbox"] * (os.geteuid() == 0), "--dump-dom", page.as_uri()]
@@ -45,6 +45,7 @@ def embedded(page):
     return json.loads(re.search('type="application/json">(.*?)</script>', page.read_text(), re.DOTALL)[1])
 
 
+@pytest.mark.browser
 def test_ten_thousand_samples_open_in_a_browser_and_markup_stays_text(cli, run):
     real = lines(run / "samples.jsonl")
     denoising = {"tokens": [HOSTILE[:9], HOSTILE[9:], "\x1b[2J"], "reveal_steps": [4, 0, 2]}
