@@ -17,11 +17,13 @@ from rl_dlm.analysis.plots import STYLE
 from rl_dlm.analysis.runs import elapsed, read_metrics
 
 VALIDATION = ["data.eval_split=validation", "data.max_eval_rows=100"]
+FEW_SEEDS = 3
 ARMS = {
     "full_block": [],
     "random_block": ["estimator={name: random_block, shared: true, options: {views: 2}}"],
     "trajectory": ["estimator=trajectory"],
     "trajectory_by_entropy": ["estimator={name: trajectory, options: {steps: 1, by_entropy: true}}"],
+    "dipod": ["objective.advantage=dipod"],
     "sft_control": [f"objective.advantage={__file__}:best_sample"],
 }
 
@@ -104,11 +106,15 @@ class Comparison:
 
 @rc_context(STYLE)
 def plot(runs: Mapping[str, Mapping[int, Row]], path: Path) -> None:
-    """Draws validation accuracy against steps and seconds: a thin line for each seed, and a thick one for the mean."""
+    """Draws validation accuracy against steps and seconds: a thin line for each seed, and a thick one for the mean.
+
+    Seconds are of the first seeds alone, which every arm has.
+    """
     figure = Figure(figsize=(11, 4), layout="constrained")
     for axes, key in zip(figure.subplots(1, 2, sharey=True), ("steps", "seconds"), strict=True):
         for index, (arm, by_seed) in enumerate(runs.items()):
-            x, y = (np.array([run[name] for run in by_seed.values()]) for name in (key, "validation"))
+            drawn = [run for seed, run in by_seed.items() if key == "steps" or seed < FEW_SEEDS]
+            x, y = (np.array([run[name] for run in drawn]) for name in (key, "validation"))
             axes.plot(x.T, y.T, color=f"C{index}", linewidth=0.6, alpha=0.5)
             label = f"{arm} ({len(by_seed)} seed{'s' if len(by_seed) > 1 else ''})"
             axes.plot(x.mean(0), y.mean(0), "o-", color=f"C{index}", markersize=4, label=label)

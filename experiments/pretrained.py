@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 
-from experiments._comparison import ARMS, Comparison, plot
+from experiments._comparison import ARMS, FEW_SEEDS, Comparison, plot
 from experiments._harness import start
 from rl_dlm.data.load import load_rows
 from rl_dlm.recipe.load import load_recipe
@@ -16,7 +16,7 @@ from rl_dlm.recipe.load import load_recipe
 RECIPE = "smollm2-sorting"
 RATES = (5e-4, 1e-3)
 # The arms that get every seed. The others get the first few.
-MAIN_ARMS, FEW_SEEDS = ("full_block", "random_block"), 3
+MAIN_ARMS = ("full_block", "random_block")
 
 
 def _ends_only(digits: list[str]) -> list[str]:

@@ -169,6 +169,19 @@ def test_running_sum_alternates_copies_and_sums():
     assert all(row["completion"] == row["answer"] for row in rows)
 
 
+def test_a_worked_sum_is_a_chain_of_true_equations_that_ends_in_the_total():
+    for row in generate("running_sum", "test", 50, worked=True, length=5):
+        steps = [re.split("[+=]", step) for step in row["answer"].split(",")]
+        assert all(int(first) + int(second) == int(total) for first, second, total in steps)
+        assert [steps[0][0], *(step[1] for step in steps)] == row["prompt"].split("+")
+        assert int(steps[-1][2]) == sum(map(int, row["prompt"].split("+")))
+
+
+def test_a_spaced_sudoku_has_a_word_for_each_cell():
+    for row in generate("sudoku", "test", 5, bare=True, spaced=True):
+        assert (row["prompt"].split(), row["completion"].split()) == (list(row["puzzle"]), list(row["solution"]))
+
+
 @pytest.mark.parametrize(("task", "options"), [("sudoku", {"blanks": 1}), ("running_sum", {"length": 2})])
 def test_asking_for_more_problems_than_exist_is_refused(task, options):
     with pytest.raises(UserError, match=r"Lower data\.options\.test_rows"):

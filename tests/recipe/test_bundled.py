@@ -15,7 +15,7 @@ from rl_dlm.training.from_recipe import run
 from runs import metrics
 
 FAMILIES = {"SDAR-30B": "sdar_moe", "Fast_dLLM": "fast_dllm_v2", "Nemotron": "nemotron_diffusion", "RND1": "rnd1"}
-FAMILIES |= {"Stable-DiffCoder": "stable_diffcoder", "diffusiongemma": "diffusion_gemma"}
+FAMILIES |= {"ModernBERT": "llada", "Stable-DiffCoder": "stable_diffcoder", "diffusiongemma": "diffusion_gemma"}
 FAMILIES |= {"LLaDA2": "llada2", "LLaDA": "llada", "Dream": "dream", "SDAR": "sdar", "Smol": "a2d_qwen3"}
 FILES = {
     "gsm8k": ("gsm8k/test.jsonl", "gsm8k/test.jsonl"),

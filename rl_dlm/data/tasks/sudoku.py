@@ -32,6 +32,8 @@ class Sudoku(GeneratedTask):
     """Blank cells, or `[fewest, most]`. By default 8 of 16, or 40 of 81."""
     bare: bool = False
     """The prompt is the puzzle's digits alone, and the completion the solution's."""
+    spaced: bool = False
+    """A space comes before each cell, since some tokenizers would otherwise join several cells in one token."""
 
     @property
     def blank_counts(self) -> range:
@@ -71,16 +73,19 @@ class Sudoku(GeneratedTask):
         return [self._solved_row(puzzle, solution) for puzzle, solution in pairs]
 
     def _solved_row(self, puzzle: str, solution: str) -> Row:
-        completion = solution if self.bare else f"<answer>{solution}</answer>"
+        completion = self._written(solution) if self.bare else f"<answer>{self._written(solution)}</answer>"
         return {"prompt": self._prompt(puzzle), "completion": completion, "puzzle": puzzle, "solution": solution}
+
+    def _written(self, grid: str) -> str:
+        return "".join(f" {digit}" for digit in grid) if self.spaced else grid
 
     def _prompt(self, puzzle: str) -> str:
         if self.bare:
-            return puzzle
+            return self._written(puzzle)
         size = math.isqrt(len(puzzle))
         box = math.isqrt(size)
         return (
-            f"Solve this {size}x{size} Sudoku. It is written row by row, with 0 for a blank:\n{puzzle}\n"
+            f"Solve this {size}x{size} Sudoku. It is written row by row, with 0 for a blank:\n{self._written(puzzle)}\n"
             f"Every row, column and {box}x{box} box must hold each digit from 1 to {size} once."
         )
 
