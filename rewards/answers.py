@@ -33,6 +33,8 @@ _LABEL = re.compile(
     rf"|(?:^[ \t*#{_EMOJI}]{{0,9}}(?:final )?|(?<=: )final )answer[ *]{{0,9}}$",
     re.IGNORECASE | re.MULTILINE,
 )
+# Every label holds one of these, which are far quicker to find.
+_LABEL_WORD, _MAX_LABEL = re.compile("nswer|NSWER|####|A:|ption|hoice"), 50
 _LATER_OPTION = re.compile(r"^[ \t]{0,9}[B-J]:", re.MULTILINE)
 _LIST_OF_OPTIONS = re.compile(r"[\s:]{0,9}\n\(?A[.):].{0,200}\n\(?B[.):]")
 _NEGATED_OR_HYPOTHETICAL = re.compile(
@@ -138,7 +140,9 @@ def _sentence(text: str, start: int, limit: int) -> tuple[str, int]:
 
 def _labels(text: str) -> Iterator[re.Match[str]]:
     """Yields the labels that assert something. Beside a line that starts with `B:`, `A:` is only an option."""
-    for label in list(_LABEL.finditer(text))[-_MAX_STATEMENTS:]:
+    if not (word := _LABEL_WORD.search(text)):
+        return
+    for label in list(_LABEL.finditer(text, max(0, word.start() - _MAX_LABEL)))[-_MAX_STATEMENTS:]:
         before = text[max(0, label.start() - 80) : label.start()]
         is_doubted = re.search(r"\b(?:is|be)\b", label[0]) and _NEGATED_OR_HYPOTHETICAL.search(before)
         is_option = label[0].strip() == "A:" and _LATER_OPTION.search(text)
