@@ -14,7 +14,7 @@ _CHOICE = re.compile(r"\W*(?:(?i:option|choice|letter) \W*[A-J]\b|[A-J](?:[).:*]
 _WORD_FOR_A_VALUE = re.compile(
     r"(?:yes|no|none|true|false|undefined|impossible|infinit\w+|pi|dne)(?:$|,| solutions?)|(?:negative |minus )?"
     r"(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|[a-z]+teen"
-    r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty)\b(?! of)"
+    r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty)\b(?! of| that)"
 )
 # What goes on in lower case describes the answer, as "an even number" and "correct for all 3 cases" do.
 _DESCRIPTION = re.compile(
@@ -80,14 +80,15 @@ def _is_withdrawn(answer: Answer, after: str) -> bool:
 def _unmarked_alternative(answer: Answer, text: str) -> str | None:
     """Finds the 8 of "\\boxed{9}, or maybe 8". A value in another form or unit is taken to restate the answer."""
     before, after = text[max(0, answer.start - 200) : answer.start], text[answer.end : answer.end + 400]
-    if not re.search(rf"\b{OR}\b", before[-9:] + after, re.IGNORECASE):
+    if not re.search(rf"\b(?:{OR}|another)\b", before[-9:] + after, re.IGNORECASE):
         return None
     value = rf"(?P<value>{_same_form(without_decoration(answer.text)[:200])})"
     if found := re.search(rf"(?<![\w./^{{-]){value}[$*]* or [$*]*\Z", before):
         return found["value"]
     unit_or_reason = r"(?:[^\w\n.]{0,9}[a-z]+\b){0,2}?(?:, \d+)*[^\w\n.]{0,9}| (?:because|as) [a-z ]+, "
-    lead = rf"(?P<lead>{unit_or_reason}|\W{{0,12}}(?i:however, )?(?i:it |the answer )?)"
-    offer = rf"\b(?i:(?:{OR}\b[ ,}}]*)+(?:(?:it is|it's|even|about|option) )?)(?:\\q?quad|[\s$*\\])*(?:\w ?= ?)?"
+    lead = rf"(?P<lead>{unit_or_reason}|\W{{0,12}}(?i:however, |or )?(?i:it |the answer )?)"
+    offer = rf"\b(?i:(?:(?:{OR}|another \w+ (?:answer )?is)\b[ ,}}]*)+(?:(?:it is|it's|even|about|option) )?)"
+    offer += r"(?:\\q?quad|[\s$*\\])*(?:\w ?= ?)?"
     ends_there = r"(?![.,]?\w| ?[-+/=^%]|\\[%a-z]| ?\* ?\d)[$*]*(?: (?P<word>[a-z]+))?"
     found = re.match(lead + offer + value + ends_there, after)
     has_same_unit = found and found["word"] in (None, "if", "when", "depending", *found["lead"].split())

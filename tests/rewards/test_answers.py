@@ -251,6 +251,9 @@ COMPLETIONS = [
     (r"(-\infty,\infty)", r"\boxed{\text{all real numbers}}", True),
     ("1:2", r"\boxed{1 \colon 2}", True),
     ("7", "\\boxed{7}\nThe answer is one of the primes.", True),
+    (r"M^\top M", r"\boxed{M M^\top}", False),
+    ("37", "The answer is 37. Or it could be 38.", False),
+    ("37", "\\boxed{37}\nAnother possible answer is 38.", False),
     ("49", r"Only $\boxed{49}$ leaves 1 when divided by 2, 3, 4, or 6.", True),
 ]
 

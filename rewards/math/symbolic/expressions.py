@@ -30,7 +30,8 @@ _UNSAFE = re.compile(
     r"(?<![\w^_}])\d+ \d"  # the parser would add the two numbers up
     r"|!!|['\"=<>]|\.\.\.|,[^()]*\]|\[[^()]*,|frac\{d[^{}]*\}\{d|\\times.*\\(?:vec|mathbf|boldsymbol|hat)"
 )
-# The parser fails on many subscripts, drops primes and a transpose, and reads E, I and gamma as constants.
+_TRANSPOSE = re.compile(r"[^e\d]\^\s*\{?\s*(?:[TH]\b|\\(?:top|intercal|(?:mathrm|text)\{T))")
+# The parser fails on many subscripts, drops primes, and reads E, I and gamma as constants.
 _AWKWARD_SYMBOL = re.compile(
     rf"(\\(?:(?i:{_GREEK})|ell|hbar)(?![a-zA-Z])|\\[a-zA-Z]+|[a-zA-Z])"
     r"(?:\s*_\s*(\{(?:[^{}]|\{[^{}]*\})*\}|\\[a-zA-Z]+|\w))?('*)"
@@ -42,8 +43,7 @@ _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 _DECIMAL = re.compile(r"([-+]?\d*\.\d+)(?: ?\\(?:times|cdot) ?10 ?\^ ?\{?([-+]?\d{1,4})\}?)?")
 # Spellings that the parser refuses, or reads as something else.
 _SPELLINGS: list[tuple[str, Any]] = [
-    (r"\\(?:mathrm|text|operatorname)\s*\{\s*([eiT])\s*\}", r" \1 "),
-    (r"\\(?:top|intercal)\b", "T"),
+    (r"\\(?:mathrm|text|operatorname)\s*\{\s*([ei])\s*\}", r" \1 "),
     (r"\^\s*\{?((?:\\prime\s*)+)\}?", lambda match: "'" * match[1].count("prime")),
     (r"^([-+]?[\d.]+)[eE]([-+]?\d+)$", r"\1 \\times 10^{\2}"),
     (r"(?<![\d.])(\d+) +(\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
@@ -99,6 +99,8 @@ def _respell(latex: str) -> str:
 @lru_cache(maxsize=4096)
 def parse(latex: str) -> Any:
     """Parses the whole text as one expression or matrix, with decimals as exact fractions, or returns None."""
+    if _TRANSPOSE.search(latex):
+        return None  # sympy would let the matrices commute
     latex = _TEXT_OR_REST.sub(lambda part: part[1] or _AWKWARD_SYMBOL.sub(_plain_symbol, part[0]), _respell(latex))
     commands = re.findall(r"\\([a-zA-Z]+)", latex.replace("\\\\", " "))
     if _UNSAFE.search(re.sub(r"\\[dt]?frac ?\d", "", latex)) or not all(map(_SAFE_COMMAND.fullmatch, commands)):
