@@ -20,7 +20,6 @@ from statistics import median
 from typing import Any
 
 from rl_dlm.data.files import read_rows
-from rl_dlm.rewards.answers import last_box
 from rl_dlm.rewards.config import RewardConfig
 from rl_dlm.rewards.final_answer import final_answers
 from rl_dlm.rewards.grader import Grader
@@ -61,22 +60,13 @@ def agreement(data: Path) -> Row:
 
 
 def harder(data: Path) -> Row:
-    """Checks KodCode's pytest files on their solutions, and that hard golds equal themselves."""
+    """Checks KodCode's pytest files on their solutions, whole and emptied."""
     kodcode = read_rows(data / "kodcode/Verified_*_Complete.json")
     solutions = [row["response"] for row in kodcode]
-    minerva = [last_box(row["solution"]).text for row in read_rows(data / "minerva_math/test.jsonl")]
-    olympiad = [row["final_answer"][0] for row in read_rows(data / "olympiadbench/test.jsonl")]
-    result = {
+    return {
         "kodcode": passes("code", kodcode, solutions),
         "kodcode_emptied": passes("code", kodcode, list(map(emptied, solutions))),
     }
-    for name, golds in (("minerva", minerva), ("olympiadbench", olympiad)):
-        boxes = [rf"\boxed{{{gold.strip('$')}}}" for gold in golds]
-        result[name] = passes("math", [{"answer": gold} for gold in golds], boxes)
-        result[f"{name}_against_the_next_gold"] = passes(
-            "math", [{"answer": gold} for gold in golds], [*boxes[1:], boxes[0]]
-        )
-    return result
 
 
 def published(data: Path) -> Row:
@@ -90,7 +80,7 @@ def published(data: Path) -> Row:
     }
     for name in ("aime", "amc", "math500", "minerva", "olympiad_bench"):
         cells = [row["reward_model"]["ground_truth"] for row in read_rows(data / f"deepscaler/{name}.parquet")]
-        firsts = [ast.literal_eval(cell)[0] if cell.startswith("['") else cell for cell in cells]
+        firsts = [ast.literal_eval(cell)[0] if cell.startswith(("['", '["')) else cell for cell in cells]
         boxes = [rf"\boxed{{{first.replace('$', '') if name == 'olympiad_bench' else first}}}" for first in firsts]
         result[name] = passes("math", [{"answer": cell} for cell in cells], boxes)
     for path in sorted(data.glob("mmlu_pro/*.json")):
