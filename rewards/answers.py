@@ -1,8 +1,8 @@
 """Finds the marked answers of a completion, in linear time: boxes, `<answer>` tags, and sentences after a label."""
 
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 # The stop, pad and mask tokens of published models, which a file of saved generations may hold.
 _HIDDEN_TOKEN = re.compile(
@@ -82,6 +82,13 @@ def without_special_tokens(text: str) -> str:
 def without_decoration(text: str) -> str:
     """Removes emoji, and Markdown's emphasis and code marks. The stars of `2*3`, `2 ** 3` and `x^*` stay."""
     return _STRAY_MARK.sub("", _EMPHASIS.sub(r"\2", text)).strip()
+
+
+def respell(text: str, spellings: Iterable[tuple[str, Any]]) -> str:
+    """Replaces each pattern in turn, by a template or a function as `re.sub` takes."""
+    for pattern, replacement in spellings:
+        text = re.sub(pattern, replacement, text)
+    return text
 
 
 def _boxes(text: str) -> list[Answer]:

@@ -6,6 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
+from ..answers import respell
 from .reading import DATE, MONTH, NUMBER, TEXT, TIME, Reading, with_letter_unit, words
 from .units import units_agree
 
@@ -55,9 +56,7 @@ def _number(text: str) -> Fraction:
 
 def notation(latex: str) -> str:
     """Spells a formula without the spaces, sizes and braces that do not change what it says."""
-    for written, plain in _NOTATIONS:
-        latex = re.sub(written, plain, latex)
-    return latex
+    return respell(latex, _NOTATIONS)
 
 
 def _compare_words(gold: str, answer: str) -> bool | None:

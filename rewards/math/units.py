@@ -42,7 +42,7 @@ def canonical_unit(text: str) -> str:
                 powers[last] *= int(exponent or _POWERS[word])
         else:
             power = _POWERS.get(word, power)
-    for currency in powers.keys() & _CURRENCIES:
+    if currency := next((name for name in powers if name in _CURRENCIES), None):
         return currency  # a rate is often written as a plain price
     if len(powers) > 1:
         powers.pop("degree", None)  # of Celsius or Fahrenheit

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rl_dlm.errors import RewardError, excerpt
 
-from ..answers import without_decoration, without_special_tokens
+from ..answers import respell, without_decoration, without_special_tokens
 from ..base import FAIL, PASS, Outcome, TaskGrader
 from ..cells import Row, cell
 from ..final_answer import final_answers
@@ -75,8 +75,7 @@ def _solves(problem: Countdown, text: str) -> bool:
 
 
 def _reaches(problem: Countdown, written: str) -> bool:
-    for spelling, plain in _SPELLINGS:
-        written = re.sub(spelling, plain, written)
+    written = respell(written, _SPELLINGS)
     while _INNER_FRACTION.search(written):
         written = _INNER_FRACTION.sub(r"((\1)/(\2))", written)
     written = written.strip().removesuffix(".")

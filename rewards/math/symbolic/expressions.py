@@ -16,6 +16,8 @@ from math_verify import verify
 from sympy.core.evalf import PrecisionExhausted
 from sympy.core.function import AppliedUndef
 
+from ...answers import respell
+
 _MIN_DIGITS = 6  # of a decimal that stands for a number with no finite decimal
 _FLOAT_ERROR = sympy.Rational(1, 10**15)
 _NORMALIZATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none")
@@ -91,9 +93,7 @@ def _plain_symbol(match: re.Match[str]) -> str:
 
 
 def _respell(latex: str) -> str:
-    for spelling, plain in _SPELLINGS:
-        latex = re.sub(spelling, plain, latex)
-    return latex.strip()
+    return respell(latex, _SPELLINGS).strip()
 
 
 @lru_cache(maxsize=4096)

@@ -10,6 +10,7 @@ from typing import Any
 
 import sympy
 
+from ...answers import respell
 from ..plain import compare_plain, notation
 from ..reading import read
 from .expressions import is_constant, parse, same_expression, same_value
@@ -79,9 +80,7 @@ def equal_values(gold: str, answer: str) -> bool:
 
 
 def _respell(text: str) -> str:
-    for spelling, plain in _SPELLINGS:
-        text = re.sub(spelling, plain, text)
-    return " ".join(text.split())
+    return " ".join(respell(text, _SPELLINGS).split())
 
 
 def _split(text: str, separator: str) -> list[str]:
