@@ -204,4 +204,5 @@ class PlainCached(Plain):
 
 
 def gradient(value, backbone):
-    return torch.cat([g.flatten() for g in torch.autograd.grad(value, list(backbone.parameters()), retain_graph=True)])
+    trained = [parameter for parameter in backbone.parameters() if parameter.requires_grad]
+    return torch.cat([each.flatten() for each in torch.autograd.grad(value, trained, retain_graph=True)])

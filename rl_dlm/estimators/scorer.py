@@ -18,6 +18,7 @@ from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.heap import trim_heap
 from rl_dlm.models.transfers import upload
 from rl_dlm.rollout.config import BaseSamplingConfig
+from rl_dlm.rollout.unmasking import CPU_LOGITS
 
 DEFAULT_POSITIONS_PER_PASS = 8192
 # One call of the head makes at most this many logits: 128 MB in float32.
@@ -176,9 +177,15 @@ class Scorer:
 
     def _head(self, states: Tensor, *targets: Tensor) -> Tensor:
         """Runs the head on [scored, width] states. Returns a row of log-probabilities, then maybe one of entropies."""
+        logits = self.model.token_logits(states, widened=False)
+        if not logits.is_cpu:
+            return self._scores(logits.float(), *targets)
+        parts = (tensor.split(CPU_LOGITS // logits.shape[1] + 1) for tensor in (logits, *targets))
+        return torch.cat([self._scores(part.float(), *rest) for part, *rest in zip(*parts, strict=True)], dim=1)
+
+    def _scores(self, logits: Tensor, *targets: Tensor) -> Tensor:
         if not self.with_entropies:
-            return self.log_probs(self.model.token_logits(states), *targets)[None]
-        logits = self.model.token_logits(states)
+            return self.log_probs(logits, *targets)[None]
         every = self.tempered(logits, *targets).log_softmax(-1).clamp(min=LEAST_LOG_PROB)
         return torch.stack([self.log_probs(logits, *targets), -(every.exp() * every).sum(-1)])
 

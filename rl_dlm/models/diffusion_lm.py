@@ -13,6 +13,7 @@ from rl_dlm.errors import UserError
 from rl_dlm.models.attention import IMPLEMENTATION, Attend, ByWindow, Dense
 from rl_dlm.models.extra_weights import ExtraWeights, StoredExtraWeights
 from rl_dlm.models.last_mlp import accept_needed
+from rl_dlm.models.lean.body import frozen, make_lean
 from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.models.transfers import upload
 
@@ -47,6 +48,7 @@ class DiffusionLM(nn.Module):
         if not self.is_encoder:
             self._stock.set_attn_implementation(IMPLEMENTATION)
             self._last_mlp = [accept_needed(self._stock)]  # in a list, as above
+            make_lean(self._stock.base_model)
 
     @property
     def _stock(self) -> Any:
@@ -59,6 +61,12 @@ class DiffusionLM(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return self._embedding_table.dtype
+
+    @property
+    def computing_dtype(self) -> torch.dtype:
+        """The dtype of matrix products, which autocast may have lowered."""
+        kind = self.device.type
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.dtype
 
     @property
     def _embedding_table(self) -> Tensor:
@@ -114,7 +122,7 @@ class DiffusionLM(nn.Module):
             distance = torch.cat([positions, starts])[:, None] - positions  # to each clean key
             is_open = torch.arange(len(distance), device=ids.device)[:, None] >= len(positions)
             before = (distance >= is_open.long()) & (distance < (window or len(positions) + 1))
-            return Dense(torch.cat([before, is_open & (starts.repeat(2)[:, None] == starts)], dim=1)[None])
+            return Dense(torch.cat([before, is_open & (starts.repeat(2)[:, None] == starts)], dim=1)[None], len(ids))
 
         inputs = torch.cat([clean, self.open_block_inputs(clean)], dim=1)
         return self._decode(inputs, positions.repeat(2)[None], ByWindow(self.windows, attend), None)[
@@ -152,7 +160,7 @@ class DiffusionLM(nn.Module):
             blocks = positions // self.spec.block_size
             earlier = (blocks[None, :] <= blocks[:, None])[None]
             visible = earlier if visible is None else earlier & visible
-        return self._decode(inputs, positions[None], Dense(visible), needed)
+        return self._decode(inputs, positions[None], Dense(visible, len(inputs)), needed)
 
     def packed_states(self, inputs: Tensor, positions: Tensor, attend: Attend, needed: Tensor | None = None) -> Tensor:
         """Runs the body on [tokens, width] embeddings of many sequences, which `attend` keeps apart.
@@ -212,6 +220,10 @@ class DiffusionLM(nn.Module):
 
     def without_checkpointing(self) -> AbstractContextManager[None]:
         return _out_of_training_mode(self._in_training_mode(checkpointable=True))
+
+    def with_frozen_weights(self) -> AbstractContextManager[None]:
+        """Speeds up passes without a gradient, for as long as the weights stay whole and unchanged."""
+        return frozen(self._stock.base_model, self.computing_dtype)
 
     @property
     def max_positions(self) -> int:

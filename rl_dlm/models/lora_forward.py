@@ -35,21 +35,39 @@ def _product(linear: nn.Linear, input: Tensor, addend: Tensor | None) -> Tensor:
 class _FrozenProduct(torch.autograd.Function):
     """Reads the weight again in the backward pass. Autograd would keep the dequantised, or gathered, copy."""
 
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(linear: nn.Linear, input: Tensor, addend: Tensor | None) -> Tensor:
+    def forward(context: Any, linear: nn.Linear, input: Tensor, addend: Tensor | None) -> Tensor:
+        context.linear = linear
         return _product(linear, input, addend)
-
-    @staticmethod
-    def setup_context(context: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        context.linear = inputs[0]
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         _, of_input, of_addend = context.needs_input_grad
         to_input = gradient @ _dense_weight(context.linear).to(gradient.dtype) if of_input else None
         return None, to_input, gradient if of_addend else None
+
+
+class _LoraProduct(torch.autograd.Function):
+    """Computes W x + scaling B A x for a frozen W, in five operations, with no copy of the output or its gradient."""
+
+    @staticmethod
+    def forward(context: Any, linear: nn.Linear, input: Tensor, down: Tensor, up: Tensor, scaling: float) -> Tensor:
+        down, up = down.to(input.dtype), up.to(input.dtype)
+        low = input @ down.T
+        output = low @ up.T
+        context.linear, context.scaling = linear, scaling
+        context.save_for_backward(input, low, down, up)
+        return torch.addmm(output, input, _dense_weight(linear).to(input.dtype).T, beta=scaling, out=output)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (input, low, down, up), to_input = context.saved_tensors, None
+        scaled = partial(torch.addmm, low.new_empty(()), beta=0, alpha=context.scaling)
+        to_low = scaled(gradient, up)
+        if context.needs_input_grad[1]:
+            to_input = to_low @ down
+            torch.addmm(to_input, gradient, _dense_weight(context.linear).to(low.dtype), out=to_input)
+        return None, to_input, to_low.T @ input, scaled(gradient.T, low), None
 
 
 def _linear_with_update(linear: nn.Linear, input: Tensor, update: Tensor | None = None) -> Tensor:
@@ -73,8 +91,16 @@ def _lora_layer(layer: LoraLayer, adapter: str, input: Tensor, **options: Any) -
         plain = layer.base_layer(input).to(dtype)
         update = variant.forward(layer, active_adapter=adapter, x=input.to(dtype), result=plain) - plain
         return layer.base_layer(input, update.to(input.dtype))
-    down = layer.lora_A[adapter](layer.lora_dropout[adapter](input)) * layer.scaling[adapter]
-    return layer.base_layer(input, layer.lora_B[adapter](down))
+    base, down, up, scaling = layer.base_layer, layer.lora_A[adapter], layer.lora_B[adapter], layer.scaling[adapter]
+    dropped = layer.lora_dropout[adapter](input)
+    # ZeRO-3 gathers a weight as its module is called.
+    calls_modules = hasattr(next(down.parameters()), "ds_id") or torch.is_autocast_enabled(input.device.type)
+    has_more_terms = dropped is not input or layer.lora_bias[adapter] or hasattr(base, "frozen_down")
+    if calls_modules or has_more_terms or base.weight.requires_grad:
+        return base(input, up(down(dropped) * scaling))
+    output = _LoraProduct.apply(base, input.flatten(0, -2), down.weight, up.weight, scaling)
+    output = output if base.bias is None else output + base.bias.to(output.dtype)
+    return output.view(*input.shape[:-1], output.shape[-1])
 
 
 class _LoraMatrix(nn.Linear):

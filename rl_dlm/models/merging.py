@@ -71,13 +71,13 @@ def lora_merged(model: DiffusionLM, copies: dict[int, Tensor] | None = None) -> 
     if layers is None:
         yield
         return
-    copies = {} if copies is None else copies
     originals = [(base_weight(layer), base_weight(layer).data) for layer in layers]
     try:
-        for index, (layer, (weight, base)) in enumerate(zip(layers, originals, strict=True)):
-            if index not in copies:
-                copies[index] = torch.empty_like(base)
-            weight.data = copies[index].copy_(merged_weight(layer, index))
+        for index, (layer, (weight, _)) in enumerate(zip(layers, originals, strict=True)):
+            merged = merged_weight(layer, index)
+            if copies is not None:
+                merged = copies[index].copy_(merged) if index in copies else copies.setdefault(index, merged)
+            weight.data = merged
         with model.backbone.disable_adapter():
             yield
     finally:

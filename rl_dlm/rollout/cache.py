@@ -16,11 +16,6 @@ def entry_shape(config: Any) -> tuple[int, int]:
     return getattr(config, "num_key_value_heads", heads), getattr(config, "head_dim", 0) or config.hidden_size // heads
 
 
-def _computing_dtype(model: DiffusionLM) -> torch.dtype:
-    kind = model.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
-
-
 class KVCache(NamedTuple):
     """For each layer, [length + 1, rows + 1, kv_heads, head_width] keys and values.
 
@@ -34,7 +29,7 @@ class KVCache(NamedTuple):
 
     @classmethod
     def allocate(cls, model: DiffusionLM, rows: int, length: int) -> "KVCache":
-        config, dtype = model.backbone.config, _computing_dtype(model)
+        config, dtype = model.backbone.config, model.computing_dtype
         shape, layers = (length + 1, rows + 1, *entry_shape(config)), range(config.num_hidden_layers)
         return cls(*([torch.zeros(shape, dtype=dtype, device=model.device) for _ in layers] for _ in range(2)))
 
@@ -47,18 +42,20 @@ class KVCache(NamedTuple):
         return self.keys[0].shape[1] - 1
 
     def fits(self, model: DiffusionLM, rows: int, length: int) -> bool:
-        same_kind = (self.keys[0].device, self.keys[0].dtype) == (model.device, _computing_dtype(model))
+        same_kind = (self.keys[0].device, self.keys[0].dtype) == (model.device, model.computing_dtype)
         return same_kind and rows <= self.rows and length <= self.length
 
     def write(self, layer: int, key: Tensor, value: Tensor, rows: Tensor, positions: Tensor) -> None:
-        """Stores [1, kv_heads, tokens, head_width] keys and values at [tokens] rows and positions."""
+        """Stores [tokens, kv_heads, head_width] keys and values at [tokens] rows and positions."""
         for stored, new in ((self.keys[layer], key), (self.values[layer], value)):
-            stored[positions, rows] = new[0].transpose(0, 1).to(stored.dtype)
+            stored.index_put_((positions, rows), new if new.dtype == stored.dtype else new.to(stored.dtype))
 
     def read(self, layer: int, rows: int, length: int) -> tuple[Tensor, Tensor]:
         """Returns views of the leading rows' first keys and values, as [rows, kv_heads, length, head_width]."""
-        keys, values = self.keys[layer][:length, :rows], self.values[layer][:length, :rows]
-        return keys.permute(1, 2, 0, 3), values.permute(1, 2, 0, 3)
+        keys, values = self.keys[layer], self.values[layer]
+        (_, _, kv_heads, head_width), (by_position, by_row, by_head, _) = keys.shape, keys.stride()
+        layout = (rows, kv_heads, length, head_width), (by_row, by_head, by_position, 1)
+        return keys.as_strided(*layout), values.as_strided(*layout)
 
     def copy_rows(self, sources: Tensor, targets: Tensor) -> None:
         for stored in (*self.keys, *self.values):
@@ -68,7 +65,7 @@ class KVCache(NamedTuple):
         """Wraps `attend` to store the pass's `tokens` at `rows` and `positions`. One token may go to many rows."""
 
         def record(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            self.write(layer, key[:, :, tokens], value[:, :, tokens], rows, positions)
+            self.write(layer, key[tokens], value[tokens], rows, positions)
             return attend(layer, query, key, value, scale)
 
         return record

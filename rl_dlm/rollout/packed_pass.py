@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
-from rl_dlm.models.attention import Attend, additive, attention
+from rl_dlm.models.attention import KERNELS, Attend, additive, fold_heads
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.rollout.batch import DecodeBatch
 from rl_dlm.rollout.buckets import NoBuckets
@@ -38,29 +40,33 @@ class PackedPass(NamedTuple):
 
     def __call__(self, model: DiffusionLM, needed: Tensor) -> Tensor:
         """Runs the body, and returns the [needed, width] states of these tokens."""
-        return model.packed_states(self.inputs, self.positions, self.attend(), needed)[needed]
+        return self.run(model, needed, self.attend())
+
+    def run(self, model: DiffusionLM, needed: Tensor, attend: Attend) -> Tensor:
+        with sdpa_kernel(KERNELS):  # once, since it takes as long as several operations
+            return model.packed_states(self.inputs, self.positions, attend, needed)[needed]
 
     def attend(self) -> Attend:
-        mask = None
+        mask, cells = None, self.grid.flatten()
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             nonlocal mask
             keys, values = self._keys_and_values(layer, key, value)
-            repeats = query.shape[1] // key.shape[1]
+            rows, kv_heads, _, head_width = keys.shape
+            repeats = query.shape[1] // kv_heads
             if mask is None and self.limits is not None:
                 limits = self.limits if self.limits.shape[1] == 1 else self.limits.repeat_interleave(repeats, 1)
                 mask = additive(self.key_positions < limits[:, None, :, None], values.dtype)
-            # Heads that share keys become extra queries, so the cache is read where it lies.
-            queries = self._on_grid(query.to(values.dtype)).unflatten(1, (-1, repeats)).transpose(2, 3)
-            output = attention(queries.flatten(2, 3), keys, values, mask, scale)
-            return output.unflatten(2, (-1, repeats))[self.rows, :, self.columns].flatten(1, 2)[None]
+            query = query if query.dtype == values.dtype else query.to(values.dtype)
+            queries = fold_heads(query, kv_heads, cells).view(kv_heads, rows, -1, head_width)
+            output = scaled_dot_product_attention(queries.transpose(0, 1), keys, values, mask, scale=scale)
+            return torch.unflatten(output, 2, (-1, repeats))[self.rows, :, self.columns].flatten(1)
 
         return attend
 
     def _on_grid(self, states: Tensor) -> Tensor:
-        """Gathers [1, heads, tokens, head_width] states into [rows, heads, queries, head_width]."""
-        cells = states[0].transpose(0, 1).index_select(0, self.grid.flatten())
-        return cells.unflatten(0, self.grid.shape).transpose(1, 2)
+        """Gathers [tokens, heads, head_width] states into [rows, heads, queries, head_width]."""
+        return states[self.grid].transpose(1, 2)
 
     def _keys_and_values(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if self.cache is None or self.cache_positions is None:

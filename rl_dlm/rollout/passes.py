@@ -72,7 +72,7 @@ def prefill(model: DiffusionLM, batch: DecodeBatch, rows: np.ndarray) -> Tensor 
     targets = ((lengths.cumsum() - lengths)[original][copy] + positions, rows[copy], positions)
     assert batch.cache is not None
     attend = batch.cache.recording(packed.attend(), *map(batch.to_device, targets))
-    return model.packed_states(packed.inputs, packed.positions, attend, packed.positions.new_zeros(1))[:1]
+    return packed.run(model, packed.positions.new_zeros(1), attend)
 
 
 def plan_pass(model: DiffusionLM, batch: DecodeBatch, cache: str, active: np.ndarray) -> tuple[Body, np.ndarray]:

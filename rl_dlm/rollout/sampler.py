@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import NamedTuple
@@ -54,7 +55,11 @@ class Sampler:
     @torch.no_grad()
     def sample(self, prompts: Sequence[list[int]], keys: Sequence[Key], samples: int) -> list[Rollout]:
         """Draws `samples` rollouts for each prompt, from the random streams of its key. They are prompt-major."""
-        with self.model.without_dropout(), self.model.without_checkpointing():
+        model, config = self.model, self.config
+        # Sharded weights are gathered by the modules' hooks, and a compiled step or a server fuses by itself.
+        freezes = not (self.max_over_ranks or config.compile or config.section.is_remote)
+        weights = model.with_frozen_weights() if freezes else nullcontext()
+        with model.without_dropout(), model.without_checkpointing(), weights:
             return self.decode(self.requests(prompts, keys, samples), samples)
 
     def start(self, prompts: Sequence[list[int]], keys: Sequence[Key], samples: int) -> Started:

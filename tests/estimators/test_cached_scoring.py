@@ -120,7 +120,8 @@ def test_scores_and_gradients_do_not_depend_on_chunks_tiles_or_checkpointing(kin
 @pytest.mark.parametrize(("kind", "window"), [("bidirectional", 4), ("bidirectional_shifted", 5)])
 def test_sampler_and_scorer_run_only_the_positions_that_the_cache_needs(kind, window):
     model, canvas, mlp_positions = make_model(kind), 4 + 16, []
-    model.backbone.model.layers[-1].mlp.up_proj.register_forward_hook(lambda _, x, y: mlp_positions.append(y.shape[1]))
+    activation = model.backbone.model.layers[-1].mlp.act_fn
+    activation.forward = lambda gate: mlp_positions.append(gate.shape[-2]) or torch.nn.functional.silu(gate)
     with counting(model) as (body, head):
         rollouts = sample(model, "dual", PROMPTS[1:2], 6, max_new_tokens=16)
     blocks = sum(len(rollout.response_ids) for rollout in rollouts) // 4

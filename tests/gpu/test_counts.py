@@ -4,10 +4,14 @@ import json
 
 import numpy as np
 import pytest
+from transformers import AutoModelForCausalLM
 
 from layouts import write_checkpoint
 from oracles import PROMPTS, make_model
 from rl_dlm import SamplingConfig, generate, load_model
+from rl_dlm.models.checkpoints.backbone import stock_config
+from rl_dlm.models.checkpoints.shapes import SHAPES
+from rl_dlm.models.tiny import MASK, tiny_tokenizer
 
 CASES = [("block_causal", "exact"), ("block_causal_shifted", "exact"), ("bidirectional", "exact")]
 CASES += [("bidirectional", "prefix"), ("bidirectional_shifted", "dual")]
@@ -29,6 +33,24 @@ def test_four_times_the_steps_add_no_host_wait_or_blocking_upload(stand_in, kind
     assert many.launches.total() > 2 * few.launches.total()
     assert many.syncs == few.syncs
     assert not many.uploads
+
+
+def test_sdar_8b_takes_800_operations_a_pass_and_8000_to_score_a_completion(stand_in, tmp_path, report):
+    """Every layer but the last adds the same operations, so two shallow models give the count at 36."""
+    from count_operations import count
+
+    counted = []
+    for layers in (1, 2):
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 2, "vocab_size": 16}
+        sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": layers}
+        backbone = AutoModelForCausalLM.from_config(stock_config(SHAPES["SDAR-8B"][0] | sizes))
+        for each in (backbone, tiny_tokenizer()):
+            each.save_pretrained(tmp_path / str(layers))
+        section = {"attention": "block_causal", "block_size": 4, "logit_shift": False, "mask_token": MASK}
+        counted.append(count({"name": str(tmp_path / str(layers))} | section))
+    whole = {name: one + 35 * (counted[1][name] - one) for name, one in counted[0].items()}
+    report(f"Operations at SDAR-8B's depth: {whole}.")
+    assert whole["denoising_pass"] <= 800 and whole["scoring"] <= 8000
 
 
 def stop_at_random(model):

@@ -20,10 +20,10 @@ def test_the_needed_states_and_their_gradient_are_those_of_a_whole_pass(model_ty
     checkpoint_activations(model.backbone)
     model.train().switch_dropout_off()
     ids, needed = torch.tensor([[3, 1, 4, 1, 5], [9, 2, 6, 5, 3]]), torch.tensor([1, 4, 7])
-    skipped = []
-    last_layer(model.backbone).mlp.register_forward_hook(lambda _, x, y: skipped.append(int((y == 0).all(-1).sum())))
+    computed = []
+    last_layer(model.backbone).mlp.register_forward_hook(lambda _, x, y: computed.append(int(y.any(-1).sum())))
     some, whole = (model.padded_states(ids, needed=each).flatten(0, 1)[needed] for each in (needed, None))
-    assert skipped == [7, 0]
+    assert computed == [3, 10]
     torch.testing.assert_close(some, whole)
     torch.testing.assert_close(
         *(gradient(model.token_logits(each)[:, 0].sum(), model.backbone) for each in (some, whole))

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from rl_dlm.estimators.packing.base import Cost, states_at
 from rl_dlm.estimators.packing.row import CONTEXT, TILE_QUERIES, Row
+from rl_dlm.estimators.packing.tiled import Tiled
 from rl_dlm.estimators.plan import Plan, Response, View
-from rl_dlm.models.attention import ByWindow, Tiled
+from rl_dlm.models.attention import ByWindow
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.transfers import upload
 
@@ -38,9 +39,9 @@ class PackedRow(Row):
     With `merges_equal`, a block or view that is already there after the same text is not added again.
     """
 
-    def __init__(self, merges_equal: bool = False) -> None:
+    def __init__(self, merges_equal: bool = False, on_cpu: bool = False) -> None:
         super().__init__()
-        self.merges_equal = merges_equal
+        self.merges_equal, self.on_cpu = merges_equal, on_cpu
         self.prompts: dict[tuple[bytes, int], np.ndarray] = {}
         self.segment_places: dict[Hashable, np.ndarray] = {}
         self.views: list[tuple[Response, View, np.ndarray]] = []
@@ -54,6 +55,10 @@ class PackedRow(Row):
         if key not in self.segment_places:
             self.segment_places[key] = self.append(ids, len(before), is_view, border)
         return self.segment_places[key]
+
+    def _tile_queries(self, keys: int) -> int:
+        """A CPU pays for each hidden pair, so its tiles are as small as the copies of their keys allow."""
+        return min(TILE_QUERIES, keys // 4) if self.on_cpu else TILE_QUERIES
 
     def add(self, plan: Plan) -> list[np.ndarray]:
         """Appends a plan. Returns, for each view, where in the row its scored tokens are predicted."""
@@ -73,7 +78,7 @@ class PackedRow(Row):
             noisy.append(self._place(_as_sampled(response, view), clean[: view.start], True, border))
             self.views.append((response, view, noisy[-1]))
             sources[index] = self.sources(response, view, clean, noisy[-1])
-            if self.length - tile_start >= (1 if count == len(plan.views) else TILE_QUERIES):
+            if self.length - tile_start >= (1 if count == len(plan.views) else self._tile_queries(len(clean))):
                 keys = np.concatenate([clean, np.unique(np.concatenate(noisy))])
                 self.tiles.append((np.arange(tile_start, self.length), keys))
                 tile_start, noisy = self.length, []
@@ -126,6 +131,7 @@ class BlockCausalPacking:
 
     def states(self, model: DiffusionLM, plans: Sequence[Plan]) -> Tensor:
         # A GPU waits for the host, so fewer positions would not repay the search, or a size that no dry run foresees.
-        row = PackedRow(merges_equal=model.device.type == "cpu" and not model.has_dropout_on)
+        on_cpu = model.device.type == "cpu"
+        row = PackedRow(merges_equal=on_cpu and not model.has_dropout_on, on_cpu=on_cpu)
         sources = np.concatenate([source for plan in plans for source in row.add(plan)])
         return states_at(partial(row.run, model, plans[0].response.block_size), sources, model.device)

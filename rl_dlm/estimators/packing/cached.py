@@ -16,8 +16,8 @@ from torch import Tensor
 
 from rl_dlm.estimators.packing.base import Cost, states_at
 from rl_dlm.estimators.packing.row import CONTEXT, TILE_QUERIES, Row
+from rl_dlm.estimators.packing.tiled import Tiled
 from rl_dlm.estimators.plan import Plan, Response, View
-from rl_dlm.models.attention import Tiled
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.transfers import upload
 from rl_dlm.rollout.config import check_cache

@@ -20,7 +20,7 @@ class Prefix:
     model: DiffusionLM
     positions: np.ndarray  # [rows, length], negative on padding
     entries: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """By layer, [rows, kv_heads, kept, head_width] keys and values."""
+    """By layer, [rows, kept, kv_heads, head_width] keys and values."""
 
     @classmethod
     def of(cls, model: DiffusionLM, prompts: Sequence[list[int]]) -> Self:
@@ -68,15 +68,16 @@ class Prefix:
     def _run(self, inputs: Tensor, positions: np.ndarray, kept: dict[int, tuple[Tensor, Tensor]] | None) -> Tensor:
         """Runs [rows, new, width] inputs. They are clean text if there is a `kept`, which then gets the new entries."""
         model = self.model
-        masked = ByWindow(model.windows, lambda window: Dense(self._visible(positions, window, kept is not None)))
+        rows, is_clean = len(positions), kept is not None
+        masked = ByWindow(model.windows, lambda window: Dense(self._visible(positions, window, is_clean), rows))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            query, key, value = (each[0].unflatten(1, positions.shape).transpose(0, 1) for each in (query, key, value))
+            key, value = (each.unflatten(0, positions.shape) for each in (key, value))
             if layer in self.entries:
-                key, value = (torch.cat(pair, dim=2) for pair in zip(self.entries[layer], (key, value), strict=True))
+                key, value = (torch.cat(pair, dim=1) for pair in zip(self.entries[layer], (key, value), strict=True))
             if kept is not None:
                 first = 1 - window if (window := model.windows[layer]) else 0
-                kept[layer] = key[:, :, first:], value[:, :, first:]
-            return masked(layer, query, key, value, scale).flatten(0, 1)[None]
+                kept[layer] = key[:, first:], value[:, first:]
+            return masked(layer, query, key.flatten(0, 1), value.flatten(0, 1), scale)
 
         return model.packed_states(inputs.flatten(0, 1), upload(positions.clip(min=0).ravel(), model.device), attend)

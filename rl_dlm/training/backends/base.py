@@ -17,6 +17,7 @@ from rl_dlm.estimators.scorer import recomputed
 from rl_dlm.models.activation_checkpointing import checkpoint_activations
 from rl_dlm.models.checkpoints.save import load_weights
 from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.models.heap import keep_heap
 from rl_dlm.models.merging import lora_merged
 from rl_dlm.recipe.sampling import SamplingConfig
 from rl_dlm.recipe.training import TrainingConfig
@@ -92,6 +93,8 @@ class Backend:
 
     def prepare(self) -> None:
         """Gets ready to train. The model is wrapped and the optimiser is made on the first call only."""
+        if self.policy.device.type == "cpu":
+            keep_heap()
         self._checkpoint_activations()
         if not self._prepared:
             self.root = RootModule(self.policy.backbone)  # an objective may have added extra weights

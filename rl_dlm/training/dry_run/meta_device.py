@@ -122,12 +122,27 @@ class _FusedAttention(torch.autograd.Function):
         return *map(torch.empty_like, context.saved_tensors[:3]), None
 
 
+class _FusedNorm(torch.autograd.Function):
+    """Allocates what a GPU's RMS norm does. On the meta device torch would keep float32 copies."""
+
+    @staticmethod
+    def forward(context: Any, input: Tensor, weight: Tensor | None) -> Tensor:
+        input = input.contiguous()
+        context.save_for_backward(input, weight, input.new_empty(input.shape[:-1], dtype=torch.float32))
+        return torch.empty_like(input)
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = zip(context.saved_tensors, context.needs_input_grad, strict=False)
+        return tuple(torch.empty_like(tensor) if needed else None for tensor, needed in pairs)
+
+
 def _for_meta(answer: Callable[[], Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *device: answer() if device == ("meta",) else otherwise(*device)
 
 
 class GpuKernels(TorchFunctionMode):
-    """Supplies what the meta device lacks: fused attention, and autocast to `dtype` if one is given."""
+    """Supplies what the meta device lacks: fused attention and norms, and autocast to `dtype` if one is given."""
 
     def __init__(self, dtype: torch.dtype | None) -> None:
         super().__init__()
@@ -139,7 +154,9 @@ class GpuKernels(TorchFunctionMode):
         """Switches this mode on. It also stands in for torch's autocast functions, which refuse the meta device."""
         enabled = _for_meta(lambda: self.dtype is not None, torch.is_autocast_enabled)
         own = _for_meta(lambda: self.dtype, torch.get_autocast_dtype)
-        with self, patch.multiple(torch, autocast=self._autocast, is_autocast_enabled=enabled, get_autocast_dtype=own):
+        autocast = {"autocast": self._autocast, "is_autocast_enabled": enabled, "get_autocast_dtype": own}
+        # In inference mode `LiveBytes` would meet composite operators, which do not say whether they allocate.
+        with self, patch.multiple(torch, inference_mode=torch.no_grad, **autocast):
             yield
 
     @contextmanager
@@ -172,4 +189,6 @@ class GpuKernels(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is scaled_dot_product_attention:
             return _FusedAttention.apply(*map(self._cast, args[:3]), args[3] if args[3:] else kwargs.get("attn_mask"))
-        return func(*(map(self._cast, args) if func in (linear, torch.addmm) else args), **kwargs)
+        if func is torch.rms_norm:
+            return _FusedNorm.apply(args[0], args[2])
+        return func(*(map(self._cast, args) if func in (linear, torch.mm, torch.addmm) else args), **kwargs)

@@ -1,0 +1,141 @@
+"""Rollouts, updates and memory beside an earlier release's, where the host is the limit. Needs a quiet machine.
+
+Each side is `rl-dlm train` on one thread, in a process of its own. They take turns at a batch, and the seconds are
+those that the runs log. It also counts each side's operations, on the stand-in device.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tarfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from io import BytesIO
+from pathlib import Path
+from statistics import median
+
+from experiments._harness import Row
+from experiments._shaped import SMALL, write_inputs, write_task
+from rl_dlm.analysis.runs import read_metrics
+
+RELEASE, ROOT = "c316e64", Path(__file__).parent.parent
+NARROW = {"hidden_size": 16, "intermediate_size": 48, "head_dim": 8, "vocab_size": 128, "num_attention_heads": 2}
+NARROW_SDAR, NARROW_LLADA = NARROW | {"num_key_value_heads": 1}, NARROW | {"num_key_value_heads": 2}
+# The releases' defaults differ, and both sides must do the same work.
+ALIKE = ["sampling.order=random", "sampling.stop_at_eos=false", "training.deepspeed=null"]
+ALIKE += ["estimator={name: full_block, shared: true, options: {views: 2, mirrored: true, focus: 0.4}}"]
+# One GPU's share of the bundled recipes, on eight.
+TWO_PROMPTS = ["training.prompts_per_step=2", "model.dtype=float32", "lora.r=8"]
+ONE_PROMPT = ["training.prompts_per_step=1", "model.dtype=float32"]
+SMOLLM2 = [
+    "model={name: HuggingFaceTB/SmolLM2-135M-Instruct, attention: block_causal, block_size: 32, logit_shift: false, "
+    "mask_token: 1, dtype: bfloat16}",
+    *("sampling.max_new_tokens=128", "sampling.steps_per_block=8", "lora={r: 16}"),
+    *("training.prompts_per_step=1", "training.activation_checkpointing=false"),
+]
+Case = tuple[str, Callable[[Path], list[str]], list[str]]
+"""A recipe, what writes its inputs, and overrides."""
+SDAR = "sdar-math", partial(write_inputs, shape="SDAR-8B", sizes=NARROW_SDAR)
+LLADA = "llada-gsm8k", partial(write_inputs, shape="LLaDA-8B", sizes=NARROW_LLADA)
+SHORT, CACHED = "sampling.max_new_tokens=256", "estimator.cache=dual"
+CASES: dict[str, Case] = {
+    "sdar": (*SDAR, [*TWO_PROMPTS, SHORT]),
+    "sdar_1024": (*SDAR, TWO_PROMPTS),
+    "sdar_all_weights": (*SDAR, [*TWO_PROMPTS, SHORT, "lora=null"]),
+    "llada": (*LLADA, [*TWO_PROMPTS, CACHED]),
+    "llada_256": ("llada-gsm8k", partial(write_inputs, shape="LLaDA-8B", sizes=SMALL), [*ONE_PROMPT, CACHED]),
+    "smollm2": ("sdar-math", write_task, SMOLLM2),
+}
+
+
+def unpack_release(folder: Path) -> Path:
+    for source, target in (("rl_dlm", "rl_dlm"), ("rewards", "rl_dlm/rewards"), ("recipes", "rl_dlm/recipes")):
+        archive = subprocess.run(["git", "archive", f"{RELEASE}:{source}"], check=True, capture_output=True).stdout
+        with tarfile.open(fileobj=BytesIO(archive)) as files:
+            files.extractall(folder / target, filter="data")
+    return folder
+
+
+def sides(folder: Path) -> dict[str, dict[str, str]]:
+    """Returns each side's environment."""
+    own = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
+    return {"release": own | {"PYTHONPATH": str(unpack_release(folder / "release"))}, "now": own}
+
+
+def wait_for_reward(process: subprocess.Popen[str]) -> None:
+    if "graded\n" not in process.stdout:
+        raise SystemExit("A run has failed. Its log is in the output folder.")
+
+
+def peak_megabytes(process: subprocess.Popen[str]) -> int:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]) * 1024 // 10**6
+
+
+def seconds_by_batch(run: Path) -> dict[str, list[float]]:
+    """Reads the seconds of each batch but the first, which the other side's start may have disturbed."""
+    steps = [line for line in read_metrics(run) if "seconds/update" in line][2:]
+    rollout = [step["seconds/rollout"] for step in steps[::2]]
+    update = [a["seconds/update"] + b["seconds/update"] for a, b in zip(steps[::2], steps[1::2], strict=True)]
+    return {"rollout": rollout, "update": update, "step": [a + b for a, b in zip(rollout, update, strict=True)]}
+
+
+def side_by_side(folder: Path, case: Case, turns: int, overrides: list[str]) -> Row:
+    recipe, write, own = case
+    settings = [*write(folder / "inputs"), *ALIKE, *own, *overrides, "--overwrite"]
+    with ExitStack() as stack:
+        processes = {}
+        for name, environment in sides(folder.parent).items():
+            command = [sys.executable, "-m", "rl_dlm", "train", recipe, *settings]
+            log = stack.enter_context((folder / f"{name}.log").open("w"))
+            streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
+            processes[name] = subprocess.Popen(
+                [*command, f"training.output_dir={folder / name}"], env=environment, **streams
+            )
+            stack.callback(processes[name].kill)
+            wait_for_reward(processes[name])
+        for process in [*processes.values()] * (turns + 1):
+            print(file=process.stdin, flush=True)
+            wait_for_reward(process)
+        figures: Row = {"peak_mb": {name: peak_megabytes(process) for name, process in processes.items()}}
+    release, now = (seconds_by_batch(folder / name) for name in processes)
+    for phase in release:
+        speedups = [before / after for before, after in zip(release[phase], now[phase], strict=True)]
+        seconds = {"release": median(release[phase]), "now": median(now[phase])}
+        figures[phase] = seconds | {"speedup": median(speedups), "range": (min(speedups), max(speedups))}
+    return figures
+
+
+def operations(folder: Path) -> Row:
+    counted = {}
+    for shape, sizes in (("SDAR-8B", NARROW_SDAR), ("LLaDA-8B", NARROW_LLADA)):
+        model = write_inputs(folder / shape, shape, sizes)[0].removeprefix("model=")
+        for name, environment in sides(folder.parent).items():
+            path = os.pathsep.join([environment.get("PYTHONPATH", ""), str(ROOT / "tests")]).lstrip(os.pathsep)
+            command = [sys.executable, "-m", "count_operations", model]
+            output = subprocess.check_output(command, env=environment | {"PYTHONPATH": path})
+            counted[f"{shape}, {name}"] = json.loads(output)
+    return counted
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="For both sides, such as model.dtype=float32.")
+    parser.add_argument("--only", action="append", choices=[*CASES, "operations"], help="Measures this part again.")
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--output", type=Path, default=Path("runs/host"))
+    given = parser.parse_args()
+    output = given.output.absolute()
+    parts = {
+        name: partial(side_by_side, output / name, case, given.turns, given.overrides) for name, case in CASES.items()
+    }
+    parts["operations"] = partial(operations, output / "operations")
+    file = output / "summary.json"
+    summary = json.loads(file.read_text()) if file.exists() else {}
+    for name in given.only or [name for name in parts if name not in summary]:
+        summary[name] = parts[name]()
+        file.write_text(json.dumps(summary, indent=1) + "\n")
+        print(name, json.dumps(summary[name]), flush=True)
