@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from datetime import timedelta
 
 import torch
 
@@ -11,7 +10,9 @@ from rl_dlm.analysis.runs import read_metrics
 from rl_dlm.recipe.config import Recipe
 from rl_dlm.recipe.load import load_recipe
 from rl_dlm.recipe.resolve import resolve
-from rl_dlm.training.dry_run.report import UTILISATION, dry_run_report, findings
+from rl_dlm.training.dry_run.findings import findings
+from rl_dlm.training.dry_run.gpus import find_gpu
+from rl_dlm.training.dry_run.report import dry_run_report
 from rl_dlm.training.from_recipe import run
 from rl_dlm.training.metrics.usage import GB, peak_bytes
 from rl_dlm.training.runtime import Runtime
@@ -59,16 +60,14 @@ def _published(recipe: Recipe, given: float | None) -> tuple[float | None, str]:
 
 def first_hour(recipe: Recipe, published: float | None = None, overwrite: bool = False) -> list[verdicts.Verdict]:
     """Evaluates, trains and evaluates again in this process, and judges the run. It prints what to expect first."""
-    report = dry_run_report(recipe, "train", overwrite=overwrite)
     device, dtype = Runtime(recipe.model).placement()
-    rate = matmul_flops(device, dtype)
-    print("\n".join(findings(report)))
-    if "flops" in report:
-        seconds = round(report["flops"]["run"] / (UTILISATION * rate))
-        print(f"At that share of this device's {rate / 1e12:.3g} TFLOP/s, it takes {timedelta(seconds=seconds)}.")
-    capacity = None
+    rate, capacity = matmul_flops(device, dtype), None
     if device.type == "cuda":
         capacity = torch.cuda.get_device_properties(device).total_memory / GB
+    own = find_gpu(None)._replace(name=f"device {device}", memory_gb=capacity, flops=rate)
+    report = dry_run_report(recipe, "train", overwrite=overwrite, gpu=own)
+    print("\n".join(findings(report)))
+    if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
 
     folder = run(recipe, "train", overwrite=overwrite)

@@ -73,7 +73,8 @@ def _seconds(work: Work, device: torch.device) -> float:
 
 
 @contextmanager
-def _counting(model: DiffusionLM) -> Iterator[tuple[list[int], list[int]]]:
+def counting_positions(model: DiffusionLM) -> Iterator[tuple[list[int], list[int]]]:
+    """Yields the lists that get the positions of each pass of the body, and of each call of the head."""
     body: list[int] = []
     head: list[int] = []
     with (
@@ -85,7 +86,7 @@ def _counting(model: DiffusionLM) -> Iterator[tuple[list[int], list[int]]]:
 
 def _first_reading(model: DiffusionLM, work: Work, counts: bool) -> Reading:
     peak = _watch_memory(model.device)
-    with _counting(model) if counts else nullcontext() as counted:
+    with counting_positions(model) if counts else nullcontext() as counted:
         seconds = _seconds(work, model.device)
     used, (body, head) = peak(), map(sum, counted) if counted else (None, None)
     return Reading([seconds], body, head, None if used is None else round(used / 1e6, 1))

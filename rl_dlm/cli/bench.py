@@ -23,6 +23,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
         f"{row['speedup']:.2f}x",
         *(f"{both(key, ',')} / {row[f'floor_{key}']:,}" for key in ("positions", "head_positions")),
         both("peak_memory_mb", ",.0f"),
+        *([f"{row['operations_per_pass']:,}", f"{row['host_share']:.0%}"] if "host_share" in row else ["-", "-"]),
     ]
 
 
@@ -73,6 +74,8 @@ def bench(
         "body positions",
         "head positions",
         "peak MB",
+        "operations a pass",
+        "host's share",
     ]
     print_table(header, map(_cells, rows))
     return print(

@@ -10,11 +10,17 @@ import typer
 from rl_dlm.cli.common import AsJson, Overrides, Processes, RecipeName, hand_over_to_workers, print_json, quiet_stdout
 from rl_dlm.distributed import launch
 from rl_dlm.distributed.launch import is_first_process
-from rl_dlm.errors import printable
+from rl_dlm.errors import UserError, printable
 
 Resume = Annotated[bool, typer.Option("--resume", help="Continue from the output folder's newest checkpoint.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that the output folder holds.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Run every check, and estimate memory and time.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Run every check, and estimate memory, disk and time.")]
+GpuName = Annotated[
+    str | None,
+    typer.Option(
+        help="For --dry-run: the card that the run must fit, by name or GB. Default: this machine's, or H100."
+    ),
+]
 
 
 def _run(
@@ -25,25 +31,33 @@ def _run(
     overwrite: bool,
     processes: int,
     dry_run: bool,
+    gpu: str | None,
     as_json: bool,
 ) -> None:
     from rl_dlm.recipe.load import load_recipe, load_recipe_to_resume
     from rl_dlm.training.from_recipe import resolve_in_folder, run
 
+    if gpu is not None and not dry_run:
+        raise UserError("--gpu names the card that --dry-run sizes for. To choose where to train, set model.device.")
     overrides = overrides or []
     recipe, stored = load_recipe_to_resume(name, overrides) if resume else (load_recipe(name, overrides), None)
     if stored and not launch.is_worker() and is_first_process():
         typer.echo(f"Continuing with the run's stored recipe, {printable(str(stored))}, plus the overrides.", err=True)
     resolved = resolve_in_folder(recipe, verb, resume)  # a mistake shows before any worker starts
     if dry_run:
-        from rl_dlm.training.dry_run.report import describe, dry_run_report
+        from rl_dlm.training.dry_run.findings import describe, require_fit
+        from rl_dlm.training.dry_run.gpus import find_gpu
+        from rl_dlm.training.dry_run.report import dry_run_report
 
         with quiet_stdout():
-            report = dry_run_report(resolved, verb, processes, resume, overwrite)
+            report = dry_run_report(
+                resolved, verb, processes, resume, overwrite, None if gpu is None else find_gpu(gpu)
+            )
         if as_json:
             print_json([report])
         else:
             print(describe(report))
+        require_fit(report)
         return
     hand_over_to_workers(processes)
     with quiet_stdout():
@@ -66,10 +80,11 @@ def train(
     overwrite: Overwrite = False,
     processes: Processes = 1,
     dry_run: DryRun = False,
+    gpu: GpuName = None,
     as_json: AsJson = False,
 ) -> None:
     """Train with RL."""
-    _run("train", recipe, overrides, resume, overwrite, processes, dry_run, as_json)
+    _run("train", recipe, overrides, resume, overwrite, processes, dry_run, gpu, as_json)
 
 
 def sft(
@@ -79,10 +94,11 @@ def sft(
     overwrite: Overwrite = False,
     processes: Processes = 1,
     dry_run: DryRun = False,
+    gpu: GpuName = None,
     as_json: AsJson = False,
 ) -> None:
     """Train on reference completions. This also turns a causal LM into a diffusion model."""
-    _run("sft", recipe, overrides, resume, overwrite, processes, dry_run, as_json)
+    _run("sft", recipe, overrides, resume, overwrite, processes, dry_run, gpu, as_json)
 
 
 def demo(

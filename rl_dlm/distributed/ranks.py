@@ -62,6 +62,14 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def scatter(values: Sequence[T], source: int) -> T:
+    """Returns this rank's one of the values of the rank `source`, which has one for each rank."""
+    received = [values[rank()]]
+    if world_size() > 1:
+        dist.scatter_object_list(received, list(values) if rank() == source else None, source)
+    return received[0]
+
+
 def maximum(number: int) -> int:
     if world_size() == 1:
         return number

@@ -27,6 +27,7 @@ from rl_dlm.rollout.unmasking import Draw
 # Each model and each set of sampling rules is compiled once, and a sweep in one process would pass torch's 8.
 COMPILATIONS = 256
 GRAPHS = 128  # past this many shapes, torch warns
+GROUPED_KERNELS = (9, 10)  # the compute capabilities with a grouped product in bfloat16: Hopper's and Blackwell's
 _caches: WeakKeyDictionary[DiffusionLM, KVCache] = WeakKeyDictionary()
 
 
@@ -46,8 +47,11 @@ def lasting_cache(model: DiffusionLM, rows: int, length: int) -> KVCache:
 
 
 def _takes_cuda_graphs(model: DiffusionLM) -> bool:
-    """On most GPUs, routed experts read their counts of tokens on the host, which a graph cannot record."""
-    return model.device.type == "cuda" and not getattr(model.backbone.config, "num_experts_per_tok", None)
+    """A graph cannot record a wait for the host, which is how torch's grouped product runs without a native kernel."""
+    if model.device.type != "cuda" or not getattr(model.backbone.config, "num_experts_per_tok", None):
+        return model.device.type == "cuda"
+    has_kernel = torch.version.hip is None and torch.cuda.get_device_capability(model.device)[0] in GROUPED_KERNELS
+    return has_kernel and model.dtype == torch.bfloat16
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Samples and grades this rank's prompts. The episodes stay on it, and only their metrics reach other ranks."""
+"""Samples and grades this rank's prompts. It keeps the episodes, and tells the other ranks their metrics."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait

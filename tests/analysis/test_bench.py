@@ -37,6 +37,8 @@ def test_counted_positions_meet_the_floor(kind):
     rollout, *_, one_pass, by_block = parts
     assert rollout["head_positions"] == rollout["floor_head_positions"] == 6 * 3 * (4 + 2 + 1)
     assert [row["baseline_positions"] for row in (rollout, one_pass, by_block)] == [6 * 20 * n for n in (9, 1, 3)]
+    assert all(0 < row["host_share"] <= 1 for row in parts)
+    assert 30 < rollout["operations_per_pass"] < 250 < one_pass["operations_per_pass"] < 1000
     # Two updates: a pass for each of three blocks in each, or d1's pass of the old policy and one of the new.
     assert [row["baseline_positions"] for row in (step, d1_step)] == [6 * 20 * (9 + 2 * n) for n in (3, 2)]
     # Beyond the floor, the loop scores two steps of one rollout for the sampler's gap.

@@ -5,16 +5,33 @@ import pickle
 import sys
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 from rl_dlm import DiffusionGRPOConfig, DiffusionGRPOTrainer
 from rl_dlm.distributed import ranks
+from rl_dlm.training.rl.policy_gradient import PolicyGradient
 
 
 def first_token(completion_ids, **_):
     return [float(ids[0]) for ids in completion_ids]
+
+
+def scored_with_one_flat_group(model, folder):
+    """Only one rank's group has a gradient. Returns the completions that this rank scores in each update."""
+    scored = []
+
+    def reward(prompts, **_):
+        return [index**2 * (prompt == "31") for index, prompt in enumerate(prompts)]
+
+    settings = {"sampling": {"max_new_tokens": 8, "stop_at_eos": False}, "prompts_per_step": 2, "max_steps": 2}
+    args = DiffusionGRPOConfig(output_dir=folder, objective={"group_size": 4, "updates_per_batch": 2}, **settings)
+    loss = PolicyGradient.loss
+    with patch.object(PolicyGradient, "loss", lambda self, turns: scored.append(len(turns)) or loss(self, turns)):
+        DiffusionGRPOTrainer(model, reward, args, [{"prompt": "31"}, {"prompt": "415"}]).train()
+    return scored
 
 
 def main(model, folder):
@@ -37,12 +54,15 @@ def main(model, folder):
         )
         trainer = DiffusionGRPOTrainer(model, first_token, args, [{"prompt": "31"}, {"prompt": "415"}])
         trainer.train()
+    dist.all_gather_object = gather
+    scored = scored_with_one_flat_group(model, folder / "flat")
     ddp = trainer._backend.wrapped
     seen = {
         "timeout": dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout.total_seconds(),
         "bucket_mb": ddp.bucket_bytes_cap / 2**20,
         "finds_unused": ddp.find_unused_parameters,
         "bytes": sent,
+        "scored": scored,
     }
     (folder / f"rank{ranks.rank()}.json").write_text(json.dumps(seen))
     ranks.leave()

@@ -73,7 +73,7 @@ UNDER_ZERO = {
     "zero3": ("train", [], [ZERO3, CHECKPOINTED]),
     "zero3-best": ("train", BEST, [ZERO3]),
     "zero3-ahead": ("train", [AHEAD, "objective.updates_per_batch=1"], [ZERO3]),
-    "zero3-idle-rank": ("train", [IDLE_RANK], [ZERO3, CHECKPOINTED]),
+    "zero3-idle-rank": ("train", [IDLE_RANK], [ZERO3, CHECKPOINTED, ACCUMULATED]),
     "zero3-sharded": ("train", ["lora=null", "sampling.batch_size=3"], [ZERO3, SHARDED]),
     "zero3-bidirectional": ("train", [*BIDIRECTIONAL, "objective.kl_weight=0"], ["training.deepspeed=zero3"]),
     "zero3-cached": ("train", [*BIDIRECTIONAL, *CACHED], [ZERO3, SHARDED]),
@@ -239,7 +239,7 @@ def test_ctrl_c_at_the_launcher_saves_then_stops(workshop, tmp_path):
     assert [line["step"] for line in metrics(tmp_path)] == list(range(step + 2))
 
 
-def test_only_metrics_cross_ranks_and_the_ddp_keys_take_effect(workshop, tmp_path):
+def test_episodes_cross_ranks_only_to_even_out_an_update_and_the_ddp_keys_take_effect(workshop, tmp_path):
     command = [sys.executable, Path(__file__).with_name("ddp_rank.py"), workshop / "block_causal", tmp_path]
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", LAUNCH_FOLDER: str(tmp_path)}
     workers = [
@@ -252,7 +252,8 @@ def test_only_metrics_cross_ranks_and_the_ddp_keys_take_effect(workshop, tmp_pat
         seen = json.loads((tmp_path / f"rank{rank}.json").read_text())
         assert (seen["timeout"], seen["bucket_mb"], seen["finds_unused"]) == (777, 3, True)
         # Twenty times the tokens, sampled, graded and saved between two updates, and only some counts take a byte more.
-        assert 0 < seen["bytes"]["200"] <= seen["bytes"]["10"] + 16
+        assert 0 < seen["bytes"]["200"] <= seen["bytes"]["10"] + 32
+        assert seen["scored"] == [2, 2]
     assert {path.name for path in tmp_path.glob("200/checkpoint-1/episodes*")} == {"episodes-0.pt", "episodes-1.pt"}
 
 

@@ -12,6 +12,9 @@ from rl_dlm import SamplingConfig, generate, load_model
 from rl_dlm.models.checkpoints.backbone import stock_config
 from rl_dlm.models.checkpoints.shapes import SHAPES
 from rl_dlm.models.tiny import MASK, tiny_tokenizer
+from rl_dlm.recipe.load import load_recipe
+from rl_dlm.recipe.resolve import resolve
+from rl_dlm.training.dry_run.report import dry_run_report
 
 CASES = [("block_causal", "exact"), ("block_causal_shifted", "exact"), ("bidirectional", "exact")]
 CASES += [("bidirectional", "prefix"), ("bidirectional_shifted", "dual")]
@@ -47,10 +50,16 @@ def test_sdar_8b_takes_800_operations_a_pass_and_8000_to_score_a_completion(stan
         for each in (backbone, tiny_tokenizer()):
             each.save_pretrained(tmp_path / str(layers))
         section = {"attention": "block_causal", "block_size": 4, "logit_shift": False, "mask_token": MASK}
-        counted.append(count({"name": str(tmp_path / str(layers))} | section))
+        counted.append(count(model := {"name": str(tmp_path / str(layers))} | section))
     whole = {name: one + 35 * (counted[1][name] - one) for name, one in counted[0].items()}
     report(f"Operations at SDAR-8B's depth: {whole}.")
     assert whole["denoising_pass"] <= 800 and whole["scoring"] <= 8000
+    settings = [f"model={json.dumps(model)}", f"data={{train: {tmp_path}/rows.csv}}", "rewards=[format]"]
+    settings += ["training.deepspeed=null", "training.eval_steps=null", "training.positions_per_pass=4096"]
+    (tmp_path / "rows.csv").write_text("prompt\n" + "0" * 128)
+    recipe = load_recipe("sdar-math", [*settings, f"training.output_dir={tmp_path}/run", "training.max_steps=2"])
+    dry = dry_run_report(resolve(recipe, "train"), "train")["operations"]
+    assert [dry["rollout"], dry["update"]] == pytest.approx(list(counted[1].values()), rel=0.2)
 
 
 def stop_at_random(model):

@@ -1,6 +1,7 @@
 """Each family, loaded from its published layout, gives on the device what it gives on the CPU."""
 
 import numpy as np
+import peft
 import pytest
 import torch
 
@@ -10,6 +11,8 @@ from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.plan import Response
 from rl_dlm.estimators.planning import plan_group
 from rl_dlm.estimators.scorer import Scorer, make_scorer
+from rl_dlm.models.lora import add_lora
+from rl_dlm.models.merging import lora_merged
 from rl_dlm.rollout.sampler import make_sampler
 
 PROMPTS = ["What is 3 + 4?", "Name a colour, and then another."]
@@ -74,3 +77,24 @@ def test_diffusion_gemma_samples_and_replays_its_steps(device, tmp_path):
         assert np.abs(scores.log_probs.detach().cpu().numpy() - recorded).mean() < gap
         found.append([each.response_ids for each in rollouts])
     assert found[0] == found[1]
+
+
+def test_a_bfloat16_adapter_scores_what_its_merged_weights_sampled(load, device):
+    model, generator = load(device, "bfloat16"), torch.Generator().manual_seed(0)
+    add_lora(model, peft.LoraConfig(r=4, lora_alpha=8))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.copy_(0.1 * torch.randn(parameter.shape, generator=generator))
+    with lora_merged(model):
+        rollouts = generate(model, PROMPTS[1:], SamplingConfig(**SAMPLING), samples=4)
+    responses = [Response.from_rollout(model.spec, each) for each in rollouts]
+    plans = plan_group(EstimatorConfig(name="trajectory"), responses, (0, 0, 0))
+
+    def gap():
+        scores = Scorer(model)(plans)
+        replayed = scores.sum_by_position(scores.log_probs).detach().cpu().numpy()
+        return np.abs(replayed - [each.log_probs for each in rollouts]).mean()
+
+    with model.backbone.disable_adapter():
+        without = gap()
+    assert gap() < min(0.1, without / 2)

@@ -84,7 +84,8 @@ def utilisation(flops, on_gpu):
 @pytest.mark.parametrize("shape", ["LLaDA-8B", "SDAR-8B"], indirect=True)
 def test_a_runs_peak_memory_beside_the_dry_runs(tmp_path, shape, device, on_gpu, report):
     recipe = write_recipe(tmp_path, shape, device, on_gpu)
-    estimate = dry_run_report(recipe, "train")["memory_gb"]["peak"]
+    dry = dry_run_report(recipe, "train")
+    estimate = dry["memory_gb"]["peak"]
 
     gc.collect()  # or an earlier model, which cycles still hold, counts as there before and is freed during the run
     before = torch.accelerator.memory_allocated(device)
@@ -101,6 +102,9 @@ def test_a_runs_peak_memory_beside_the_dry_runs(tmp_path, shape, device, on_gpu,
         f"  Rollouts: {step['tokens_per_second']:,.0f} tokens a second, at a sampler_gap of {step['sampler_gap']:.3f}."
     )
     report(f"  Update: {utilisation(step['flops_per_second/update'], on_gpu)}.")
+    for phase in ("rollout", "update"):
+        expected = ", ".join(f"{seconds:.3g} on the {side}" for side, seconds in dry["seconds"][phase].items())
+        report(f"  The {phase} took {step[f'seconds/{phase}']:.3g} s. The dry run gave {expected}.")
     assert estimate == pytest.approx(peak, rel=0.15)
     assert 0 < step["grad_norm"] < math.inf
 
@@ -132,7 +136,10 @@ def test_the_benchmark(monkeypatch, shape, device, on_gpu, report):
     report(f"{label(shape, on_gpu)}, rl-dlm bench:")
     for row in rows:
         speed = f"{row['seconds']:.3g} s, {row['speedup']:.2f}x against {row['baseline']}"
-        report(f"  {row['measurement']}: {speed}, {row['peak_memory_mb']:,.0f} MB above the weights.")
+        host = (
+            "host_share" in row and f", {row['operations_per_pass']:,} operations a pass, {row['host_share']:.0%} host"
+        )
+        report(f"  {row['measurement']}: {speed}, {row['peak_memory_mb']:,.0f} MB above the weights{host or ''}.")
     assert {"rollout", "scoring", "step"} <= {row["measurement"] for row in rows}
     assert all(row["positions"] >= row["floor_positions"] > 0 for row in rows)
 

@@ -11,7 +11,7 @@ import torch
 from rl_dlm.analysis.bench.config import BenchConfig
 from rl_dlm.analysis.bench.step import BenchTrainer
 from rl_dlm.analysis.bench.workload import Floor, Workload
-from rl_dlm.analysis.meter import Reading, Work, measure
+from rl_dlm.analysis.meter import Reading, Work, counting_positions, measure
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.families import find_family
 from rl_dlm.models.checkpoints.files import locate, read_json
@@ -21,6 +21,7 @@ from rl_dlm.models.checkpoints.source import read_record
 from rl_dlm.models.config import LoraSettings
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.lora import add_lora, lora_config
+from rl_dlm.training.dry_run.host import Operations, host_seconds
 
 
 def _row(
@@ -40,16 +41,27 @@ def _row(
     }
 
 
+def _host_figures(model: DiffusionLM, work: Work, reading: Reading, seconds_each: float) -> dict[str, float]:
+    """Runs the work again to count its operations, since counting slows it."""
+    with Operations() as counted, counting_positions(model) as (passes, _):
+        work()
+    host_share = min(1.0, counted.operations * seconds_each / reading.seconds)
+    return {"operations_per_pass": round(counted.operations / len(passes)), "host_share": host_share}
+
+
 def _rollout_rows(work: Workload) -> Iterator[dict[str, Any]]:
     model = work.model
     approximate = () if model.spec.block_causal or model.is_encoder else ("prefix", "dual")
     works = {cache: partial(work.rollout, cache) for cache in ("exact", *approximate)}
     read = measure(model, {"plain": work.plain_rollout, **works}, work.config.repeats)
     bare = read["plain"]._replace(turns=work.bare_seconds)
-    yield _row(work, "rollout", read["exact"], "uncached sampling", read["plain"], work.rollout_floor())
-    yield _row(work, "rollout", read["exact"], "bare passes", bare, work.rollout_floor())
-    for cache in approximate:
-        yield _row(work, f"rollout, {cache} cache", read[cache], "bare passes", bare, work.rollout_floor(cache))
+    for cache in works:
+        host = _host_figures(model, works[cache], read[cache], host_seconds(model.device).sampling)
+        floor = work.rollout_floor(cache)
+        if cache == "exact":
+            yield _row(work, "rollout", read[cache], "uncached sampling", read["plain"], floor) | host
+        name = "rollout" if cache == "exact" else f"rollout, {cache} cache"
+        yield _row(work, name, read[cache], "bare passes", bare, floor) | host
 
 
 def _compiled_row(work: Workload) -> dict[str, Any]:
@@ -69,9 +81,11 @@ def _scoring_rows(work: Workload) -> Iterator[dict[str, Any]]:
         for key, (name, width) in widths.items()
         if key in config.only
     }
-    read = measure(work.model, {"ours": partial(work.score, work.texts), **baselines}, config.repeats)
+    score = partial(work.score, work.texts)
+    read = measure(work.model, {"ours": score, **baselines}, config.repeats)
+    host = _host_figures(work.model, score, read["ours"], host_seconds(work.model.device).update)
     for name in baselines:
-        yield _row(work, "scoring", read["ours"], name, read[name], work.scoring_floor)
+        yield _row(work, "scoring", read["ours"], name, read[name], work.scoring_floor) | host
 
 
 def _step_rows(work: Workload, trainer: BenchTrainer) -> Iterator[dict[str, Any]]:

@@ -60,9 +60,13 @@ SHAPES["SDAR-4B"] = ({**SHAPES["SDAR-8B"][0], "hidden_size": 2560, "intermediate
 
 
 def random_model(
-    shape: str, dtype: str | torch.dtype = "auto", device: str | torch.device | None = None, layers: int | None = None
+    shape: str,
+    dtype: str | torch.dtype = "auto",
+    device: str | torch.device | None = None,
+    layers: int | None = None,
+    sizes: Config | None = None,
 ) -> DiffusionLM:
-    """Builds one of `SHAPES` with random weights, optionally with fewer layers. It has no tokenizer, so takes ids."""
+    """Builds one of `SHAPES` with random weights, optionally cut down. It has no tokenizer, so takes ids."""
     if shape not in SHAPES:
         raise UserError(f"There is no shape {shape!r}. Choose from {', '.join(SHAPES)}.")
     config, spec = SHAPES[shape]
@@ -70,7 +74,7 @@ def random_model(
         if layers < 1:
             raise UserError(f"A model needs at least one layer, not {layers}.")
         config = {**config, "num_hidden_layers": layers}
-    device = choose_device(device)
+    device, stock = choose_device(device), stock_config({**config, **(sizes or {})})
     with device:
-        backbone = AutoModelForCausalLM.from_config(stock_config(config), dtype=choose_dtype(dtype, device))
+        backbone = AutoModelForCausalLM.from_config(stock, dtype=choose_dtype(dtype, device))
     return DiffusionLM(backbone, None, spec).eval()

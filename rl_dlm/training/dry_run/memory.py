@@ -1,4 +1,4 @@
-"""Estimates a run's memory on each device.
+"""Estimates a run's memory on each device, and on disk.
 
 What lasts (weights, gradients, the optimiser) follows from the parameters' shapes. What a phase adds is counted while
 the run's own sampler and scorer work on the meta device, on the run's heaviest rows.
@@ -8,8 +8,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
+from math import ceil
+from statistics import median_low
 from typing import Any, cast
 
+import peft
 import torch
 from torch import nn
 from transformers import Adafactor
@@ -19,7 +23,7 @@ from rl_dlm.recipe.sampling import SamplingConfig
 from rl_dlm.rollout.sampler import make_sampler
 from rl_dlm.training.dry_run.meta_backend import MetaBackend
 from rl_dlm.training.dry_run.meta_device import LiveBytes
-from rl_dlm.training.dry_run.workload import Pass, Shards, Workload
+from rl_dlm.training.dry_run.workload import Pass, Shards, Workload, evaluation_count
 from rl_dlm.training.metrics.usage import GB
 from rl_dlm.user_functions import is_custom
 
@@ -50,6 +54,10 @@ def _quantised(policy: DiffusionLM) -> list[int]:
     return [layer.weight.numel() for layer in body if not layer.weight.requires_grad]
 
 
+def _in_gigabytes(sizes: dict[str, float]) -> dict[str, float]:
+    return {name: float(f"{size / GB:.4g}") for name, size in sizes.items()}
+
+
 class _EnoughPasses(Exception):
     pass
 
@@ -73,18 +81,22 @@ class MemoryEstimate:
         self.trained_count = sum(parameter.numel() for parameter in self.trained)
         self.count = sum(parameter.numel() for parameter in self.policy.parameters())
         self._at_start = self.live.now
+        self.operations: dict[str, float] = {}
+        """Those of one pass of each phase, once `gigabytes` has run them."""
 
     def gigabytes(self) -> dict[str, float]:
         """Returns the gigabytes of each use, and the `peak`: those that last, and the largest phase."""
         held, workload = self._lasting(), self.workload
-        evaluate = partial(self._sampling, self.recipe.eval_sampling, workload.eval_prompts(), self.recipe.eval.samples)
+        prompts, samples = workload.eval_prompts(), self.recipe.eval.samples
+        evaluate = partial(self._sampling, "evaluation", self.recipe.eval_sampling, prompts, samples)
         with self.backend.kernels.supplied(), torch.compiler.set_stance("force_eager"):
             evaluation = max(evaluate(), self._eval_losses())
             (first_rollout, first_update), (rollout, update) = map(self._step, workload.batches())
             if self.recipe.sampling.compile:  # what its step keeps between batches is there in later evaluations too
                 evaluation = max(evaluation, evaluate())
         kept = self.live.now - self._at_start
-        held["optimizer"], in_step = self._optimizer()
+        self._optimizer_bytes, in_step = self._optimizer()
+        held["optimizer"], in_step = (0, 0) if self.backend.offloads_optimizer else (self._optimizer_bytes, in_step)
         update = max(update, kept + in_step)
         # DDP and DeepSpeed keep buffers of the gradients' size. A lone process frees them after each update.
         idle = 0 if self.processes > 1 or self.backend.deepspeed else held["gradients"]
@@ -92,8 +104,27 @@ class MemoryEstimate:
         first = max(first_rollout - idle, first_update) - held["optimizer"] * (not self.backend.deepspeed)
         peak = sum(held.values()) + max(first, evaluation - idle, rollout - idle, update)
         rollout, update = max(rollout, first_rollout), max(update, first_update)
-        sizes = held | {"rollout": rollout, "evaluation": evaluation, "update": update, "peak": peak}
-        return {name: float(f"{size / GB:.4g}") for name, size in sizes.items()}
+        return _in_gigabytes(held | {"rollout": rollout, "evaluation": evaluation, "update": update, "peak": peak})
+
+    @property
+    def weight_bytes(self) -> float:
+        """The bytes of the weights that a pass reads."""
+        return self.count * self.size - sum(_quantised(self.policy)) * (self.size - NF4_BYTES)
+
+    def disk_gigabytes(self) -> dict[str, float]:
+        """Returns the gigabytes of a `checkpoint`, of the `final` model, and the most that the `run` holds at once."""
+        config, has_adapter = self.recipe.training, isinstance(self.policy.backbone, peft.PeftModel)
+        final = sum(parameter.nbytes for parameter in (self.trained if has_adapter else self.policy.parameters()))
+        # DeepSpeed stores the weights again, unless they are sharded.
+        copies = 2 if self.backend.deepspeed and self.stage < 3 else 1
+        checkpoint = copies * final + self._optimizer_bytes * (self.processes if self.stage else 1)
+        saves = ceil(config.max_steps / config.save_steps) if self.backend.args.save_strategy != "no" else 0
+        keeps_best = bool(config.metric_for_best_model and saves)
+        # An old checkpoint is deleted only once the new one is whole.
+        kept = max(config.save_total_limit or config.max_steps, 1 + keeps_best)
+        saves += keeps_best * evaluation_count(config)
+        run = max(min(saves, kept + 1) * checkpoint, min(saves, kept) * checkpoint + final)
+        return _in_gigabytes({"checkpoint": checkpoint, "final": final, "run": run})
 
     def _lasting(self) -> dict[str, float]:
         held = state_bytes(self.count - self.trained_count, self.trained_count, self.size, self.stage, self.processes)
@@ -114,7 +145,7 @@ class MemoryEstimate:
         gathered = min(self.count, self.backend.zero.get("stage3_max_live_parameters", 1e9)) * (self.stage == 3)
         return self.size * (max(_quantised(self.policy), default=0) + gathered)
 
-    def _sampling(self, sampling: SamplingConfig, prompts: Sequence[list[int]], samples: int) -> float:
+    def _sampling(self, phase: str, sampling: SamplingConfig, prompts: Sequence[list[int]], samples: int) -> float:
         if not prompts:
             return 0
         if is_custom(sampling.order):  # it may read values, which are not there
@@ -122,10 +153,11 @@ class MemoryEstimate:
         sampler = make_sampler(self.policy, sampling)
         # The widest pass is among the first two, or with a cache the one that opens the second block.
         has_cache = self.policy.spec.block_causal or sampling.cache != "exact"
-        passes = iter(range(2 + sampler.steps_to_next_block if has_cache else 2))
+        passes, marks = 2 + sampler.steps_to_next_block if has_cache else 2, []
 
         def count_pass(*_: Any) -> None:
-            if next(passes, None) is None:
+            marks.append(self.live.operations)
+            if len(marks) > passes:
                 raise _EnoughPasses
 
         def sample() -> None:
@@ -137,6 +169,8 @@ class MemoryEstimate:
         self.policy.eval()
         with self.policy._stock.base_model.register_forward_pre_hook(count_pass):
             added = self._added_by(sample)
+        if len(marks) > 1 and not sampling.compile:  # a CUDA graph is launched whole
+            self.operations[phase] = median_low(after - before for before, after in pairwise(marks))
         gathers_all = self.stage == 3 and self.recipe.training.gather_for_rollouts
         return added + (self.count * self.size if gathers_all else self._in_a_pass())
 
@@ -151,7 +185,7 @@ class MemoryEstimate:
         if not batches:
             return 0, 0
         prompts = self.workload.rollout_prompts(batches)
-        rollout = self._sampling(self.recipe.sampling, prompts, self.workload.group_size)
+        rollout = self._sampling("rollout", self.recipe.sampling, prompts, self.workload.group_size)
         return rollout, max(map(self._update, self.workload.largest_micro_batches(batches)))
 
     def _update(self, micro_batch: Pass) -> float:
@@ -166,15 +200,15 @@ class MemoryEstimate:
         if not is_alone or self.processes > 1 or self.backend.deepspeed:
             for parameter in self.trained:
                 parameter.grad = torch.zeros_like(parameter)
+        before = self.live.operations
         added = self._added_by(forward_and_backward) - sum(parameter.nbytes for parameter in self.trained)
+        self.operations["update"] = max(self.operations.get("update", 0), self.live.operations - before)
         self.policy.zero_grad()
         return max(0, added) + self._in_a_pass()
 
     def _optimizer(self) -> tuple[float, float]:
         """Returns the bytes of the optimiser's state, and those that its step adds."""
         optimizer, share = self.backend.optimizer, self.trained_count / (self.processes if self.stage else 1)
-        if self.backend.offloads_optimizer:
-            return 0, 0
         copy = 4 * share * bool(self.stage)  # ZeRO's float32 weights, and in a step its float32 gradients
         if type(optimizer) in STEPPED:
             for parameter in self.trained:

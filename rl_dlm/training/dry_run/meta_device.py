@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from rl_dlm.training.dry_run.host import Operations
 
 aten = torch.ops.aten
 
@@ -29,7 +30,7 @@ def _layout(value: Any) -> Any:
     return tuple(map(_layout, value)) if isinstance(value, tuple | list) else (type(value), value)
 
 
-class LiveBytes(TorchDispatchMode):
+class LiveBytes(Operations):
     """Counts the bytes of the meta tensors that are made while it is active, for as long as each lives.
 
     Reading a meta tensor on the host gives zeros, or the values of the host tensor that was loaded into it.
@@ -49,7 +50,7 @@ class LiveBytes(TorchDispatchMode):
         return self.peak
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = self._run(func, args, kwargs or {})
+        result = super().__torch_dispatch__(func, types, args, kwargs)
         if _allocates(func):
             for tensor in result if isinstance(result, tuple | list) else (result,):
                 if isinstance(tensor, Tensor) and tensor.is_meta:
@@ -109,17 +110,21 @@ def _like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class _FusedAttention(torch.autograd.Function):
-    """Allocates what a GPU's fused attention does. On the meta device torch would keep the whole score matrix."""
+    """Allocates what a GPU's fused attention does. On the meta device torch would keep the whole score matrix.
+
+    `zeros_like` stands for the kernel, and counts as its one operation.
+    """
 
     @staticmethod
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        output, log_sums = torch.empty_like(query), query.new_empty(query.shape[:-1], dtype=torch.float32)
+        output, log_sums = torch.zeros_like(query), query.new_empty(query.shape[:-1], dtype=torch.float32)
         context.save_for_backward(query, key, value, mask, output, log_sums)
         return output
 
     @staticmethod
     def backward(context: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
-        return *map(torch.empty_like, context.saved_tensors[:3]), None
+        query, key, value = context.saved_tensors[:3]
+        return torch.zeros_like(query), torch.empty_like(key), torch.empty_like(value), None
 
 
 class _FusedNorm(torch.autograd.Function):
@@ -129,12 +134,12 @@ class _FusedNorm(torch.autograd.Function):
     def forward(context: Any, input: Tensor, weight: Tensor | None) -> Tensor:
         input = input.contiguous()
         context.save_for_backward(input, weight, input.new_empty(input.shape[:-1], dtype=torch.float32))
-        return torch.empty_like(input)
+        return torch.zeros_like(input)
 
     @staticmethod
     def backward(context: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
         pairs = zip(context.saved_tensors, context.needs_input_grad, strict=False)
-        return tuple(torch.empty_like(tensor) if needed else None for tensor, needed in pairs)
+        return tuple(torch.zeros_like(tensor) if needed else None for tensor, needed in pairs)
 
 
 def _for_meta(answer: Callable[[], Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,11 +10,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import yaml
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from rl_dlm.data.load import load_rows
-from rl_dlm.errors import UserError, printable
+from rl_dlm.errors import UserError
 from rl_dlm.recipe.config import Recipe
 from rl_dlm.recipe.resolve import Verb
 from rl_dlm.recipe.tree import MODEL_KEYS
@@ -22,6 +21,8 @@ from rl_dlm.rewards.grader import Grader
 from rl_dlm.runs.folder import RunFolder
 from rl_dlm.training.algorithm import Algorithm
 from rl_dlm.training.build import build_algorithm
+from rl_dlm.training.dry_run.duration import UTILISATION, hours, phase_seconds
+from rl_dlm.training.dry_run.gpus import USABLE, Gpu, find_gpu
 from rl_dlm.training.dry_run.memory import MemoryEstimate
 from rl_dlm.training.dry_run.meta_backend import MetaRuntime
 from rl_dlm.training.dry_run.meta_device import LiveBytes
@@ -32,12 +33,14 @@ from rl_dlm.training.from_recipe import check_folder
 from rl_dlm.training.record import check_start, run_record, with_prompts
 from rl_dlm.training.setup import UNNAMED, Rows, Setup, require_verdicts
 
-# The hours are for this share of an H100 SXM's dense bfloat16 rate.
-UTILISATION, DEVICE_FLOPS = 0.4, 989e12
-
 
 def dry_run_report(
-    recipe: Recipe, verb: Verb, processes: int = 1, resume: bool = False, overwrite: bool = False
+    recipe: Recipe,
+    verb: Verb,
+    processes: int = 1,
+    resume: bool = False,
+    overwrite: bool = False,
+    gpu: Gpu | None = None,
 ) -> dict[str, Any]:
     """Refuses what the run would refuse before its first step, and returns its sizes. It loads no weights."""
     check_folder(recipe, resume, overwrite)
@@ -68,10 +71,16 @@ def dry_run_report(
         workload = workload_of(algorithm, processes)
         lengths = [len(example.prompt_ids) for example in setup.train_examples]
         report["prompt_tokens"] = {"mean": round(fmean(lengths), 1), "longest": max(lengths), "of_data": has_prompts}
-        report["memory_gb"] = MemoryEstimate(workload, live).gigabytes()
+        estimate = MemoryEstimate(workload, live)
+        report["memory_gb"], report["disk_gb"] = estimate.gigabytes(), estimate.disk_gigabytes()
+    gpu = gpu or find_gpu(None)._replace(**{"memory_gb": None} if recipe.model.device == "cpu" else {})
+    report["gpu"], report["operations"] = {"name": gpu.name, "memory_gb": gpu.memory_gb}, estimate.operations
+    if gpu.memory_gb is not None:
+        report["fits"] = report["memory_gb"]["peak"] <= USABLE * gpu.memory_gb
     if setup.meter.counts_flops:
-        report["flops"], report["utilisation"], report["device_flops"] = workload.flops(), UTILISATION, DEVICE_FLOPS
-        report["hours"] = report["flops"]["run"] / (processes * UTILISATION * DEVICE_FLOPS) / 3600
+        report["flops"], report["utilisation"], report["device_flops"] = workload.flops(), UTILISATION, gpu.flops
+        report["seconds"] = phase_seconds(workload.phases(), estimate.operations, estimate.weight_bytes, gpu)
+        report["hours"] = hours(report["seconds"], workload.config)
     return report | {"not_checked": [*dict.fromkeys(not_checked), *_rough(recipe, setup)]}
 
 
@@ -128,40 +137,10 @@ def _rough(recipe: Recipe, setup: Setup) -> list[str]:
         notes.append("A method's sampler: its FLOPs, and the scoring of its rollouts, count as the block sampler's.")
     if any(sampling.section.is_remote for sampling in samplings):
         notes.append("The vLLM server: it was not contacted, and its memory and FLOPs are left out.")
+    if any(sampling.compile for sampling in samplings):
+        notes.append("sampling.compile: the time to compile, and the host's time in rollouts, are left out.")
     if any(reward.name == "reward_model" for reward in recipe.rewards):
         notes.append("The reward model: its weights are counted, and its activations and FLOPs are left out.")
     if getattr(recipe.objective, "dynamic_sampling", False):
         notes.append("Dynamic sampling: its further rounds are left out of the time.")
     return notes
-
-
-def findings(report: dict[str, Any]) -> list[str]:
-    """Describes a report, but for its recipe, in lines of text."""
-    lines = []
-    if rows := report.get("rows"):
-        lines.append(f"{rows['train']:,} training rows, {rows['eval']:,} held out.")
-    if tokens := report.get("prompt_tokens"):
-        real = f"Prompts have {tokens['mean']:g} tokens on average, and at most {tokens['longest']:,}."
-        guessed = f"Every prompt is taken to have {tokens['longest']:,} tokens, the most that is allowed."
-        lines.append(real if tokens["of_data"] else guessed)
-    if "memory_gb" in report:
-        lines.append(f"Estimated GB of tensors on each of {report['processes']} device(s):")
-        lines += [f"  {name:<10} {value:9.3f}" for name, value in report["memory_gb"].items()]
-    else:
-        lines.append("No estimate of memory or time.")
-    if flops := report.get("flops"):
-        lines += [
-            f"A step takes up to {flops['step']:.3g} FLOPs: {flops['rollout']:.3g} to sample, and "
-            f"{flops['update']:.3g} to update. An evaluation takes {flops['evaluation']:.3g}.",
-            f"The run takes {report['hours']:,.1f} hours on {report['processes']} device(s), at a utilisation of "
-            f"{report['utilisation']:.0%} of an H100's {report['device_flops'] / 1e12:g} TFLOP/s.",
-        ]
-    if report["not_checked"]:
-        lines += ["Not checked:", *(f"  {' '.join(printable(note).split())}" for note in report["not_checked"])]
-    return lines
-
-
-def describe(report: dict[str, Any]) -> str:
-    """Writes the resolved recipe as YAML that loads again as it stands, with the findings as comments."""
-    text = yaml.safe_dump(report["recipe"], sort_keys=False, allow_unicode=True)
-    return text + "\n".join(f"# {line}" for line in findings(report))

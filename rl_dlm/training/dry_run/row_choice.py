@@ -41,9 +41,9 @@ def heaviest(groups: Iterable[Sequence[T]], size: int, length: Callable[[T], int
     return chosen
 
 
-def typical(rows: Sequence[T], length: Callable[[T], int]) -> list[T]:
+def typical(rows: Sequence[T], length: Callable[[T], int], count: int = TYPICAL_ROWS) -> list[T]:
     """Returns a few rows whose lengths are spread as those of all the rows are."""
-    ordered, count = sorted(rows, key=length), min(len(rows), TYPICAL_ROWS)
+    ordered, count = sorted(rows, key=length), min(len(rows), count)
     return [ordered[(2 * index + 1) * len(ordered) // (2 * count)] for index in range(count)]
 
 

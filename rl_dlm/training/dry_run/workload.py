@@ -18,9 +18,10 @@ from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.objectives.inputs import LossInputs, Metrics
 from rl_dlm.objectives.supervised import Item
 from rl_dlm.recipe.sampling import SamplingConfig
+from rl_dlm.recipe.training import TrainingConfig
 from rl_dlm.rollout.sampler import make_sampler
 from rl_dlm.training.algorithm import Algorithm
-from rl_dlm.training.dry_run.row_choice import dealt, heaviest, longest_rollout, shards, typical
+from rl_dlm.training.dry_run.row_choice import TYPICAL_ROWS, dealt, heaviest, longest_rollout, shards, typical
 from rl_dlm.training.rl.policy_gradient import PolicyGradient
 
 Shards = Sequence[Sequence[Any]]
@@ -49,6 +50,17 @@ class Pass(NamedTuple):
             return count_positions(self.plans), not self.is_alone
         rows = sum(len(plan.views) for plan in self.plans)
         return rows * max(plan.response.canvas_end for plan in self.plans), not self.is_alone
+
+
+class Phase(NamedTuple):
+    """Holds the fullest process's work in a step's rollouts, in its update, or in an evaluation."""
+
+    flops: float
+    passes: float
+
+
+def evaluation_count(config: TrainingConfig) -> int:
+    return 1 + ceil(config.max_steps / (config.eval_steps or config.max_steps))
 
 
 def _turn(plan: Plan) -> Turn:
@@ -151,9 +163,34 @@ class Workload:
     def flops(self) -> dict[str, float]:
         """Returns the FLOPs of all processes: in a step's rollouts and its update, in an evaluation, and in the run."""
         config, (rollout, update), evaluation = self.config, self._step_flops(), self._eval_flops()
-        evaluations = 1 + ceil(config.max_steps / (config.eval_steps or config.max_steps))
+        evaluations = evaluation_count(config)
         step = {"rollout": rollout, "update": update, "step": rollout + update}
         return step | {"evaluation": evaluation, "run": config.max_steps * step["step"] + evaluations * evaluation}
+
+    def phases(self) -> dict[str, Phase]:
+        """Returns each phase's work. A prompt is sampled on one process, while updates are shared out evenly."""
+        flops, prompts, held_out = self.flops(), self.config.prompts_per_step, max(1, len(self.held_out))
+        own, own_held_out = ceil(prompts / self.processes), ceil(held_out / self.processes)
+        rows = typical(self.rows, _length, min(own, TYPICAL_ROWS))
+        passes = sum(bool(each.items) for each in self.algorithm.micro_batches(self._items(rows))) * own / len(rows)
+        evaluating = self._passes(self.recipe.eval_sampling, self.held_out, own_held_out * self.recipe.eval.samples)
+        return {
+            "rollout": Phase(flops["rollout"] * own / prompts, self._rollout_passes(own)),
+            "update": Phase(flops["update"] / self.processes, passes),
+            "evaluation": Phase(flops["evaluation"] / self.processes, evaluating),
+        }
+
+    def _rollout_passes(self, prompts: int) -> float:
+        return 0
+
+    def _passes(self, sampling: SamplingConfig, prompts: Sequence[list[int]], rollouts: int) -> int:
+        """Counts the denoising passes that one process makes for so many rollouts."""
+        if not prompts or sampling.section.is_remote:
+            return 0
+        (prompt,) = typical(prompts, len, 1)
+        return (
+            ceil(rollouts / sampling.batch_size) * longest_rollout(make_sampler(self.policy, sampling), prompt).passes
+        )
 
     def _step_flops(self) -> tuple[float, float]:
         items = _keyed(typical(self.rows, _length))
@@ -191,6 +228,9 @@ class RlWorkload(Workload):
 
     def rollout_prompts(self, batches: Shards) -> list[list[int]]:
         return heaviest(batches, ceil(self.recipe.sampling.batch_size / self.group_size), len)
+
+    def _rollout_passes(self, prompts: int) -> float:
+        return self._passes(self.recipe.sampling, self.rows, prompts * self.group_size) / self.updates_per_batch
 
     def _with_early_stops(self, largest: list[Pass]) -> list[Pass]:
         """Lets a completion stop where that takes the most memory: where its pass is just full."""

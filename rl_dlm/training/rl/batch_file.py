@@ -45,7 +45,7 @@ def _as_arrays(state: Stored) -> dict[str, Any]:
     return {name: value.numpy() if isinstance(value, Tensor) else value for name, value in state.items()}
 
 
-def _stored_turn(turn: Turn) -> Stored:
+def stored_turn(turn: Turn) -> Stored:
     stored = {
         "rollout": {each.name: getattr(turn.rollout, each.name) for each in fields(Rollout)},
         "advantages": turn.advantages.tolist(),
@@ -73,7 +73,7 @@ def _stored_turn(turn: Turn) -> Stored:
     }
 
 
-def _restored_turn(stored: Stored, model: DiffusionLM) -> Turn:
+def restored_turn(stored: Stored, model: DiffusionLM) -> Turn:
     rollout = _RestoredRollout(**stored["rollout"], state=_as_arrays(stored.get("method_state", {})))
     scores = {name: stored[name].to(model.device) for name in ("old", "reference") if stored.get(name) is not None}
     turn = Turn(
@@ -95,7 +95,7 @@ def _restored_turn(stored: Stored, model: DiffusionLM) -> Turn:
 def _stored_episode(episode: Episode) -> Stored:
     grades = {name: getattr(episode, name) for name in ("reward", "rewards", "correct", "note", "extras")}
     # What rewards have logged can be any object. It only ever reaches samples.jsonl.
-    return json.loads(json_line(grades)) | {"turns": list(map(_stored_turn, episode.turns))}
+    return json.loads(json_line(grades)) | {"turns": list(map(stored_turn, episode.turns))}
 
 
 def _stored_batch(batch: Batch) -> Stored:
@@ -125,7 +125,7 @@ def _restored_batch(shards: Sequence[Stored], setup: Setup) -> Batch:
         batch.groups.append(
             [
                 Episode(
-                    example.row, key, [_restored_turn(turn, setup.backend.policy) for turn in each.pop("turns")], **each
+                    example.row, key, [restored_turn(turn, setup.backend.policy) for turn in each.pop("turns")], **each
                 )
                 for each in stored[key[2]]
             ]

@@ -18,6 +18,7 @@ from rl_dlm.runs.folder import RunFolder
 from rl_dlm.training.algorithm import Algorithm, Notify, Step
 from rl_dlm.training.data_order import draw_rows
 from rl_dlm.training.metrics.usage import timed
+from rl_dlm.training.rl.balance import balanced
 from rl_dlm.training.rl.batch import Batch
 from rl_dlm.training.rl.batch_file import load_batches, save_batches
 from rl_dlm.training.rl.credit import assign_advantages
@@ -63,8 +64,8 @@ class PolicyGradient(Algorithm):
             batch.gaps = batch.gaps or self.sampler_gap(batch.groups)
             logged = self.monitor.describe(batch)
         self.scores_reference = not earlier_updates
-        turns = [turn for turn in self.batch.turns if turn.is_trained]
-        update = self.update(turns, self.batch.counts.completions, step, notify)  # calls `loss` on each micro-batch
+        with balanced([turn for turn in self.batch.turns if turn.is_trained], self.backend.policy) as turns:
+            update = self.update(turns, self.batch.counts.completions, step, notify)  # calls `loss` on each micro-batch
         return Step(logged.metrics | seconds | update, logged.records)
 
     def loss(self, items: Sequence[Turn]) -> Loss:

@@ -14,7 +14,8 @@ from rl_dlm.errors import RewardError, UserError
 from rl_dlm.recipe.config import Recipe
 from rl_dlm.recipe.load import load_recipe
 from rl_dlm.recipe.resolve import resolve
-from rl_dlm.training.dry_run.report import describe, dry_run_report
+from rl_dlm.training.dry_run.findings import describe
+from rl_dlm.training.dry_run.report import dry_run_report
 from rl_dlm.training.from_recipe import run
 from runs import finish, lines, start, train
 
@@ -139,9 +140,8 @@ def test_sizes_come_from_the_prompts_and_not_their_limit(workshop, tmp_path):
     )
     assert (low["memory_gb"], low["flops"], low["not_checked"]) == (high["memory_gb"], high["flops"], [])
     assert (high["rows"], high["prompt_tokens"]["longest"]) == ({"train": 11, "eval": 5}, 9)
-    assert high["hours"] * 3600 * 0.4 * 989e12 == pytest.approx(
-        4 * low["flops"]["step"] + 2 * low["flops"]["evaluation"]
-    )
+    assert high["flops"]["run"] == pytest.approx(4 * low["flops"]["step"] + 2 * low["flops"]["evaluation"])
+    assert high["seconds"]["update"]["gpu"] >= high["flops"]["update"] / (0.4 * 989e12)
 
 
 @pytest.mark.parametrize("verb", ["train", "sft"])
