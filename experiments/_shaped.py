@@ -26,10 +26,10 @@ def take_turns(completions, **_):
 """
 
 
-def write_task(folder: Path) -> list[str]:
+def write_task(folder: Path, prompt_tokens: int = PROMPT_TOKENS) -> list[str]:
     """Writes the data, and a reward that waits for a line of input. Returns the overrides that name them."""
     folder.mkdir(parents=True, exist_ok=True)
-    prompts = np.random.default_rng(0).integers(10, size=(32, PROMPT_TOKENS))
+    prompts = np.random.default_rng(0).integers(10, size=(32, prompt_tokens))
     (folder / "rows.jsonl").write_text("".join(json.dumps({"prompt": "".join(map(str, p))}) + "\n" for p in prompts))
     (folder / "reward.py").write_text(REWARD)
     return [
@@ -39,7 +39,7 @@ def write_task(folder: Path) -> list[str]:
     ]
 
 
-def write_inputs(folder: Path, shape: str, sizes: Row | None) -> list[str]:
+def write_inputs(folder: Path, shape: str, sizes: Row | None, prompt_tokens: int = PROMPT_TOKENS) -> list[str]:
     """Writes a task, and a model of these sizes or only the shape's config. Returns the overrides that name them."""
     (values, spec), tokenizer = SHAPES[shape], tiny_tokenizer()
     config = stock_config(values | (sizes or {}))
@@ -47,4 +47,7 @@ def write_inputs(folder: Path, shape: str, sizes: Row | None) -> list[str]:
     for each in (tokenizer, AutoModelForCausalLM.from_config(config) if sizes else config):
         each.save_pretrained(folder)
     model = {"name": str(folder), "attention": spec.attention, "block_size": spec.block_size}
-    return [f"model={json.dumps(model | {'logit_shift': False, 'mask_token': MASK})}", *write_task(folder)]
+    return [
+        f"model={json.dumps(model | {'logit_shift': False, 'mask_token': MASK})}",
+        *write_task(folder, prompt_tokens),
+    ]

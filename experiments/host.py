@@ -28,9 +28,9 @@ NARROW_SDAR, NARROW_LLADA = NARROW | {"num_key_value_heads": 1}, NARROW | {"num_
 # The releases' defaults differ, and both sides must do the same work.
 ALIKE = ["sampling.order=random", "sampling.stop_at_eos=false", "training.deepspeed=null"]
 ALIKE += ["estimator={name: full_block, shared: true, options: {views: 2, mirrored: true, focus: 0.4}}"]
-# One GPU's share of the bundled recipes, on eight.
-TWO_PROMPTS = ["training.prompts_per_step=2", "model.dtype=float32", "lora.r=8"]
-ONE_PROMPT = ["training.prompts_per_step=1", "model.dtype=float32"]
+ONE_GROUP = ["training.prompts_per_step=1", "model.dtype=float32"]
+TWO_GROUPS = ["training.prompts_per_step=2", "model.dtype=float32"]  # a GPU's share of a bundled recipe, on eight
+SHORT = [*ONE_GROUP, "sampling.max_new_tokens=128"]  # so that attention, too, has little arithmetic
 SMOLLM2 = [
     "model={name: HuggingFaceTB/SmolLM2-135M-Instruct, attention: block_causal, block_size: 32, logit_shift: false, "
     "mask_token: 1, dtype: bfloat16}",
@@ -39,15 +39,24 @@ SMOLLM2 = [
 ]
 Case = tuple[str, Callable[[Path], list[str]], list[str]]
 """A recipe, what writes its inputs, and overrides."""
-SDAR = "sdar-math", partial(write_inputs, shape="SDAR-8B", sizes=NARROW_SDAR)
-LLADA = "llada-gsm8k", partial(write_inputs, shape="LLaDA-8B", sizes=NARROW_LLADA)
-SHORT, CACHED = "sampling.max_new_tokens=256", "estimator.cache=dual"
+
+
+def sdar(prompt_tokens: int, *overrides: str) -> Case:
+    write = partial(write_inputs, shape="SDAR-8B", sizes=NARROW_SDAR, prompt_tokens=prompt_tokens)
+    return "sdar-math", write, ["lora.r=8", *overrides]
+
+
+def llada(prompt_tokens: int, *overrides: str, sizes: Row = NARROW_LLADA) -> Case:
+    write = partial(write_inputs, shape="LLaDA-8B", sizes=sizes, prompt_tokens=prompt_tokens)
+    return "llada-gsm8k", write, ["lora.r=8", "estimator.cache=dual", *overrides]
+
+
 CASES: dict[str, Case] = {
-    "sdar": (*SDAR, [*TWO_PROMPTS, SHORT]),
-    "sdar_1024": (*SDAR, TWO_PROMPTS),
-    "sdar_all_weights": (*SDAR, [*TWO_PROMPTS, SHORT, "lora=null"]),
-    "llada": (*LLADA, [*TWO_PROMPTS, CACHED]),
-    "llada_256": ("llada-gsm8k", partial(write_inputs, shape="LLaDA-8B", sizes=SMALL), [*ONE_PROMPT, CACHED]),
+    "sdar": sdar(32, *SHORT),
+    "sdar_all_weights": sdar(32, *SHORT, "lora=null"),
+    "sdar_long": sdar(128, *TWO_GROUPS, "sampling.max_new_tokens=256"),
+    "llada": llada(32, *SHORT),
+    "llada_width_256": llada(128, *ONE_GROUP, sizes=SMALL),
     "smollm2": ("sdar-math", write_task, SMOLLM2),
 }
 

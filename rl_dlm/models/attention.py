@@ -28,8 +28,8 @@ class Attend(Protocol):
 def _dispatch(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, scaling: float, **_: Any
 ) -> tuple[Tensor, None]:
-    by_token = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
-    return attend(module.layer_idx, *by_token, scaling).view(query.transpose(1, 2).shape), None  # type: ignore[call-arg]
+    q, k, v = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
+    return attend(module.layer_idx, q, k, v, scaling).view(query.transpose(1, 2).shape), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _dispatch)

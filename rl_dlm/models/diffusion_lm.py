@@ -1,19 +1,21 @@
 """A stock transformers backbone, run as a masked diffusion model."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rl_dlm.errors import UserError
 from rl_dlm.models.attention import IMPLEMENTATION, Attend, ByWindow, Dense
 from rl_dlm.models.extra_weights import ExtraWeights, StoredExtraWeights
 from rl_dlm.models.last_mlp import accept_needed
-from rl_dlm.models.lean.body import frozen, make_lean
+from rl_dlm.models.lean.body import LEAN_TYPES, LeanBody
+from rl_dlm.models.lean.frozen import Dtypes
 from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.models.transfers import upload
 
@@ -48,7 +50,7 @@ class DiffusionLM(nn.Module):
         if not self.is_encoder:
             self._stock.set_attn_implementation(IMPLEMENTATION)
             self._last_mlp = [accept_needed(self._stock)]  # in a list, as above
-            make_lean(self._stock.base_model)
+        self._lean = LeanBody(self._stock.base_model) if self._stock.config.model_type in LEAN_TYPES else None
 
     @property
     def _stock(self) -> Any:
@@ -172,6 +174,8 @@ class DiffusionLM(nn.Module):
     def _decode(self, inputs: Tensor, positions: Tensor, attend: Attend, needed: Tensor | None) -> Tensor:
         if self.has_dropout_on:  # a seed's dropout is drawn for every position
             needed = None
+        if self._lean:
+            return self._lean(inputs, positions, attend, needed)
         # Given ids, some classes search them for padding, which waits for the device.
         body = self._stock.base_model
         return body(inputs_embeds=inputs, position_ids=positions, use_cache=False, attend=attend, needed=needed)[0]
@@ -223,7 +227,12 @@ class DiffusionLM(nn.Module):
 
     def with_frozen_weights(self) -> AbstractContextManager[None]:
         """Speeds up passes without a gradient, for as long as the weights stay whole and unchanged."""
-        return frozen(self._stock.base_model, self.computing_dtype)
+        return self._lean.frozen(Dtypes(self.dtype, self.computing_dtype)) if self._lean else nullcontext()
+
+    def before_each_pass(self, call: Callable[[], None]) -> RemovableHandle:
+        """Registers a function that is called once as each pass of the body starts."""
+        body = self._stock.base_model
+        return (body.rotary_emb if self._lean else body).register_forward_pre_hook(lambda *_: call())
 
     @property
     def max_positions(self) -> int:

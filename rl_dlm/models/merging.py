@@ -75,11 +75,12 @@ def lora_merged(model: DiffusionLM, copies: dict[int, Tensor] | None = None) -> 
     try:
         for index, (layer, (weight, _)) in enumerate(zip(layers, originals, strict=True)):
             merged = merged_weight(layer, index)
-            if copies is not None:
-                merged = copies[index].copy_(merged) if index in copies else copies.setdefault(index, merged)
-            weight.data = merged
+            # Taken out of `copies` meanwhile, since the sampler may move it.
+            weight.data = copies.pop(index).copy_(merged) if copies and index in copies else merged
         with model.backbone.disable_adapter():
             yield
+        if copies is not None:
+            copies.update(enumerate(weight.data for weight, _ in originals))
     finally:
         for weight, base in originals:
             weight.data = base

@@ -1,6 +1,7 @@
 """The lean layers against transformers' own, on a copy of the backbone that this package has never touched."""
 
 import copy
+import weakref
 
 import peft
 import pytest
@@ -123,3 +124,40 @@ def test_weights_in_one_flat_buffer_stay_there(order):
     torch.nn.utils.vector_to_parameters(flat, parameters)
     torch.testing.assert_close(frozen_logits(model), stock_logits(stock), atol=2e-5, rtol=0)
     assert all(parameter.untyped_storage() is flat.untyped_storage() for parameter in parameters)
+
+
+def test_a_dropped_model_frees_its_weights_without_the_garbage_collector():
+    model, _ = lean_and_stock("qwen3", {})
+    frozen_logits(model)
+    weight = weakref.ref(model.backbone.model.layers[0].mlp.up_proj.weight)
+    del model
+    assert weight() is None
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["up_proj"], "all-linear"])
+def test_merged_sampling_leaves_nothing_behind_and_repeats_bit_for_bit(targets):
+    model, _ = lean_and_stock("llama", {"hidden_size": 24})
+    add_lora(model, peft.LoraConfig(r=2, target_modules=targets))
+    before, copies, logits = stored_bytes(randomised(model)), {}, []
+    for _ in range(2):
+        with lora_merged(model, copies):
+            logits.append(frozen_logits(model))
+            assert not copies and stored_bytes(model) == before
+        assert copies and stored_bytes(model) == before
+    assert torch.equal(*logits)
+
+
+@pytest.mark.parametrize("saved", ["mlp", "self_attn", "input_layernorm"])
+def test_modules_that_train_in_float32_beside_a_bfloat16_base_sample_as_they_score(saved):
+    model = lean_and_stock("qwen3", {})[0].bfloat16()
+    targets = ["up_proj"] if saved == "self_attn" else ["q_proj"]
+    add_lora(model, peft.LoraConfig(r=2, target_modules=targets, modules_to_save=[saved]))
+    randomised(model)
+    assert (frozen_logits(model) - model.logits(IDS)).abs().mean() < 0.03
+
+
+def test_a_model_that_sampled_in_inference_mode_still_trains():
+    model, _ = lean_and_stock("llama", {})
+    with torch.inference_mode():
+        generate(model, PROMPTS, SamplingConfig(max_new_tokens=4))
+    assert gradient(model.logits(IDS).sum(), model.backbone).any()

@@ -1,7 +1,7 @@
-"""Puts the lean layers in the place of a stock body's forward pass. Its modules, names and weights stay as they are."""
+"""Runs a stock body's weights through lean layers. Its modules and names stay as they are."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rl_dlm.models.attention import Attend
-from rl_dlm.models.lean.frozen import frozen_layer
+from rl_dlm.models.lean.frozen import Dtypes, frozen_layer
 from rl_dlm.models.lean.layer import Layer
 from rl_dlm.models.lean.rotary import Rotary
 
@@ -22,47 +22,38 @@ def _norm(norm: Any, states: Tensor) -> Tensor:
     return torch.rms_norm(states.to(weight.dtype), weight.shape, weight, norm.variance_epsilon)
 
 
-def _forward(body: Any, *inputs: Any, **options: Any) -> Any:
-    """Runs a diffusion pass, or the stock one for a caller who uses the backbone as a plain transformers model."""
-    if "attend" not in options:
-        return type(body).forward(body, *inputs, **options)
-    return (_states(body, *(options[name] for name in ("inputs_embeds", "position_ids", "attend", "needed"))),)
+class LeanBody:
+    """Stands in for the forward pass of a body that is of one of `LEAN_TYPES`."""
 
+    def __init__(self, stock: Any) -> None:
+        self.stock = stock
+        self._frozen: list[Layer] | None = None
+        for module in stock.modules():
+            if hasattr(module, "variance_epsilon"):
+                module.forward = partial(_norm, module)  # in the module, whose hooks gather it under ZeRO-3
 
-def _states(body: Any, inputs: Tensor, positions: Tensor, attend: Attend, needed: Tensor | None) -> Tensor:
-    with_gradient, last = torch.is_grad_enabled(), len(body.layers) - 1
-    states = (inputs if with_gradient else inputs.detach()).flatten(0, 1)
-    rotary = Rotary.of(body, states, positions.expand(inputs.shape[:2]).flatten())
-    frozen = None if with_gradient else body.frozen_layers
-    for index, stock in enumerate(body.layers):
-        layer = frozen[index] if frozen else Layer.of(stock)
-        run = partial(layer, rotary=rotary, attend=attend, needed=needed if index == last else None)
-        if with_gradient and stock.training and stock.gradient_checkpointing:
-            states = stock._gradient_checkpointing_func(run, states)  # where transformers puts the recipe's options
-        else:
-            states = run(states)
-    return body.norm(states).view(inputs.shape)
+    def __call__(self, inputs: Tensor, positions: Tensor, attend: Attend, needed: Tensor | None) -> Tensor:
+        """Turns [batch, length, width] embeddings at [batch or 1, length] positions into final states."""
+        with_gradient, last = torch.is_grad_enabled(), len(self.stock.layers) - 1
+        states = (inputs if with_gradient else inputs.detach()).flatten(0, 1)
+        rotary = Rotary.of(self.stock, states, positions.expand(inputs.shape[:2]).flatten())
+        for index, stock in enumerate(self.stock.layers):
+            layer = self._frozen[index] if self._frozen and not with_gradient else Layer.of(stock)
+            run = partial(layer.run, rotary=rotary, attend=attend, needed=needed if index == last else None)
+            if with_gradient and stock.training and stock.gradient_checkpointing:
+                states = stock._gradient_checkpointing_func(run, states)  # where transformers puts its options
+            else:
+                states = run(states)
+        return self.stock.norm(states).view(inputs.shape)
 
-
-def make_lean(body: Any) -> None:
-    """Makes the body run lean layers, if it is of one of `LEAN_TYPES`."""
-    if body.config.model_type not in LEAN_TYPES:
-        return
-    for module in body.modules():
-        if hasattr(module, "variance_epsilon"):
-            module.forward = partial(_norm, module)
-    body.forward, body.frozen_layers = partial(_forward, body), None
-
-
-@contextmanager
-def frozen(body: Any, dtype: torch.dtype) -> Iterator[None]:
-    """Makes a lean body's passes without a gradient run on frozen layers. The weights must stay whole and unchanged."""
-    if not hasattr(body, "frozen_layers"):
-        yield
-        return
-    try:
-        body.frozen_layers = [frozen_layer(stock, dtype) for stock in body.layers]
-        with torch.inference_mode():  # which tracks no views or versions
-            yield
-    finally:
-        body.frozen_layers = None
+    @contextmanager
+    def frozen(self, dtypes: Dtypes) -> Iterator[None]:
+        """Makes passes run on frozen layers. The weights must stay whole and unchanged."""
+        try:
+            with torch.inference_mode(False), torch.no_grad():  # weights that are moved must still train
+                self._frozen = [frozen_layer(stock, dtypes) for stock in self.stock.layers]
+            # Inference mode tracks no views or versions, but in it autocast would cast the head in every pass.
+            with torch.inference_mode() if dtypes.computed == dtypes.stored else nullcontext():
+                yield
+        finally:
+            self._frozen = None

@@ -7,7 +7,7 @@ side in memory, in place of the separate ones, so nothing is held twice.
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
@@ -19,10 +19,21 @@ from rl_dlm.models.lean.layer import Layer
 from rl_dlm.models.lean.rotary import Rotary
 
 
-def _plain(*modules: Any) -> list[nn.Linear] | None:
-    """Returns the linear layers behind these modules, if each computes with one whole, dense matrix and no more."""
-    bases = [each.base_layer if type(each) is LoraLinear and each.disable_adapters else each for each in modules]
-    return bases if all(type(base) is nn.Linear and base.weight.numel() for base in bases) else None
+class Dtypes(NamedTuple):
+    """Holds the dtype of the weights and the residual states, and that of products, which autocast may lower."""
+
+    stored: torch.dtype
+    computed: torch.dtype
+
+
+def _base(module: Any) -> Any:
+    return module.base_layer if type(module) is LoraLinear and module.disable_adapters else module
+
+
+def _are_plain(modules: Sequence[Any], dtypes: Dtypes) -> bool:
+    """Whether each of these modules now computes with one whole, dense matrix of the model's dtype, and no more."""
+    bases = map(_base, modules)
+    return all(type(base) is nn.Linear and base.weight.numel() and base.weight.dtype == dtypes.stored for base in bases)
 
 
 def _side_by_side(weights: Sequence[Tensor]) -> Tensor | None:
@@ -42,23 +53,26 @@ def _side_by_side(weights: Sequence[Tensor]) -> Tensor | None:
     return joined
 
 
-def _projection(layers: Sequence[nn.Linear], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """Returns the function that computes these layers' outputs, side by side, in `dtype`."""
-    weights = [layer.weight for layer in layers]
-    # Autocast would keep these copies too.
-    weight = _side_by_side(weights) if weights[0].dtype == dtype else torch.cat([each.to(dtype) for each in weights])
+def _projection(modules: Sequence[Any], dtypes: Dtypes) -> Callable[[Tensor], Tensor]:
+    """Returns the function that computes these modules' outputs, side by side."""
+    layers, weight = list(map(_base, modules)), None
+    if dtypes.computed != dtypes.stored:  # autocast would keep these copies too
+        weight = torch.cat([layer.weight.to(dtypes.computed) for layer in layers])
+    elif len(set(map(type, modules))) == 1:  # a matrix that stays must not keep a merged one, which goes, in memory
+        weight = _side_by_side([layer.weight for layer in layers])
     if weight is None:
         return lambda states: torch.cat([linear(states, layer.weight, layer.bias) for layer in layers], dim=1)
-    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).to(dtype)
-    return partial(torch.mm, mat2=weight.T) if bias is None else partial(torch.addmm, bias, mat2=weight.T)
+    if layers[0].bias is None:
+        return partial(torch.mm, mat2=weight.T)
+    return partial(torch.addmm, torch.cat([layer.bias for layer in layers]).to(dtypes.computed), mat2=weight.T)
 
 
-def _added_projection(layer: nn.Linear, dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor]:
-    """Returns the function that adds the layer's output to the residual states."""
-    if layer.bias is None and layer.weight.dtype == dtype:
+def _added_projection(module: Any, dtypes: Dtypes) -> Callable[[Tensor, Tensor], Tensor]:
+    """Returns the function that adds the module's output to the residual states."""
+    if (layer := _base(module)).bias is None and dtypes.computed == dtypes.stored:
         transposed = layer.weight.detach().T
         return lambda states, input: torch.addmm(states, input, transposed)
-    project = _projection([layer], dtype)
+    project = _projection([module], dtypes)
     return lambda states, input: states + project(input)
 
 
@@ -80,18 +94,17 @@ def _norm(gain: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
     return lambda states: torch.rms_norm(states, (width,), gain, epsilon)
 
 
-def _attention(stock: Any, dtype: torch.dtype) -> Callable[[Tensor, Rotary, Attend], Tensor] | None:
+def _attention(stock: Any, dtypes: Dtypes) -> Callable[[Tensor, Rotary, Attend], Tensor] | None:
     own = stock.self_attn
-    if not (layers := _plain(own.q_proj, own.k_proj, own.v_proj, own.o_proj)):
+    if not _are_plain(layers := [own.q_proj, own.k_proj, own.v_proj, own.o_proj], dtypes):
         return None
-    project, add_output = _projection(layers[:3], dtype), _added_projection(layers[3], dtype)
+    project, add_output = _projection(layers[:3], dtypes), _added_projection(layers[3], dtypes)
     index, scale, head_width, epsilon = own.layer_idx, own.scaling, own.head_dim, own.config.rms_norm_eps
     heads, kv_heads = (layer.out_features // head_width for layer in layers[:2])
-    weights_dtype, norm_heads = layers[0].weight.dtype, None
-    norm = _norm(stock.input_layernorm.weight.to(weights_dtype), epsilon)
+    norm, norm_heads = _norm(stock.input_layernorm.weight.to(dtypes.stored), epsilon), None
     if hasattr(own, "q_norm"):  # the values are normalised too, and dropped: a GPU would first copy a slice
         gains = [own.q_norm.weight.expand(heads, -1), own.k_norm.weight.expand(2 * kv_heads, -1)]
-        norm_heads = _norm(torch.cat(gains).to(weights_dtype), epsilon)
+        norm_heads = _norm(torch.cat(gains).to(dtypes.stored), epsilon)
 
     def attention(states: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
         projected = project(norm(states)).view(-1, heads + 2 * kv_heads, head_width)
@@ -101,12 +114,12 @@ def _attention(stock: Any, dtype: torch.dtype) -> Callable[[Tensor, Rotary, Atte
     return attention
 
 
-def _mlp(stock: Any, dtype: torch.dtype) -> Callable[[Tensor], Tensor] | None:
+def _mlp(stock: Any, dtypes: Dtypes) -> Callable[[Tensor], Tensor] | None:
     own = stock.mlp
-    if not (hasattr(own, "gate_proj") and (layers := _plain(own.gate_proj, own.up_proj, own.down_proj))):
+    if not (hasattr(own, "gate_proj") and _are_plain(layers := [own.gate_proj, own.up_proj, own.down_proj], dtypes)):
         return None
-    project, add_output = _projection(layers[:2], dtype), _added_projection(layers[2], dtype)
-    norm = _norm(stock.post_attention_layernorm.weight.to(layers[0].weight.dtype), own.config.rms_norm_eps)
+    project, add_output = _projection(layers[:2], dtypes), _added_projection(layers[2], dtypes)
+    norm = _norm(stock.post_attention_layernorm.weight.to(dtypes.stored), own.config.rms_norm_eps)
     activation, widths = own.act_fn.forward, [layer.out_features for layer in layers[:2]]
 
     def mlp(states: Tensor) -> Tensor:
@@ -116,7 +129,7 @@ def _mlp(stock: Any, dtype: torch.dtype) -> Callable[[Tensor], Tensor] | None:
     return mlp
 
 
-def frozen_layer(stock: Any, dtype: torch.dtype) -> Layer:
-    """Builds the layer, with products in `dtype`. A half with experts, 4 bits or a live adapter calls its modules."""
+def frozen_layer(stock: Any, dtypes: Dtypes) -> Layer:
+    """Builds the layer. A half with experts, 4 bits or a live adapter calls its modules."""
     general = Layer.of(stock)
-    return Layer(_attention(stock, dtype) or general.attention, _mlp(stock, dtype) or general.mlp)
+    return Layer(_attention(stock, dtypes) or general.attention, _mlp(stock, dtypes) or general.mlp)

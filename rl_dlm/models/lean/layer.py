@@ -21,7 +21,7 @@ class Layer(NamedTuple):
     def of(cls, stock: Any) -> "Layer":
         return cls(partial(_attention, stock), partial(_mlp, stock))
 
-    def __call__(self, states: Tensor, rotary: Rotary, attend: Attend, needed: Tensor | None) -> Tensor:
+    def run(self, states: Tensor, rotary: Rotary, attend: Attend, needed: Tensor | None) -> Tensor:
         """Runs the layer, and its MLP only at the `needed` places if they are given."""
         states = self.attention(states, rotary, attend)
         if needed is None:

@@ -4,6 +4,7 @@ What lasts (weights, gradients, the optimiser) follows from the parameters' shap
 the run's own sampler and scorer work on the meta device, on the run's heaviest rows.
 """
 
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from functools import partial
 from itertools import pairwise
 from math import ceil
 from statistics import median_low
-from typing import Any, cast
+from typing import cast
 
 import peft
 import torch
@@ -80,6 +81,7 @@ class MemoryEstimate:
         self.trained = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
         self.trained_count = sum(parameter.numel() for parameter in self.trained)
         self.count = sum(parameter.numel() for parameter in self.policy.parameters())
+        gc.collect()  # or a discarded model that cycles still hold would be freed during a phase, and hide it
         self._at_start = self.live.now
         self.operations: dict[str, float] = {}
         """Those of one pass of each phase, once `gigabytes` has run them."""
@@ -155,7 +157,7 @@ class MemoryEstimate:
         has_cache = self.policy.spec.block_causal or sampling.cache != "exact"
         passes, marks = 2 + sampler.steps_to_next_block if has_cache else 2, []
 
-        def count_pass(*_: Any) -> None:
+        def count_pass() -> None:
             marks.append(self.live.operations)
             if len(marks) > passes:
                 raise _EnoughPasses
@@ -167,7 +169,7 @@ class MemoryEstimate:
                     self.backend.infer(partial(sampler.sample, prompts, keys, samples))
 
         self.policy.eval()
-        with self.policy._stock.base_model.register_forward_pre_hook(count_pass):
+        with self.policy.before_each_pass(count_pass):
             added = self._added_by(sample)
         if len(marks) > 1 and not sampling.compile:  # a CUDA graph is launched whole
             self.operations[phase] = median_low(after - before for before, after in pairwise(marks))

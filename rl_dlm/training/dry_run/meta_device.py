@@ -159,9 +159,9 @@ class GpuKernels(TorchFunctionMode):
         """Switches this mode on. It also stands in for torch's autocast functions, which refuse the meta device."""
         enabled = _for_meta(lambda: self.dtype is not None, torch.is_autocast_enabled)
         own = _for_meta(lambda: self.dtype, torch.get_autocast_dtype)
-        autocast = {"autocast": self._autocast, "is_autocast_enabled": enabled, "get_autocast_dtype": own}
+        autocast: Any = {"autocast": self._autocast, "is_autocast_enabled": enabled, "get_autocast_dtype": own}
         # In inference mode `LiveBytes` would meet composite operators, which do not say whether they allocate.
-        with self, patch.multiple(torch, inference_mode=torch.no_grad, **autocast):
+        with self, patch.multiple(torch, inference_mode=lambda *_: torch.no_grad(), **autocast):
             yield
 
     @contextmanager

@@ -73,7 +73,8 @@ def dry_run_report(
         report["prompt_tokens"] = {"mean": round(fmean(lengths), 1), "longest": max(lengths), "of_data": has_prompts}
         estimate = MemoryEstimate(workload, live)
         report["memory_gb"], report["disk_gb"] = estimate.gigabytes(), estimate.disk_gigabytes()
-    gpu = gpu or find_gpu(None)._replace(**{"memory_gb": None} if recipe.model.device == "cpu" else {})
+    if gpu is None:
+        gpu = find_gpu(None)._replace(memory_gb=None) if recipe.model.device == "cpu" else find_gpu(None)
     report["gpu"], report["operations"] = {"name": gpu.name, "memory_gb": gpu.memory_gb}, estimate.operations
     if gpu.memory_gb is not None:
         report["fits"] = report["memory_gb"]["peak"] <= USABLE * gpu.memory_gb

@@ -12,7 +12,7 @@ from rl_dlm.distributed import ranks
 from rl_dlm.episodes.episode import Turn
 from rl_dlm.estimators.packing.table import cost_of
 from rl_dlm.models.diffusion_lm import DiffusionLM
-from rl_dlm.training.rl.batch_file import restored_turn, stored_turn
+from rl_dlm.training.rl.batch_file import Stored, restored_turn, stored_turn
 
 # A smaller saving would not repay sending the turns, and running their prompts again.
 LEAST_SAVING = 0.05
@@ -27,7 +27,7 @@ class Loan(NamedTuple):
 
 def plan_loans(positions: Sequence[Sequence[int]]) -> list[Loan]:
     """Moves the fullest rank's last turn to the emptiest, while that helps. Takes the sizes of each rank's turns."""
-    loads, kept, loans = list(map(sum, positions)), list(map(len, positions)), []
+    loads, kept, loans = list(map(sum, positions)), list(map(len, positions)), list[Loan]()
     before = max(loads)
     while True:
         owner, borrower = loads.index(max(loads)), loads.index(min(loads))
@@ -46,7 +46,7 @@ def balanced(turns: Sequence[Turn], model: DiffusionLM) -> Iterator[Sequence[Tur
     if not (loans := plan_loans(ranks.gather(sizes))):
         yield turns
         return
-    lent, parcels = [loan for loan in loans if loan.owner == rank], [list[object]() for _ in range(ranks.world_size())]
+    lent, parcels = [loan for loan in loans if loan.owner == rank], [list[Stored]() for _ in range(ranks.world_size())]
     for loan in lent:
         parcels[loan.borrower].append(stored_turn(turns[loan.turn]))
     owners = sorted({loan.owner for loan in loans})
