@@ -1,7 +1,7 @@
 """Rollouts, updates and memory beside an earlier release's, where the host is the limit. Needs a quiet machine.
 
-Each side is `rl-dlm train` on one thread, in a process of its own. They take turns at a batch, and the seconds are
-those that the runs log. It also counts each side's operations, on the stand-in device.
+Each side is `rl-dlm train` on one thread, in a process of its own. They take turns at a batch. A step is timed from one
+call of the reward to the next, and its parts by what the runs log. Operations are counted on the stand-in device.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tarfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -80,16 +81,24 @@ def wait_for_reward(process: subprocess.Popen[str]) -> None:
         raise SystemExit("A run has failed. Its log is in the output folder.")
 
 
+def next_batch(process: subprocess.Popen[str]) -> float:
+    """Lets a run go on to its next call of the reward, and returns the seconds."""
+    started = time.perf_counter()
+    print(file=process.stdin, flush=True)
+    wait_for_reward(process)
+    return time.perf_counter() - started
+
+
 def peak_megabytes(process: subprocess.Popen[str]) -> int:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]) * 1024 // 10**6
 
 
-def seconds_by_batch(run: Path) -> dict[str, list[float]]:
-    """Reads the seconds of each batch but the first, which the other side's start may have disturbed."""
+def logged_seconds(run: Path) -> dict[str, list[float]]:
+    """Reads the seconds of each batch but the first, which also sets kernels and memory up."""
     steps = [line for line in read_metrics(run) if "seconds/update" in line][2:]
     rollout = [step["seconds/rollout"] for step in steps[::2]]
     update = [a["seconds/update"] + b["seconds/update"] for a, b in zip(steps[::2], steps[1::2], strict=True)]
-    return {"rollout": rollout, "update": update, "step": [a + b for a, b in zip(rollout, update, strict=True)]}
+    return {"rollout": rollout, "update": update}
 
 
 def side_by_side(folder: Path, case: Case, turns: int, overrides: list[str]) -> Row:
@@ -106,11 +115,9 @@ def side_by_side(folder: Path, case: Case, turns: int, overrides: list[str]) -> 
             )
             stack.callback(processes[name].kill)
             wait_for_reward(processes[name])
-        for process in [*processes.values()] * (turns + 1):
-            print(file=process.stdin, flush=True)
-            wait_for_reward(process)
+        whole = [{name: next_batch(process) for name, process in processes.items()} for _ in range(turns + 1)]
         figures: Row = {"peak_mb": {name: peak_megabytes(process) for name, process in processes.items()}}
-    release, now = (seconds_by_batch(folder / name) for name in processes)
+    release, now = (logged_seconds(folder / name) | {"step": [turn[name] for turn in whole[1:]]} for name in processes)
     for phase in release:
         speedups = [before / after for before, after in zip(release[phase], now[phase], strict=True)]
         seconds = {"release": median(release[phase]), "now": median(now[phase])}

@@ -12,6 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from rl_dlm.models.cpu_attention import attention_by_products, suits_products
+
 IMPLEMENTATION = "rl_dlm"
 
 # All but cuDNN's, which torch prefers on an H100, and which takes 0.1 to 0.5 s to plan each shape that it meets.
@@ -36,9 +38,10 @@ AttentionInterface.register(IMPLEMENTATION, _dispatch)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """Computes attention on [batch, heads, length, head_width] tensors, with one of `KERNELS`."""
-    with sdpa_kernel(KERNELS):
-        return scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale)
+    """Computes attention on [rows, heads, length, head_width] tensors. Call it inside `sdpa_kernel(KERNELS)`."""
+    if suits_products(query, key):
+        return attention_by_products(query, key, value, mask, scale)
+    return scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale)
 
 
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -71,7 +74,8 @@ class Dense:
         if (repeats := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
         q, k, v = (states.unflatten(0, (self.rows, -1)).transpose(1, 2) for states in (query, key, value))
-        return attention(q, k, v, self.mask, scale).transpose(1, 2).reshape(len(query), -1)
+        with sdpa_kernel(KERNELS):
+            return attention(q, k, v, self.mask, scale).transpose(1, 2).reshape(len(query), -1)
 
 
 class ByWindow:

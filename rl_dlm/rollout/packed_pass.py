@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
-from rl_dlm.models.attention import KERNELS, Attend, additive, fold_heads
+from rl_dlm.models.attention import KERNELS, Attend, additive, attention, fold_heads
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.rollout.batch import DecodeBatch
 from rl_dlm.rollout.buckets import NoBuckets
@@ -59,7 +58,7 @@ class PackedPass(NamedTuple):
                 mask = additive(self.key_positions < limits[:, None, :, None], values.dtype)
             query = query if query.dtype == values.dtype else query.to(values.dtype)
             queries = fold_heads(query, kv_heads, cells).view(kv_heads, rows, -1, head_width)
-            output = scaled_dot_product_attention(queries.transpose(0, 1), keys, values, mask, scale=scale)
+            output = attention(queries.transpose(0, 1), keys, values, mask, scale)
             return torch.unflatten(output, 2, (-1, repeats))[self.rows, :, self.columns].flatten(1)
 
         return attend

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 
-from rl_dlm.models.attention import additive, attention, fold_heads
+from rl_dlm.models.attention import KERNELS, additive, attention, fold_heads
 from rl_dlm.models.transfers import upload
 
 Tile = tuple[np.ndarray, np.ndarray]
@@ -91,6 +92,7 @@ class Tiled:
         for (tiles, _), mask, q, k, v in zip(self.calls, self.masks, queries, keys, values, strict=True):
             q = q.view(kv_heads, tiles, -1, head_width).transpose(0, 1)
             k, v = (states.view(tiles, -1, kv_heads, head_width).transpose(1, 2) for states in (k, v))
-            output = attention(q, k, v, mask, scale).transpose(1, 2)
+            with sdpa_kernel(KERNELS):
+                output = attention(q, k, v, mask, scale).transpose(1, 2)
             outputs.append(output.reshape(-1, repeats, kv_heads, head_width).transpose(1, 2))
         return torch.cat(outputs).index_select(0, self.unpack).flatten(1)
