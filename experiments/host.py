@@ -141,7 +141,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="For both sides, such as model.dtype=float32.")
     parser.add_argument("--only", action="append", choices=[*CASES, "operations"], help="Measures this part again.")
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--output", type=Path, default=Path("runs/host"))
     given = parser.parse_args()
     output = given.output.absolute()

@@ -55,6 +55,15 @@ def make_model(kind="block_causal", block_size=4, seed=0):
     return DiffusionLM(backbone, tiny_tokenizer(), spec).eval()
 
 
+def perturbed(model, size=0.05):
+    """Moves every trained weight. Biases and an adapter's B start at 0 and norms at 1, which would hide a fault."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += size * torch.randn(parameter.shape, generator=generator)
+    return model
+
+
 @contextmanager
 def counting(model):
     """The positions of each call of the body, and of each call of the head."""

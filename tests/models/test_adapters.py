@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoTokenizer
 
+from oracles import perturbed
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.export import export_model
 from rl_dlm.models.checkpoints.load import load_model
@@ -42,14 +43,6 @@ LOADABLE = TRAINABLE | {
 
 def config_of(options):
     return peft.LoraConfig(**{"r": 4, "target_modules": ["q_proj", "v_proj"]} | options)
-
-
-def perturbed(model):
-    generator = torch.Generator().manual_seed(0)
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.05 * torch.randn(parameter.shape, generator=generator)
-    return model
 
 
 def save_with_peft(stock_folder, folder, name, options):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from oracles import MASK, PROMPTS, STOP, VOCAB, gradient, make_model
+from oracles import MASK, PROMPTS, STOP, VOCAB, gradient, make_model, perturbed
 from rl_dlm import SamplingConfig, generate
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.lean.body import LEAN_TYPES
@@ -28,18 +28,11 @@ CASES = [(model_type, EXPERTS if "moe" in model_type else {}) for model_type in 
 IDS = torch.tensor([[3, 1, 4, 1, 5, 9, 2], [6, 5, 3, 5, 8, 9, 7]])
 
 
-def randomised(module):
-    """Biases start at 0, norms at 1 and an adapter's B at 0, where leaving one out would not show."""
-    generator = torch.Generator().manual_seed(0)
-    for parameter in module.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.2 * torch.randn(parameter.shape, generator=generator)
-    return module
-
-
 def lean_and_stock(model_type, settings):
     torch.manual_seed(0)
-    stock = randomised(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | settings))).eval()
+    stock = perturbed(
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | settings)), 0.2
+    ).eval()
     return DiffusionLM(copy.deepcopy(stock), None, make_model("bidirectional").spec).eval(), stock
 
 
@@ -83,7 +76,7 @@ def test_an_adapter_is_pefts_whether_it_is_live_merged_or_off(targets):
     base, config = stock_logits(stock), peft.LoraConfig(r=2, lora_alpha=3, target_modules=targets)
     add_lora(model, config)
     stock = peft.get_peft_model(stock, config)
-    stock.load_state_dict(randomised(model.backbone).state_dict())
+    stock.load_state_dict(perturbed(model.backbone, 0.2).state_dict())
     expected = stock_logits(stock)
     assert (expected - base).abs().max() > 0.1
     with lora_merged(model):
@@ -138,7 +131,7 @@ def test_a_dropped_model_frees_its_weights_without_the_garbage_collector():
 def test_merged_sampling_leaves_nothing_behind_and_repeats_bit_for_bit(targets):
     model, _ = lean_and_stock("llama", {"hidden_size": 24})
     add_lora(model, peft.LoraConfig(r=2, target_modules=targets))
-    before, copies, logits = stored_bytes(randomised(model)), {}, []
+    before, copies, logits = stored_bytes(perturbed(model, 0.2)), {}, []
     for _ in range(2):
         with lora_merged(model, copies):
             logits.append(frozen_logits(model))
@@ -152,7 +145,7 @@ def test_modules_that_train_in_float32_beside_a_bfloat16_base_sample_as_they_sco
     model = lean_and_stock("qwen3", {})[0].bfloat16()
     targets = ["up_proj"] if saved == "self_attn" else ["q_proj"]
     add_lora(model, peft.LoraConfig(r=2, target_modules=targets, modules_to_save=[saved]))
-    randomised(model)
+    perturbed(model, 0.2)
     assert (frozen_logits(model) - model.logits(IDS)).abs().mean() < 0.03
 
 
