@@ -1,5 +1,6 @@
 """Finding the final answer."""
 
+import gc
 import random
 import time
 
@@ -373,7 +374,9 @@ def test_a_closing_statement_of_the_target_leaves_a_countdown_expression_standin
         "(A) ",
     ],
 )
-def test_a_repetitive_completion_is_read_quickly(fragment):
+def test_a_repetitive_completion_is_read_quickly(fragment, request):
+    gc.freeze()  # or a collection would also time a walk through all that earlier tests have left
+    request.addfinalizer(gc.unfreeze)
     start = time.process_time()
     for text in (fragment * 50_000, f"<answer>1{fragment * (1900 // len(fragment))}?</answer>"):
         for answer in final_answers(text):

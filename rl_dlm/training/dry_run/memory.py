@@ -4,7 +4,6 @@ What lasts (weights, gradients, the optimiser) follows from the parameters' shap
 the run's own sampler and scorer work on the meta device, on the run's heaviest rows.
 """
 
-import gc
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -81,7 +80,6 @@ class MemoryEstimate:
         self.trained = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
         self.trained_count = sum(parameter.numel() for parameter in self.trained)
         self.count = sum(parameter.numel() for parameter in self.policy.parameters())
-        gc.collect()  # or a discarded model that cycles still hold would be freed during a phase, and hide it
         self._at_start = self.live.now
         self.operations: dict[str, float] = {}
         """Those of one pass of each phase, once `gigabytes` has run them."""

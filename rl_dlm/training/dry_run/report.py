@@ -3,6 +3,7 @@
 So it has no checks of its own. What is not at hand is named under `not_checked`, and the rest is still done.
 """
 
+import gc
 import warnings
 from contextlib import ExitStack, nullcontext
 from operator import attrgetter
@@ -127,7 +128,9 @@ def _algorithm(
     except Unavailable as error:
         not_checked.append(f"The prompts' lengths, which need the model's tokenizer: {error}")
     model = Weightless(**recipe.model.model_dump(), shapes_suffice=True)
-    return build(placeholder_recipe(recipe), placeholder_rows(recipe, rows, model), model), False
+    algorithm = build(placeholder_recipe(recipe), placeholder_rows(recipe, rows, model), model)
+    gc.collect()  # or what cycles hold of the discarded models would be freed during a phase, and hide its memory
+    return algorithm, False
 
 
 def _rough(recipe: Recipe, setup: Setup) -> list[str]:
