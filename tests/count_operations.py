@@ -1,6 +1,6 @@
 """Counts the operations of a denoising pass, and of scoring a completion, through the trainer on the stand-in device.
 
-It uses public names alone, so it also counts an earlier release: `python count_operations.py MODEL_SECTION_AS_JSON`.
+It uses public names alone, so it also counts an earlier release: `python -m count_operations MODEL_SECTION_AS_JSON`.
 """
 
 import json
