@@ -1,22 +1,9 @@
 # SDAR-30B-A3B-Chat on MATH's training set, tested on MATH-500. Not run at full size.
-model: {name: JetLM/SDAR-30B-A3B-Chat, dtype: bfloat16}
-lora: {r: 128, alpha: 64, target_modules: [q_proj, k_proj, v_proj, o_proj]}
-data: {task: math}
-rewards:
-  - math
-  - {name: format, weight: 0.1}
-sampling: {max_new_tokens: 1024, temperature: 0.9, batch_size: 16}
-objective: {name: grpo, group_size: 8, updates_per_batch: 2}
+extends: sdar-math
+model: {name: JetLM/SDAR-30B-A3B-Chat}
+lora: {target_modules: [q_proj, k_proj, v_proj, o_proj]}
+sampling: {batch_size: 16}
 training:
   output_dir: runs/sdar-moe-math
-  prompts_per_step: 16
-  learning_rate: 3e-6
-  weight_decay: 0.1
-  max_grad_norm: 0.2
-  max_steps: 2000
-  eval_steps: 200
-  save_total_limit: 3
-  activation_checkpointing: true
   positions_per_pass: 4096
   merge_for_rollouts: false  # the weights alone fill most of an 80 GB card
-  deepspeed: zero2

@@ -48,6 +48,8 @@ def _denoising(rollout: Rollout, tokenizer: Any) -> dict[str, list[Any]] | None:
         return None
     if not rollout.text.startswith(spelt := "".join(tokens)):
         return None
-    if tokens:
-        tokens[-1] += rollout.text[len(spelt) :]  # an unfinished character
+    if (rest := rollout.text[len(spelt) :]) and not rollout.truncated:
+        tokens.append(rest)  # the end of a stop text
+    elif tokens:
+        tokens[-1] += rest  # an unfinished character
     return {"tokens": tokens, "reveal_steps": rollout.reveal_steps[: len(tokens)]}

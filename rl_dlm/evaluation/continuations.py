@@ -89,6 +89,7 @@ class ContinuationScorer:
     def _greedy(self, continuations: Sequence[Continuation], length: int) -> list[list[int]]:
         if length == 1:  # from the very pass that scores it
             return [[token] for token in self.scorer.likeliest(list(map(self._plan, continuations)))[0].tolist()]
-        config = self.sampling.model_copy(update={"temperature": 0, "max_new_tokens": length, "stop_at_eos": False})
+        whole = {"max_new_tokens": length, "stop_at_eos": False, "stop": None}
+        config = self.sampling.model_copy(update={"temperature": 0} | whole)
         prompts, keys = [each.context for each in continuations], [each.key for each in continuations]
         return [rollout.completion_ids for rollout in make_sampler(self.scorer.model, config).sample(prompts, keys, 1)]

@@ -1,13 +1,14 @@
 """Loads a recipe from a YAML file or by its bundled name, with dotted overrides."""
 
 from collections.abc import Sequence
+from os.path import isfile
 from pathlib import Path
 from typing import Any
 
 from rl_dlm import recipes
-from rl_dlm.errors import UserError, suggest
+from rl_dlm.errors import UserError, excerpt, suggest
 from rl_dlm.recipe.config import Recipe
-from rl_dlm.recipe.tree import anchor_reward_models, anchored, override, parse_yaml
+from rl_dlm.recipe.tree import anchor_reward_models, anchored, laid_over, override, parse_yaml
 from rl_dlm.runs.folder import RunFolder
 from rl_dlm.runs.layout import MARKER, RECIPE, SCRIPT, is_from_script
 from rl_dlm.runs.migrations import upgraded
@@ -17,7 +18,7 @@ from rl_dlm.section import validated
 from rl_dlm.user_functions import is_custom
 
 BUNDLED = Path(recipes.__file__).parent
-MAX_BYTES = 100_000
+MAX_BYTES, MAX_PARENTS = 100_000, 20
 
 
 def bundled_names() -> list[str]:
@@ -45,7 +46,27 @@ def _where_it_is(stored: dict[str, Any], folder: RunFolder, is_continued: bool) 
     return relocated(stored, Path(inputs["folder"]), folder.path.resolve()) if "folder" in inputs else stored
 
 
-def _read(path: Path, is_continued: bool = False) -> dict[str, Any]:
+def _parent(name: Any, children: Sequence[Path]) -> Path:
+    """Finds the recipe that the last of `children` extends: a path from that file's folder, or a bundled name."""
+    child = children[-1]
+    if not isinstance(name, str):
+        raise UserError(f"{child}: `extends` takes one path or bundled name, and not {excerpt(name)}.")
+    path = child.parent / Path(name).expanduser()
+    if not isfile(path):  # noqa: PTH113 (`Path` raises for a long text)
+        if name not in bundled_names():
+            missing = f"{child} extends {excerpt(name)}, which is no bundled recipe, and no file at {path}."
+            raise UserError(missing + suggest(path.stem, bundled_names()))
+        path = BUNDLED / f"{name}.yaml"
+    if any(map(path.samefile, children)):
+        cycle = " extends ".join(map(str, [*children, path]))
+        raise UserError(f"Recipes extend each other in a cycle: {cycle}. Remove one `extends`.")
+    if len(children) > MAX_PARENTS:
+        raise UserError(f"{children[0]} has over {MAX_PARENTS} parents through `extends`. Merge some of them.")
+    return path
+
+
+def _read(path: Path, is_continued: bool = False, children: Sequence[Path] = ()) -> dict[str, Any]:
+    """Reads a recipe's file over the one that it extends. `children` are the files that led to it."""
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES:,} bytes, the limit for a recipe. Is it the right file?")
     # A bundled recipe's inputs are the outputs of other bundled recipes, which lie under the working folder.
@@ -56,7 +77,10 @@ def _read(path: Path, is_continued: bool = False) -> dict[str, Any]:
     if path.name == RECIPE and path.with_name(MARKER).exists():
         tree = _where_it_is(upgraded(tree, folder), RunFolder(folder), is_continued)
     anchor_reward_models(tree, folder)
-    return tree
+    if (parent := tree.pop("extends", None)) is None:
+        return tree
+    children = [*children, path]
+    return laid_over(_read(_parent(parent, children), children=children), tree)
 
 
 def load_recipe(name: str | Path, overrides: Sequence[str] = (), resume: bool = False) -> Recipe:

@@ -70,7 +70,7 @@ def _check_rl(recipe: Recipe) -> None:
             "sampling.temperature is 0, so there is nothing to explore and no likelihood. "
             "Raise it; evaluation stays greedy"
         )
-    if objective.drop_truncated and not sampling.stop_at_eos:
+    if objective.drop_truncated and not (sampling.stop_at_eos or sampling.stop):
         raise ValueError("objective.drop_truncated would drop every completion while sampling.stop_at_eos is false")
     if batches_ahead and objective.dynamic_sampling:
         raise ValueError("dynamic_sampling needs each round's rewards before the next: remove it, or batches_ahead")

@@ -1,4 +1,4 @@
-"""A recipe before it is typed: parses its YAML, applies dotted overrides, and makes its input paths absolute."""
+"""A recipe before it is typed: parses its YAML, makes its input paths absolute, and applies changes to it."""
 
 import json
 import re
@@ -93,6 +93,14 @@ def anchor_reward_models(tree: dict[str, Any], folder: Path) -> None:
                     options[key] = anchored(options[key], "model", folder)
 
 
+def laid_over(parent: Any, child: Any) -> Any:
+    """Merges sections key by key. Any other value of the child replaces the parent's, as an override does."""
+    if not isinstance(child, dict) or not isinstance(parent, dict | str):
+        return child
+    section = {"name": parent} if isinstance(parent, str) else parent
+    return section | {key: laid_over(section.get(key), value) for key, value in child.items()}
+
+
 def path_override(key: str, path: Path) -> str:
     return f"{key}={json.dumps(str(path.absolute()), ensure_ascii=False)}"
 
@@ -101,6 +109,8 @@ def override(tree: dict[str, Any], text: str) -> None:
     key, equals, raw = text.partition("=")
     if not equals or not all(key.split(".")):
         raise UserError(f"{key!r} is no override. Write key=value, such as training.max_steps=10.")
+    if key == "extends":
+        raise UserError("`extends` is a key of a recipe's file, and no override. Name that recipe in the command.")
     *parents, last = key.split(".")
     node: Any = tree
     try:

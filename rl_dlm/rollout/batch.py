@@ -71,6 +71,11 @@ class DecodeBatch:
     def records(self) -> tuple[Tensor, ...]:
         return self.tokens, self.reveal_steps, self.log_probs, self.entropies, self.confidences
 
+    def responses(self, rows: np.ndarray, ends: np.ndarray) -> list[list[int]]:
+        """Returns each of these rows' tokens from its prompt to its end. That waits for the device."""
+        tokens, starts = self.tokens[self.to_device(rows)].cpu().numpy(), self.progress["prompt_length"][rows]
+        return [row[start:end].tolist() for row, start, end in zip(tokens, starts, ends, strict=True)]
+
     def add(self, indices: Sequence[int]) -> np.ndarray:
         """Starts these requests, and returns their rows."""
         rows = np.arange(self.live, self.live + len(indices))

@@ -128,17 +128,15 @@ class BlockSampler(Sampler):
     def _close_blocks(self, batch: DecodeBatch) -> np.ndarray:
         """Moves rows whose block is whole on to the next, and returns those that are finished.
 
-        Looking for stop tokens waits for the device. So without a threshold, where the host has no other reason to
+        Looking for a stop waits for the device. So without a threshold, where the host has no other reason to
         wait, a row with a short block sits out the remaining steps, and all blocks end together.
         """
         progress = batch.progress
         together = self.config.threshold is None
         rows = np.flatnonzero((progress["masks"] == 0) & (not together or not progress["masks"].any()))
         done = (progress["end"] == progress["canvas_end"])[rows]
-        if self.config.stop_at_eos and len(rows):
-            tokens = batch.tokens[batch.to_device(rows)].cpu().numpy()
-            generated = np.arange(tokens.shape[1]) >= progress["prompt_length"][rows, None]
-            done |= (np.isin(tokens, self.spec.stop_ids) & generated).any(1)
+        if (self.config.stop_at_eos or self.config.stop) and len(rows):
+            done |= [self.has_stopped(ids, self.block_size) for ids in batch.responses(rows, progress["end"][rows])]
         batch.open_next_block(rows[~done])
         return rows[done]
 

@@ -1,6 +1,6 @@
 """The keys of the recipe's `sampling` section that all samplers share."""
 
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     Field,
@@ -80,6 +80,8 @@ class BaseSamplingConfig(Section):
     threshold: float | None = Field(None, ge=0, le=1)
     """Reveal every position whose probability is above this, where that is at least the step's count."""
     stop_at_eos: bool = True
+    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Field(max_length=64)] | None = None
+    """A completion ends after the first of these texts."""
     cache: Cache = "exact"
     """`prefix` and `dual` are Fast-dLLM's approximate caches, for bidirectional models."""
     batch_size: PositiveInt = 64
@@ -89,6 +91,11 @@ class BaseSamplingConfig(Section):
     engine: Literal["builtin", "vllm"] = "builtin"
     """Each engine but the built-in one has a section of its name."""
     vllm: VllmConfig = VllmConfig()
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else None if value in ([], ()) else value
 
     @field_validator("order")
     @classmethod

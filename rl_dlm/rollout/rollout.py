@@ -12,11 +12,11 @@ class Rollout:
 
     prompt_ids: list[int]
     completion_ids: list[int]
-    """The tokens up to and including the first stop token, and never past `max_new_tokens`."""
+    """The tokens up to and including the first stop token or stop text, and never past `max_new_tokens`."""
     text: str
     """The completion without its special tokens."""
     truncated: bool
-    """Whether the length limit, and no stop token, ended the completion."""
+    """Whether the length limit, and no stop token or stop text, ended the completion."""
     response_ids: list[int]
     """Every denoised block in full. This is what is scored."""
     reveal_steps: list[int]

@@ -1,9 +1,11 @@
 """The base of every sampler, which turns prompts into rollouts."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pkgutil import resolve_name
 from typing import NamedTuple
 
@@ -51,6 +53,8 @@ class Sampler:
         self.spec = self.model.spec
         check_sampling(self.config, self.spec, self.model.is_encoder)
         self.block_size = block_size_for(self.spec, self.config.block_size)
+        if self.config.stop and self.model.tokenizer is None:
+            raise UserError("sampling.stop needs a tokenizer, and this model has none. Remove it.")
 
     @torch.no_grad()
     def sample(self, prompts: Sequence[list[int]], keys: Sequence[Key], samples: int) -> list[Rollout]:
@@ -98,8 +102,41 @@ class Sampler:
         """Decodes all but the tokens that stand for no text. Other special tokens stay, since a task may use them."""
         if (tokenizer := self.model.tokenizer) is None:
             return ""
-        hidden = {*self.spec.stop_ids, self.spec.mask_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
-        return tokenizer.decode([token for token in ids if token not in hidden], skip_special_tokens=False)
+        return tokenizer.decode([token for token in ids if token not in self._hidden], skip_special_tokens=False)
+
+    @cached_property
+    def _hidden(self) -> set[int | None]:
+        tokenizer = self.model.tokenizer
+        return {*self.spec.stop_ids, self.spec.mask_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
+
+    def _stop_text_end(self, text: str) -> int | None:
+        """Returns where the first of the stop texts ends in `text`, if it holds one."""
+        return min((text.index(stop) + len(stop) for stop in self.config.stop or () if stop in text), default=None)
+
+    def _has_stop_text(self, ids: Sequence[int]) -> bool:
+        return self._stop_text_end(self.text_of(ids)) is not None
+
+    def has_stopped(self, ids: Sequence[int], fresh: int) -> bool:
+        """Tells whether a response of whole blocks ends here. All but its `fresh` last tokens have been tried."""
+        if self.config.stop_at_eos and not set(self.spec.stop_ids).isdisjoint(ids[-fresh:]):
+            return True
+        if not self.config.stop:
+            return False
+        # The tail spares decoding all of it. A token spells at least a byte, and a decoder may drop a leading space.
+        before = max(len(stop.encode()) for stop in self.config.stop) + 1
+        tail = [token for token in ids[:-fresh] if token not in self._hidden][-before:] + list(ids[-fresh:])
+        return self._has_stop_text(tail) and self._has_stop_text(ids)
+
+    def _completion(self, ids: list[int]) -> tuple[list[int], str, bool]:
+        """Cuts a response at its first stop token or stop text. Returns the ids, the text, and whether it has one."""
+        ids = ids[: self.config.max_new_tokens]
+        stops = [index for index, token in enumerate(ids) if token in self.spec.stop_ids and self.config.stop_at_eos]
+        ids = ids[: stops[0] + 1] if stops else ids
+        text = self.text_of(ids)
+        if (end := self._stop_text_end(text)) is None:
+            return ids, text, bool(stops)
+        length = bisect_left(range(len(ids)), True, key=lambda count: self._has_stop_text(ids[:count]))
+        return ids[:length], text[:end], True
 
     def make_rollout(
         self,
@@ -111,19 +148,15 @@ class Sampler:
         entropies: Sequence[float] = (),
         confidences: Sequence[float] = (),
     ) -> Rollout:
-        """Builds the rollout of a decoded response, whose completion ends at its first stop token."""
+        """Builds the rollout of a decoded response, which may go on after its completion."""
         if not np.isfinite(log_probs).all():
             raise UserError("The model's logits are not finite. Check its weights, or lower training.learning_rate.")
-        completion = ids[: self.config.max_new_tokens]
-        stops = [index for index, token in enumerate(completion) if token in self.spec.stop_ids]
-        stopped = bool(stops) and self.config.stop_at_eos
-        if stopped:
-            completion = completion[: stops[0] + 1]
+        completion, text, stopped = self._completion(ids)
         threshold = self.config.threshold
         return Rollout(
             prompt_ids=list(request.prompt_ids),
             completion_ids=completion,
-            text=self.text_of(completion),
+            text=text,
             truncated=not stopped,
             response_ids=ids,
             reveal_steps=steps,

@@ -101,3 +101,31 @@ def test_an_override_changes_only_the_key_that_it_names(file):
     with pytest.raises(UserError, match="mirrored: unknown key"):
         load_recipe(file, ["estimator.name=random_block"])
     assert load_recipe(file, ["estimator=random_block"]).estimator.label == "random_block"
+
+
+def test_a_recipe_goes_over_the_one_that_it_extends_and_each_keeps_its_own_paths(file, tmp_path):
+    file.write_text("extends: llada-gsm8k\nrewards: ['mine.py:f']\nestimator: random_block\ndata: {train: a.csv}")
+    (tmp_path / "child.yaml").write_text(
+        "extends: recipes/r.yaml\nlora: null\nestimator: {shared: true}\ndata: {eval: b.csv}\n"
+        "training: {deepspeed: null}\neval: {sampling: {top_k: 2}}"
+    )
+    overrides = [f"rewards=['{file.parent}/mine.py:f']", f"data.train={file.parent}/a.csv", "lora=null"]
+    overrides += [f"data.eval={tmp_path}/b.csv", "estimator={name: random_block, shared: true}"]
+    overrides += ["training.deepspeed=null", "eval.sampling.top_k=2"]
+    assert load_recipe(tmp_path / "child.yaml") == load_recipe("llada-gsm8k", overrides)
+
+
+@pytest.mark.parametrize(
+    ("parent", "message"),
+    [
+        ("r.yaml", r"in a cycle: \S+r.yaml extends \S+r.yaml\."),
+        ("../other.yaml", r"in a cycle: \S+r.yaml extends \S+other.yaml extends \S+r.yaml\."),
+        ("llada_gsm8k", r"r.yaml extends 'llada_gsm8k', which is no bundled .* Did you mean 'llada-gsm8k'"),
+        ("[a, b]", "takes one path"),
+    ],
+)
+def test_a_cycle_or_a_missing_parent_is_refused(file, tmp_path, parent, message):
+    (tmp_path / "other.yaml").write_text("extends: recipes/r.yaml")
+    file.write_text(f"extends: {parent}\n{MINIMAL}")
+    with pytest.raises(UserError, match=message):
+        load_recipe(file)

@@ -37,7 +37,9 @@ class BenchTrainer(DiffusionGRPOTrainer):
         self.work, self.dtype = work, model.dtype
         self.config = DiffusionGRPOConfig(
             output_dir=folder,
-            sampling=dict(recipe.sampling) | lengths | {"steps_per_block": sizes.steps_per_block, "stop_at_eos": False},
+            sampling=dict(recipe.sampling)
+            | lengths
+            | {"steps_per_block": sizes.steps_per_block, "stop_at_eos": False, "stop": None},
             estimator=recipe.estimator,
             objective={"group_size": sizes.group_size, "updates_per_batch": sizes.updates_per_batch},
             prompts_per_step=sizes.prompts,

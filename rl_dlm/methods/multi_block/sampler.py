@@ -88,6 +88,8 @@ class MultiBlockSampler(BlockSampler):
         counts = [self._by_slot(flag).sum(2) for flag in flags]
         figures = torch.stack([*counts, self._by_slot(batch.reveal_steps[at]).amax(2)])
         self._mark(batch, figures.cpu().numpy()[:, : batch.live])
+        if self.config.stop:
+            self._end_at_stop_texts(batch)
 
     def _fill(self, window: Window, drawn: Draw) -> Tensor:
         """Chooses every position above the threshold; failing that, the best one of a block that is due a token."""
@@ -123,6 +125,16 @@ class MultiBlockSampler(BlockSampler):
         ends, rows = progress["start"] + size * (stopped.argmax(1) + 1), stopped.any(1)
         progress["end"][rows] = progress["canvas_end"][rows] = ends[rows]
         self.settled[progress["request"]] = np.where(rows, ends, progress["start"] + size * settled)
+
+    def _end_at_stop_texts(self, batch: DecodeBatch) -> None:
+        """Ends each row with the first of its newly settled blocks that completes a stop text."""
+        progress, size = batch.progress, self.block_size
+        rows = np.flatnonzero((settled := self.settled[progress["request"]]) > progress["start"])
+        for row, ids in zip(rows, batch.responses(rows, settled[rows]), strict=True):
+            for end in range(progress["start"][row] + size, settled[row] + 1, size):
+                if self.has_stopped(ids[: end - progress["prompt_length"][row]], size):
+                    progress["end"][row] = progress["canvas_end"][row] = self.settled[progress["request"][row]] = end
+                    break
 
     def _close_blocks(self, batch: DecodeBatch) -> np.ndarray:
         return np.flatnonzero(self.settled[batch.progress["request"]] == batch.progress["canvas_end"])

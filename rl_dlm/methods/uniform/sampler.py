@@ -85,7 +85,7 @@ class UniformSampler(Sampler):
             prefix = prefix.rows(np.array(going_on)).extended(upload(finished, self.model.device))
 
     def _is_finished(self, each: Progress) -> bool:
-        stopped = self.config.stop_at_eos and not set(self.spec.stop_ids).isdisjoint(each.ids)
+        stopped = self.has_stopped(each.ids, self.block_size)
         return stopped or len(each.request.prompt_ids) + len(each.ids) >= each.request.canvas_end
 
     def _noise(self, rows: Sequence[Progress]) -> np.ndarray:

@@ -146,9 +146,18 @@ class VllmSampler(Sampler):
         for request, record in zip(requests, self._call("collect", *tags), strict=True):
             if record is None or set(record["versions"]) != {version}:
                 raise StaleRollout("a rollout did not come from the weights that were sent")
-            fields = (record[name] for name in ("ids", "steps", "log_probs", "passes", "entropies"))
-            rollouts.append(self.make_rollout(request, *fields))
+            rollouts.append(self._rollout(request, record))
         return rollouts
+
+    def _rollout(self, request: Request, record: dict[str, Any]) -> Rollout:
+        """Leaves out the blocks after a stop text. The server hears of that late, and may have gone on for a while."""
+        given, size, passes = len(request.prompt_ids), self.block_size, record["passes"]
+        ends = range(self.spec.first_block_start(given, size) + size - given, len(record["ids"]), size)
+        end = next((end for end in ends if self.config.stop and self.has_stopped(record["ids"][:end], size)), None)
+        ids, steps, log_probs, entropies = (record[name][:end] for name in ("ids", "steps", "log_probs", "entropies"))
+        if end is not None:
+            passes = max(steps) + 1 + ends.index(end) + 1  # each block takes one more, as it joins the cache
+        return self.make_rollout(request, ids, steps, log_probs, passes, entropies)
 
     def _complete(self, request: Request, tag: str, version: str) -> None:
         config = self.config
@@ -161,6 +170,8 @@ class VllmSampler(Sampler):
             "top_k": config.top_k or 0,
             "ignore_eos": True,
             "stop_token_ids": self.spec.stop_ids if config.stop_at_eos else [],
+            "stop": list(config.stop or ()),
+            "skip_special_tokens": False,
             # The reset can miss blocks that another rank's requests hold; salted ones never match older ones.
             "cache_salt": version,
             "vllm_xargs": {

@@ -20,12 +20,14 @@ HELD_OUT_GUESS = 1000
 
 def placeholder_recipe(recipe: Recipe) -> Recipe:
     """Returns the recipe with a reward that needs no columns, and with completions that fill their canvas."""
+    evaluation = {key: value for key, value in recipe.eval.sampling.items() if key != "stop"}
     changes: dict[str, Any] = {
         "rewards": [RewardConfig(name="format")] if recipe.rewards else [],
-        "eval": recipe.eval.model_copy(update={"stop_at_accuracy": None}),
+        "eval": recipe.eval.model_copy(update={"stop_at_accuracy": None, "sampling": evaluation}),
     }
-    if not isinstance(recipe.objective, ObjectiveConfig):
-        changes["sampling"] = recipe.sampling.model_copy(update={"stop_at_eos": False})
+    is_rl = isinstance(recipe.objective, ObjectiveConfig)
+    stops = is_rl and bool(recipe.sampling.stop_at_eos or recipe.sampling.stop)  # a stop text needs the tokenizer
+    changes["sampling"] = recipe.sampling.model_copy(update={"stop_at_eos": stops, "stop": None})
     return recipe.model_copy(update=changes)
 
 

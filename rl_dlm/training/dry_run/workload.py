@@ -236,7 +236,7 @@ class RlWorkload(Workload):
         """Lets a completion stop where that takes the most memory: where its pass is just full."""
         first, limit = largest[0], self.config.positions_per_pass
         plan, used = first.plans[-1], count_positions(first.plans)
-        if not self.recipe.sampling.stop_at_eos or (first.is_alone and used <= limit):
+        if not (self.recipe.sampling.stop_at_eos or self.recipe.sampling.stop) or (first.is_alone and used <= limit):
             return largest
         if used <= limit:
             largest[0] = _of_plans([*first.plans, *_cut(plan, limit - used)])
