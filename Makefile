@@ -25,7 +25,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # reasoning-gym needs pycosat, which has no wheel, so installing it takes a C compiler.
 .venv/.all: .venv/.dev
-	$(INSTALL) --editable ".[reasoning-gym]"
+	$(INSTALL) --editable ".[reasoning-gym,wandb]"
 	touch $@
 
 demo: .venv/.base

@@ -66,7 +66,7 @@ def _measure(folder: Path) -> Row:
     recipe = load_recipe(RECIPE, ["sampling.order=random", "data.eval_split=validation"])
     model = load_model(folder)
     prompts = [
-        ids for _, ids in encode_rows(load_rows(recipe.data, "eval")[:COMPLETIONS], model.tokenizer, recipe.data)
+        ids for _, ids, _ in encode_rows(load_rows(recipe.data, "eval")[:COMPLETIONS], model.tokenizer, recipe.data)
     ]
     responses = [Response.from_rollout(model.spec, each) for each in generate(model, prompts, recipe.sampling)]
     plans = plan_group(EstimatorConfig(name="exact", any_order=True), responses, (0, 0, 0))

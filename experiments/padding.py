@@ -104,7 +104,7 @@ def _shares(recipe: Recipe, run: Path, block_size: int, answer_views: int) -> Ro
     model = load_model(run / "final")
     sampler = make_sampler(model, recipe.sampling.model_copy(update={"block_size": block_size}))
     examples = encode_rows(load_rows(recipe.data, "eval"), model.tokenizer, recipe.data)
-    laid_out = (reference_response(sampler, prompt, reference_text(row)) for row, prompt in examples)
+    laid_out = (reference_response(sampler, prompt, reference_text(row)) for row, prompt, _ in examples)
     responses = list(islice(filter(None, laid_out), COMPLETIONS))
     scorer = Scorer(model, positions_per_pass=2048)
     within, between, padding = np.array(

@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from rl_dlm.secrets import hide
 
 RESUME = "--resume (in Python, resume_from_checkpoint=True)"
+RESUME_FROM = "--resume-from RUN/checkpoint-N (in Python, that path as resume_from_checkpoint)"
 
 
 class UserError(ValueError):
@@ -44,3 +45,8 @@ def excerpt(value: object, limit: int = 160) -> str:
 def printable(text: str) -> str:
     """Spells out control characters other than newline and tab, so that a text cannot act on the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def one_line(label: str) -> str:
+    """Spells out each character that a table or a figure cannot show. SVG forbids most of them."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in label)

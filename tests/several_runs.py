@@ -17,7 +17,7 @@ from runs import finish
 
 
 def continue_runs(processes, runs):
-    """Each run is a recipe's path, and then its overrides."""
+    """Each run is a recipe's path, its overrides, and perhaps a checkpoint to fork."""
     command = [sys.executable, __file__, json.dumps(runs, default=str)]
     with TemporaryDirectory() as folder:
         shared = {"WORLD_SIZE": str(processes), "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -35,8 +35,11 @@ def continue_runs(processes, runs):
 if __name__ == "__main__":
     gc.set_threshold(50_000)  # as the command does
     for recipe, *overrides in json.loads(sys.argv[1]):
+        forked = overrides.pop() if "=" not in overrides[-1] else None
         loaded = load_recipe(recipe, overrides)
-        run(loaded, "train" if isinstance(loaded.objective, ObjectiveConfig) else "sft", resume=True)
+        run(
+            loaded, "train" if isinstance(loaded.objective, ObjectiveConfig) else "sft", resume=True, resume_from=forked
+        )
     ranks.leave()
     assert (
         not [path for path in Path("/proc/self/task").glob("*/comm") if "gloo" in path.read_text()]

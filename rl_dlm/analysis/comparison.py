@@ -17,6 +17,7 @@ from rl_dlm.analysis.runs import (
     read_metrics,
     series,
     stored_keys,
+    task_metrics,
 )
 from rl_dlm.errors import UserError
 from rl_dlm.evaluation.intervals import mean_interval
@@ -62,13 +63,17 @@ def _row(
 
 
 def compare(arms: Arms, metrics: Sequence[str] = (), baseline: str | None = None) -> list[dict[str, Any]]:
-    """Returns a row for each metric and arm. The baseline is by default the first arm, and runs pair up by seed."""
+    """Returns a row for each metric and arm, and then for each task's part of that metric.
+
+    The baseline is by default the first arm, and runs pair up by seed.
+    """
     arms = by_inputs(arms)
     logs = {label: _by_seed(runs) for label, runs in arms.items()}
     if not (everything := [lines for seeds in logs.values() for lines in seeds.values()]):
         raise UserError("No run has finished, so there is nothing to compare. `rl-dlm plot` draws unfinished ones.")
     baseline, rows = baseline or next(iter(arms)), []
-    for key in [known_metric(name, everything) for name in metrics] or default_metrics(everything)[:1]:
+    keys = [known_metric(name, everything) for name in metrics] or default_metrics(everything)[:1]
+    for key in dict.fromkeys(each for whole in keys for each in (whole, *task_metrics(whole, everything).values())):
         curves = {
             label: {seed: curve for seed, lines in seeds.items() if (curve := series(lines, key))}
             for label, seeds in logs.items()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from io import BytesIO
+from itertools import zip_longest
 from math import ceil
 from pathlib import Path
 from textwrap import fill
@@ -12,6 +13,7 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
@@ -22,15 +24,18 @@ from rl_dlm.analysis.runs import (
     default_metrics,
     elapsed,
     known_metric,
-    one_line,
     read_metrics,
     series,
+    task_metrics,
 )
-from rl_dlm.errors import UserError
+from rl_dlm.errors import UserError, one_line
+from rl_dlm.runs.folder import RunFolder
 
 GREYS = dict(zip(PHASES, ("0.25", "0.55", "0.8"), strict=True))
 # Names come from users, and a dollar sign in one is no formula.
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
+STYLE["pdf.fonttype"] = 42  # publishers refuse the default, Type 3
+MAX_TASK_PANELS, MAX_TASK_LINES = 12, 9
 
 
 def _label(text: object, width: int) -> str:
@@ -44,7 +49,7 @@ def _band(axes: Axes, seeds: list[Lines], key: str, by_time: bool, **style: Any)
     values = np.array([[curve[step] for step in steps] for curve in curves])
     clocks = [elapsed(lines) for lines in seeds]
     x = np.mean([[clock[step] for step in steps] for clock in clocks], axis=0) if by_time else steps
-    axes.plot(x, values.mean(0), marker="o" if len(steps) < 30 else None, markersize=3, linewidth=1.3, **style)
+    axes.plot(x, values.mean(0), marker="o" if len(steps) < 30 else None, markersize=3, **{"linewidth": 1.3} | style)
     axes.fill_between(x, values.min(0), values.max(0), color=style["color"], alpha=0.15, linewidth=0)
 
 
@@ -56,9 +61,17 @@ def _save(figure: Figure, path: Path) -> None:
         raise UserError(f"Cannot write the figure {path}: {error}") from None
 
 
-def _curves(axes: Axes, arms: Mapping[str, list[Lines]], key: str, by_time: bool) -> None:
-    for index, seeds in enumerate(arms.values()):
-        _band(axes, seeds, key, by_time, color=f"C{index}", linestyle=("-", "--", ":")[index // 10 % 3])
+def _style(index: int) -> dict[str, Any]:
+    return {"color": f"C{index}", "linestyle": ("-", "--", ":")[index // 10 % 3]}
+
+
+def _curves(axes: Axes, arms: Mapping[str, list[Lines]], forks: Sequence[int], key: str, by_time: bool) -> None:
+    """Draws each arm. A fork's curve starts as that of the run which it left, so it lies under the others."""
+    for index, (seeds, fork) in enumerate(zip(arms.values(), forks, strict=True)):
+        _band(axes, seeds, key, by_time, zorder=2 + 1 / (1 + fork), **_style(index))
+        if fork:
+            at = np.mean([elapsed(lines).get(fork, np.nan) for lines in seeds]) if by_time else fork
+            axes.axvline(float(at), color=f"C{index}", linestyle=":", linewidth=0.8)
     label = key.replace("eval/", "held-out ") if key.startswith("eval/") else f"training {key}"
     axes.set(xlabel="training seconds" if by_time else "step", ylabel=_label(label, 40))
 
@@ -88,21 +101,34 @@ def plot_arms(runs: Mapping[str, Sequence[Path]], path: Path, metrics: Sequence[
         for label, paths in runs.items()
     }
     logs = [lines for seeds in arms.values() for lines in seeds]
+    forks = [max((fork["step"] for fork in RunFolder(paths[0]).read_forks()), default=0) for paths in runs.values()]
     held_out, training = default_metrics(logs)
     keys = [known_metric(name, logs) for name in metrics] or [held_out]
-    rows = len(keys) + (not metrics)
+    by_task = [name for key in keys for name in task_metrics(key, logs).values()]
+    by_task = by_task if len(by_task) <= MAX_TASK_PANELS else []
+    rows = len(keys) + (not metrics) + ceil(len(by_task) / 2)
     labels = [_label(name, 110) for name in arms]
     height = 3.5 * rows + 0.5 + sum(0.1 + len(label) / 100 for label in labels)
     figure = Figure(figsize=(11, height), layout="constrained")
     grid = figure.subplots(rows, 2, squeeze=False)
     for key, (by_step, by_time) in zip(keys, grid, strict=False):
-        _curves(by_step, arms, key, by_time=False)
-        _curves(by_time, arms, key, by_time=True)
+        _curves(by_step, arms, forks, key, by_time=False)
+        _curves(by_time, arms, forks, key, by_time=True)
+    for axes, name in zip_longest(grid[len(keys) + (not metrics) :].flat, by_task):
+        if name:
+            _curves(axes, arms, forks, name, by_time=False)
+        else:
+            axes.remove()
     if not metrics:
-        _curves(grid[1, 0], arms, training, by_time=False)
+        _curves(grid[1, 0], arms, forks, training, by_time=False)
         _phases(grid[1, 1], arms)
     columns = max(1, min(3, 110 // max(map(len, labels))))
-    figure.legend(grid[0, 0].get_lines(), labels, loc="outside upper center", ncols=columns)
+    figure.legend(
+        [Line2D([], [], **_style(index)) for index in range(len(arms))],
+        labels,
+        loc="outside upper center",
+        ncols=columns,
+    )
     _save(figure, path)
 
 
@@ -111,16 +137,32 @@ def plot_runs(runs: Sequence[Path], path: Path, metrics: Sequence[str] = ()) -> 
 
 
 @rc_context(STYLE)
-def curves_as_svg(lines: Lines, keys: Sequence[str]) -> bytes:
-    """Draws one run's metrics against its steps, a panel each."""
-    rows = ceil(len(keys) / 3)
-    figure = Figure(figsize=(11, 2.2 * rows))
-    figure.subplots_adjust(0.06, 0.2 / rows, 0.99, 1 - 0.14 / rows, wspace=0.25, hspace=0.55)
+def curves_as_svg(lines: Lines, keys: Sequence[str], forks: Sequence[int], parent: Lines) -> bytes:
+    """Draws one run's metrics against its steps, a panel each, with a thin line for each task.
+
+    The steps of its `forks` are marked, and `parent` is how the run that it left went on.
+    """
+    rows, tasks = ceil(len(keys) / 3), {key: task_metrics(key, [lines]) for key in keys}
+    names = sorted(set().union(*tasks.values()))
+    styles = {name: _style(index + 1) for index, name in enumerate(names if len(names) <= MAX_TASK_LINES else ())}
+    legend = {"this run" if parent and not styles else "all tasks": {"color": "C0"}} if styles or parent else {}
+    legend |= {_label(f"task {name}", 30): style for name, style in styles.items()}
+    legend |= {"the run that it left": {"color": "0.6"}} if parent else {}
+    height = 2.2 * rows + 0.25 * ceil(len(legend) / 4)
+    figure = Figure(figsize=(11, height))
+    figure.subplots_adjust(0.06, 0.44 / height, 0.99, (2.2 * rows - 0.31) / height, wspace=0.25, hspace=0.55)
     for index, key in enumerate(keys):
         axes = figure.add_subplot(rows, 3, index + 1, xlabel="step")
+        _band(axes, [parent], key, by_time=False, color="0.6")
+        for task in filter(styles.get, tasks[key]):
+            _band(axes, [lines], tasks[key][task], by_time=False, **styles[task], linewidth=0.7)
         _band(axes, [lines], key, by_time=False, color="C0")
+        for step in forks:
+            axes.axvline(step, color="0.3", linestyle=":", linewidth=0.8)
         axes.set_title(_label(key, 45), fontsize=10, loc="left")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    if legend:
+        figure.legend([Line2D([], [], **style) for style in legend.values()], legend, loc="upper center", ncols=4)
     figure.savefig(svg := BytesIO(), format="svg", metadata={"Date": None})
     return svg.getvalue()
 

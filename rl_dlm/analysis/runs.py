@@ -71,6 +71,13 @@ def default_metrics(logs: Sequence[Lines]) -> tuple[str, str]:
     return next((key for key in ("eval/accuracy", "eval/reward", "eval/loss") if key in names), training), training
 
 
+def task_metrics(key: str, logs: Sequence[Lines]) -> dict[str, str]:
+    """Returns the names under which the runs have logged a metric for single tasks, by task."""
+    split, name = ("eval/", key.removeprefix("eval/")) if key.startswith("eval/") else ("", key)
+    found = (re.fullmatch(f"{split}by_task/([^/]+)/{re.escape(name)}", each) for each in metric_names(logs))
+    return dict(sorted((match[1], match[0]) for match in found if match))
+
+
 def _in_natural_order(path: Path) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", path.name))]
 
@@ -99,7 +106,21 @@ def curve_settings(keys: dict[str, Any]) -> dict[str, str]:
 
 
 def stored_keys(run: Path) -> dict[str, Any]:
-    return dotted_keys(recipe) if (recipe := RunFolder(run).read_recipe()) else {"run": run.absolute()}
+    """Returns a run's settings by dotted key. A fork's include where each of them changed, and from what."""
+    folder = RunFolder(run)
+    keys = dotted_keys(recipe) if (recipe := folder.read_recipe()) else {"run": run.absolute()}
+    for number, fork in enumerate(folder.read_forks()):
+        before = {
+            key: values[0] for key, values in fork["changes"].items() if key != "training.max_steps" or _decays(keys)
+        }
+        if earlier := curve_settings(before) | {key: before[key] for key in before.keys() & {"training.seed"}}:
+            name = f"fork{number + 1}" if number else "fork"
+            keys |= {f"{name}.step": fork["step"]} | {f"{name}.before.{key}": value for key, value in earlier.items()}
+    return keys
+
+
+def _decays(keys: dict[str, Any]) -> bool:
+    return keys.get("training.lr_scheduler_type") != "constant"
 
 
 def _short(values: Sequence[str]) -> list[str]:
@@ -110,11 +131,6 @@ def _short(values: Sequence[str]) -> list[str]:
     return [value.removeprefix(f"{shared}/") if is_folder else value for value in values]
 
 
-def one_line(label: str) -> str:
-    """Spells out each character that a table or a figure cannot show. SVG forbids most of them."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in label)
-
-
 def _labels(arms: Sequence[dict[str, str]]) -> list[str]:
     """Labels arms by the keys that differ between them. Of many such keys, it takes a few that tell them apart."""
 
@@ -122,11 +138,15 @@ def _labels(arms: Sequence[dict[str, str]]) -> list[str]:
         return len({tuple(arm.get(key, "null") for key in keys) for arm in arms})
 
     differing = [key for key in dict.fromkeys(key for arm in arms for key in arm) if count([key]) > 1]
-    keys = differing if len(differing) <= MAX_LABEL_KEYS else []
+    plain = [key for key in differing if not re.match(r"fork\d*\.before\.", key)]
+    keys = plain if len(plain) <= MAX_LABEL_KEYS else []
     while count(keys) < count(differing):
         keys.append(max(differing, key=lambda key: count([*keys, key])))
     columns = {key: _short([arm.get(key, "null") for arm in arms]) for key in keys}
-    return [", ".join(f"{key}={column[index]}" for key, column in columns.items()) for index in range(len(arms))]
+    return [
+        ", ".join(f"{key}={column[index]}" for key, column in columns.items() if key in arm or key[:4] != "fork")
+        for index, arm in enumerate(arms)
+    ]
 
 
 def _arms_of_sweep(runs: Sequence[Path]) -> Arms | None:

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from rl_dlm.evaluation.intervals import Interval, mean_interval, share_interval
+from rl_dlm.runs.signs import LARGE_GAP
 from rl_dlm.training.metrics.usage import step_seconds
-from rl_dlm.training.rl.sampler_gap import LARGE_GAP
 
 Line = Mapping[str, float]
 Outcome = Literal["ok", "wrong", "unclear"]

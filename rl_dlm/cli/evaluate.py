@@ -17,7 +17,7 @@ from rl_dlm.cli.common import (
     values_of,
 )
 from rl_dlm.distributed.launch import is_first_process
-from rl_dlm.errors import UserError, printable
+from rl_dlm.errors import UserError, one_line, printable
 
 _NOT_SHOWN = ("n", "samples", "value", "pass@1")
 
@@ -27,7 +27,7 @@ def _label(report: dict[str, Any]) -> str:
     return report["role"] if report["role"] in ("base", "trained") else report["model"]
 
 
-def _print(reports: list[dict[str, Any]]) -> None:
+def _print_table(reports: list[dict[str, Any]], title: str = "") -> None:
     from rl_dlm.evaluation.intervals import describe
 
     last = reports[-1]
@@ -38,13 +38,22 @@ def _print(reports: list[dict[str, Any]]) -> None:
             name for name in names if name in ("accuracy", "reward", "accuracy_change", "tokens_per_pass", "seconds")
         ]
         rows = ([_label(row), str(row["value"]), *(describe(row, name, ".3f") for name in names)] for row in reports)
-        print_table(["model", last["swept"], *names], rows)
+        print_table([title or "model", last["swept"], *names], rows)
     else:
         columns = [(reports[0], "base", "", ".3f")]
         for row in reports[1:]:
             columns += [(row, _label(row), "", ".3f"), (row, "change", "_change", "+.3f")]
         rows = ([name, *(describe(row, name + suffix, form) for row, _, suffix, form in columns)] for name in names)
-        print_table(["", *(printable(title) for _, title, *_ in columns)], rows)
+        print_table([title, *(printable(label) for _, label, *_ in columns)], rows)
+
+
+def _print(reports: list[dict[str, Any]]) -> None:
+    _print_table(reports)
+    last = reports[-1]
+    for task, figures in last.get("by_task", {}).items():
+        labels = ({key: row[key] for key in row.keys() & {"role", "model", "swept", "value"}} for row in reports)
+        own = [label | row["by_task"].get(task, {}) for label, row in zip(labels, reports, strict=True)]
+        _print_table(own, f"{one_line(task)} ({figures['n']:,} prompts)")
     where = f" The generations are in {Path(last['generations']).parent}" if last["generations"] else ""
     print(f"Means [95% intervals] over {last['n']:,} prompts.{where}")
 

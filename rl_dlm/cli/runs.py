@@ -1,5 +1,6 @@
 """`rl-dlm sweep`, and the commands that read run folders: `compare`, `plot` and `report`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,19 +16,24 @@ Metrics = Annotated[
 
 
 def _print_comparison(rows: list[dict[str, Any]]) -> None:
-    from rl_dlm.analysis.runs import one_line
-    from rl_dlm.evaluation.intervals import describe
+    from rl_dlm.analysis.tables import CAPTION, tables
 
-    def cells(row: dict[str, Any]) -> list[str]:
-        fewer = f" ({row['pairs']} paired)" if row.get("pairs", row["seeds"]) != row["seeds"] else ""
-        difference = "baseline" if row["baseline"] else describe(row, "difference", "+.4g") + fewer
-        figures = [describe(row, "step", "g"), describe(row, "first", ".4g"), describe(row, "last", ".4g")]
-        return [one_line(row["arm"]), str(row["seeds"]), *figures, difference]
+    for header, *cells in tables(rows):
+        print_table(header, cells)
+    print(CAPTION)
 
-    for metric in dict.fromkeys(row["metric"] for row in rows):
-        header = [one_line(metric), "seeds", "step", "first", "last", "difference"]
-        print_table(header, (cells(row) for row in rows if row["metric"] == metric))
-    print("Means [95% intervals] over seeds. Differences are paired by seed.")
+
+def _write(path: Path, rows: list[dict[str, Any]], arms: dict[str, list[Path]], metrics: Sequence[str]) -> None:
+    """Writes the table or the figure that the file's suffix asks for."""
+    from rl_dlm.analysis.tables import FORMATS, write_table
+
+    if path.suffix.lower() in FORMATS:
+        write_table(rows, path)
+    else:
+        from rl_dlm.analysis.plots import plot_arms
+
+        plot_arms({label: runs for label, runs in arms.items() if runs}, path, metrics)
+    typer.echo(printable(f"Wrote {path}"), err=True)
 
 
 def _seeds(text: str) -> list[int]:
@@ -61,12 +67,10 @@ def sweep(
         runs = plan(recipe, "sft" if sft else "train", overrides, axes, _seeds(seeds), folder)
         failed = run_all("sft" if sft else "train", runs, folder, processes, metrics or ())
     if ended := [run for run in runs if run.folder not in failed]:
-        from rl_dlm.analysis.plots import plot_arms
-
         rows = comparison.compare({run.arm: [] for run in runs} | arms_in(ended), metrics or ())
         (print_json if as_json else _print_comparison)(rows)
-        plot_arms(arms_in(ended), folder / "sweep.png", metrics or ())
-        typer.echo(printable(f"Wrote {folder / 'sweep.png'}"), err=True)
+        for suffix in ("csv", "tex", "png", "pdf"):
+            _write(folder / f"sweep.{suffix}", rows, arms_in(ended), metrics or ())
     if failed:
         names = "\n  ".join(map(str, failed))
         raise UserError(f"These runs failed, for the causes above. The same command tries them again.\n  {names}")
@@ -76,19 +80,29 @@ def compare(
     folders: Folders,
     metrics: Metrics = None,
     baseline: Annotated[Path | None, typer.Option(help="A run of the arm to compare with. Default: the first.")] = None,
+    output: Annotated[
+        list[Path] | None,
+        typer.Option(help="A .csv or .tex file for the table, or a .pdf, .png or .svg for its plot. Can be repeated."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Tabulate finished runs. Those that differ only in seed are one arm, and differences are paired by seed."""
     from rl_dlm.analysis import comparison
     from rl_dlm.analysis.runs import arms_of, find_runs
 
+    if unknown := [
+        path for path in output or () if path.suffix.lower() not in (".csv", ".tex", ".pdf", ".png", ".svg")
+    ]:
+        raise UserError(f"--output is {unknown[0]}. Give a name that ends in .csv, .tex, .pdf, .png or .svg.")
     arms = arms_of(find_runs(folders))
     arm_of = {run.resolve(): label for label, runs in arms.items() for run in runs}
     if baseline and baseline.resolve() not in arm_of:
         raise UserError(f"--baseline {baseline} is not one of these runs. Name a run's folder.")
     first = arm_of[baseline.resolve()] if baseline else None
-    rows = comparison.compare(comparison.finished(arms), metrics or (), first)
+    rows = comparison.compare(ended := comparison.finished(arms), metrics or (), first)
     (print_json if as_json else _print_comparison)(rows)
+    for path in output or ():
+        _write(path, rows, ended, metrics or ())
 
 
 def plot(

@@ -13,6 +13,10 @@ from rl_dlm.distributed.launch import is_first_process
 from rl_dlm.errors import UserError, printable
 
 Resume = Annotated[bool, typer.Option("--resume", help="Continue from the output folder's newest checkpoint.")]
+ResumeFrom = Annotated[
+    Path | None,
+    typer.Option(metavar="CHECKPOINT", help="Continue another run's checkpoint in a new folder, under these settings."),
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that the output folder holds.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Run every check, and estimate memory, disk and time.")]
 GpuName = Annotated[
@@ -28,6 +32,7 @@ def _run(
     name: str,
     overrides: list[str] | None,
     resume: bool,
+    resume_from: Path | None,
     overwrite: bool,
     processes: int,
     dry_run: bool,
@@ -35,15 +40,16 @@ def _run(
     as_json: bool,
 ) -> None:
     from rl_dlm.recipe.load import load_recipe, load_recipe_to_resume
+    from rl_dlm.runs.forks import checkpoint_at
     from rl_dlm.training.from_recipe import resolve_in_folder, run
 
     if gpu is not None and not dry_run:
         raise UserError("--gpu names the card that --dry-run sizes for. To choose where to train, set model.device.")
-    overrides = overrides or []
+    overrides, resume_from = overrides or [], resume_from and checkpoint_at(resume_from)
     recipe, stored = load_recipe_to_resume(name, overrides) if resume else (load_recipe(name, overrides), None)
     if stored and not launch.is_worker() and is_first_process():
         typer.echo(f"Continuing with the run's stored recipe, {printable(str(stored))}, plus the overrides.", err=True)
-    resolved = resolve_in_folder(recipe, verb, resume)  # a mistake shows before any worker starts
+    resolved = resolve_in_folder(recipe, verb, resume, resume_from)  # a mistake shows before any worker starts
     if dry_run:
         from rl_dlm.training.dry_run.findings import describe, require_fit
         from rl_dlm.training.dry_run.gpus import find_gpu
@@ -51,7 +57,7 @@ def _run(
 
         with quiet_stdout():
             report = dry_run_report(
-                resolved, verb, processes, resume, overwrite, None if gpu is None else find_gpu(gpu)
+                resolved, verb, processes, resume, overwrite, None if gpu is None else find_gpu(gpu), resume_from
             )
         if as_json:
             print_json([report])
@@ -61,7 +67,7 @@ def _run(
         return
     hand_over_to_workers(processes)
     with quiet_stdout():
-        folder = run(recipe, verb, resume, overwrite)
+        folder = run(recipe, verb, resume, overwrite, resume_from)
     from rl_dlm.distributed import ranks
 
     ranks.leave()
@@ -77,6 +83,7 @@ def train(
     recipe: RecipeName,
     overrides: Overrides = None,
     resume: Resume = False,
+    resume_from: ResumeFrom = None,
     overwrite: Overwrite = False,
     processes: Processes = 1,
     dry_run: DryRun = False,
@@ -84,13 +91,14 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train with RL."""
-    _run("train", recipe, overrides, resume, overwrite, processes, dry_run, gpu, as_json)
+    _run("train", recipe, overrides, resume, resume_from, overwrite, processes, dry_run, gpu, as_json)
 
 
 def sft(
     recipe: RecipeName,
     overrides: Overrides = None,
     resume: Resume = False,
+    resume_from: ResumeFrom = None,
     overwrite: Overwrite = False,
     processes: Processes = 1,
     dry_run: DryRun = False,
@@ -98,7 +106,7 @@ def sft(
     as_json: AsJson = False,
 ) -> None:
     """Train on reference completions. This also turns a causal LM into a diffusion model."""
-    _run("sft", recipe, overrides, resume, overwrite, processes, dry_run, gpu, as_json)
+    _run("sft", recipe, overrides, resume, resume_from, overwrite, processes, dry_run, gpu, as_json)
 
 
 def demo(

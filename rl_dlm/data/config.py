@@ -4,9 +4,11 @@ import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+import numpy as np
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, field_validator, model_validator
 
 from rl_dlm.data.rows import column_name
+from rl_dlm.data.task_names import MAX_NAME, task_name
 from rl_dlm.data.tasks.base import Task
 from rl_dlm.data.tasks.table import GENERATED_TASKS, TASKS, WITHOUT_ROWS
 from rl_dlm.section import Section, validated
@@ -32,6 +34,8 @@ class HubSource(Section):
 class SourceConfig(Section):
     """One source of data: where its rows come from, and how they become prompts."""
 
+    name: str | None = Field(default=None, pattern=r"^[^/\s]([^/]*[^/\s])?$", max_length=MAX_NAME)
+    """In a mix, the name of this source's task in figures and weights."""
     task: Literal[tuple(TASKS)] | None = None  # type: ignore[valid-type]
     """A built-in task: its data, columns and prompt."""
     train: str | HubSource | None = None
@@ -64,6 +68,12 @@ class SourceConfig(Section):
     def build_task(self) -> Task:
         """Returns the task with its options. Without a `task`, rows pass through as they are."""
         return TASKS[self.task](**self.options) if self.task else Task()
+
+    @property
+    def label(self) -> str:
+        """The name of its built-in task, or else of its file."""
+        named = self.train or self.eval
+        return self.task or Path(named.name if isinstance(named, HubSource) else str(named)).name
 
     @property
     def needs_hub(self) -> bool:
@@ -161,15 +171,70 @@ class PromptConfig(Section):
         return []
 
 
-class DataConfig(PromptConfig, SourceConfig):
+class CurriculumConfig(Section):
+    """Draws prompts by their recent pass rate."""
+
+    name: Literal["pass_rate"] = "pass_rate"
+    floor: float = Field(default=0.1, ge=0.01, le=1)
+    """The least chance that a row is taken when its turn comes."""
+
+
+class DrawingConfig(Section):
+    """The settings that divide rows into tasks, and say how often each is drawn."""
+
+    task_column: str | None = Field(default=None, min_length=1)
+    """The column that names each row's task. In a mix, the default is the row's source."""
+    task_weights: dict[str, dict[NonNegativeInt, NonNegativeFloat]] | None = Field(default=None, min_length=1)
+    """By task, its weight at some steps. Between them the weight is linear, and beyond them constant."""
+    curriculum: CurriculumConfig | None = None
+
+    @field_validator("curriculum", mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @field_validator("task_weights", mode="before")
+    @classmethod
+    def _by_step(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {task_name(task): each if isinstance(each, dict) else {0: each} for task, each in value.items()}
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        if not all(schedules := (self.task_weights or {}).values()):
+            raise ValueError("task_weights: give each task a weight, or weights by step such as {0: 1, 500: 0}")
+        for step in sorted(set().union(*schedules)):
+            if not any(self.weights_at(step).values()):
+                raise ValueError(f"task_weights: at step {step} every weight is 0. Raise one")
+        return self
+
+    def weights_at(self, step: int) -> dict[str, float]:
+        """Returns the tasks' weights, in the order of their names."""
+        return {
+            task: float(np.interp(step, *zip(*sorted(schedule.items()), strict=True)))
+            for task, schedule in sorted((self.task_weights or {}).items())
+        }
+
+
+class DataConfig(DrawingConfig, PromptConfig, SourceConfig):
     """The `data` section: one source, or a `mix` of them."""
 
     mix: list[SourceConfig] = Field(default=[])
-    """Several sources in one run. Each takes the keys above, and counts by its number of rows."""
+    """Several sources in one run. Without `task_weights`, each counts by its number of rows."""
 
     @property
     def sources(self) -> list[SourceConfig]:
         return self.mix or [self]
+
+    @property
+    def source_names(self) -> list[str]:
+        """The name of each source's task. Sources that would share a name unasked are numbered from 1."""
+        names = [source.name or source.label for source in self.mix]
+        return [
+            name if source.name or names.count(name) == 1 else f"{name}-{number}"
+            for number, (source, name) in enumerate(zip(self.mix, names, strict=True), 1)
+        ]
 
     @property
     def templates(self) -> list[str]:
@@ -178,6 +243,8 @@ class DataConfig(PromptConfig, SourceConfig):
     def _check_keys(self) -> None:
         if not self.mix:
             super()._check_keys()
+        if self.name or (self.task_column and any(source.name for source in self.mix)):
+            raise ValueError("`name` is for a source of `mix`, and only where there is no `task_column`: remove it")
         for key, field in SourceConfig.model_fields.items():
             if self.mix and getattr(self, key) != field.default:
                 raise ValueError(f"`{key}` does nothing beside `mix`: set it in the sources that need it")

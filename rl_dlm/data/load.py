@@ -4,7 +4,6 @@ import logging
 import random
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Literal
 
 from rl_dlm.data.chats import column_with_more, without_arrow_nulls
@@ -13,6 +12,7 @@ from rl_dlm.data.prompts import template_fields, with_prompt
 from rl_dlm.data.rows import Located, with_columns
 from rl_dlm.data.sources import read_source
 from rl_dlm.data.splits import Split, digest
+from rl_dlm.data.task_names import MixedRow
 from rl_dlm.data.tasks.base import GeneratedTask, Task, UngradableRow
 from rl_dlm.errors import UserError
 from rl_dlm.rewards.cells import Row
@@ -25,18 +25,14 @@ def load_rows(config: DataConfig, split: Literal["train", "eval"]) -> list[Row]:
 
     An absent eval split gives no rows. In a mix, the column `task` tells the sources apart.
     """
-    rows: list[Row] = []
-    for source in config.sources:
-        found = _source_rows(source, training=split == "train")
-        rows += [{"task": _label(source)} | row for row in found] if config.mix else found
+    rows = [] if config.mix else _source_rows(config, training=split == "train")
+    for source, name in zip(config.mix, config.source_names, strict=True):
+        for row in _source_rows(source, training=split == "train"):
+            rows.append(mixed := MixedRow({"task": source.label} | row))
+            mixed.source = name
     if split == "train" and not rows:
         raise UserError("There is nothing to train on. Set data.train or data.task.")
     return rows
-
-
-def _label(source: SourceConfig) -> str:
-    named = source.train or source.eval
-    return source.task or Path(named.name if isinstance(named, HubSource) else str(named)).name
 
 
 def _source_rows(source: SourceConfig, training: bool) -> list[Row]:

@@ -31,6 +31,8 @@ class Turn:
     plan: Plan | None = None
     old: Tensor | None = None  # [scored], the log-probabilities under the weights that sampled it
     reference: Tensor | None = None  # [scored], those under the weights of step 0
+    task: str | None = None
+    """That of its row, without which it may be lent to another rank."""
 
     @property
     def advantage(self) -> float:
@@ -52,6 +54,10 @@ class Episode:
     correct: bool | None = None
     note: str | None = None
     extras: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def task(self) -> str | None:
+        return self.turns[0].task
 
     @property
     def reply(self) -> Rollout:
@@ -82,8 +88,8 @@ def groups_of(examples: Mapping[Key, Example], rollouts: Sequence[Rollout]) -> l
     """Makes an episode of each rollout. The rollouts come in the order of the examples, as many for each."""
     size, remaining = len(rollouts) // max(1, len(examples)), iter(rollouts)
     return [
-        [Episode(example.row, key, [Turn(rollout)]) for rollout in islice(remaining, size)]
-        for key, example in examples.items()
+        [Episode(row, key, [Turn(rollout, task=task)]) for rollout in islice(remaining, size)]
+        for key, (row, _, task) in examples.items()
     ]
 
 

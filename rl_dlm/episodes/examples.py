@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rl_dlm.data.chats import objects_in
-from rl_dlm.data.config import PromptConfig
+from rl_dlm.data.config import DataConfig, PromptConfig
 from rl_dlm.data.lengths import fitting
+from rl_dlm.data.task_names import tasks_of
 from rl_dlm.errors import UserError
 from rl_dlm.rewards.cells import Row, cell, is_chat
 from rl_dlm.rollout.chat_template import ChatTemplate
@@ -17,6 +18,7 @@ class Example(NamedTuple):
 
     row: Row
     prompt_ids: list[int]
+    task: str | None = None
 
 
 def template_variables(row: Row) -> dict[str, Any]:
@@ -87,7 +89,7 @@ def reference_text(row: Row) -> str | None:
     return completion[0]["content"] if is_chat(completion) else None if completion is None else str(completion)
 
 
-def encode_rows(rows: Sequence[Row], tokenizer: Any, config: PromptConfig) -> list[Example]:
-    examples = list(map(Example, rows, PromptEncoder(tokenizer, config).ids(rows)))
+def encode_rows(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> list[Example]:
+    examples = list(map(Example, rows, PromptEncoder(tokenizer, config).ids(rows), tasks_of(rows, config.task_column)))
     lengths = [len(example.prompt_ids) for example in examples]
     return [examples[index] for index in fitting(lengths, config.max_prompt_tokens, config.overlong)]

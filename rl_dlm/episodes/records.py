@@ -32,7 +32,8 @@ def sample_record(episode: Episode, split: str, tokenizer: Any) -> dict[str, Any
     large = {name for name, cell in episode.row.items() if len(str(cell)) > MAX_LOGGED_CELL}
     left_out = large - {"prompt", "completion"} | {"split", "step"}
     record = {name: value for name, value in generation_record(episode).items() if name not in left_out}
-    return {"split": split, **record, "denoising": _denoising(episode.reply, tokenizer)}
+    task = {"by_task": episode.task} if episode.task else {}
+    return {"split": split, **record, **task, "denoising": _denoising(episode.reply, tokenizer)}
 
 
 def _denoising(rollout: Rollout, tokenizer: Any) -> dict[str, list[Any]] | None:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from rl_dlm.data.load import load_rows
+from rl_dlm.data.task_names import tasks_of
 from rl_dlm.distributed import ranks
 from rl_dlm.distributed.process_group import join_to_evaluate, local_device
 from rl_dlm.episodes.episode import Group, grade, groups_of, summarise
@@ -79,13 +80,25 @@ def report(groups: Groups, baseline: Groups | None = None) -> dict[str, Any]:
     return result
 
 
+def _by_task(groups: Groups, baseline: Groups | None) -> dict[str, Any]:
+    def own(groups: Groups, task: str) -> Groups:
+        return [group for group in groups if group[0].task == task]
+
+    tasks = sorted({group[0].task for group in groups if group[0].task})
+    return (
+        {"by_task": {task: report(own(groups, task), baseline and own(baseline, task)) for task in tasks}}
+        if tasks
+        else {}
+    )
+
+
 def _measures(recipe: Recipe, model: DiffusionLM, examples: Sequence[Example], groups: Groups) -> dict[str, Any]:
     config = recipe.eval
     figures: dict[str, Any] = {}
     texts = [episode.reply.text for group in groups for episode in group]
     for name in config.measures:
         if name == "correction":
-            laid = (laid_out(model, ids, str(reference_text(row)), recipe.sampling) for row, ids in examples)
+            laid = (laid_out(model, ids, str(reference_text(row)), recipe.sampling) for row, ids, _ in examples)
             if not (responses := [response for response in laid if response]):
                 raise UserError("Every held-out completion is longer than sampling.max_new_tokens. Raise it.")
             figures |= text_measures.correction(model, responses, config.corruption, recipe.training.seed)
@@ -134,6 +147,7 @@ def _checked_rows(recipe: Recipe) -> list[Any]:
     rows = load_rows(recipe.data, "eval")
     if not rows:
         raise UserError("There are no held-out rows to evaluate on. Set data.eval, data.holdout or data.task.")
+    tasks_of(rows, recipe.data.task_column)
     if not recipe.rewards and not recipe.eval.measures:
         raise UserError("There is nothing to evaluate by. List `rewards`, or eval.measures.")
     if {"rouge", "correction"} & set(recipe.eval.measures) and any(reference_text(row) is None for row in rows):
@@ -199,6 +213,7 @@ def evaluate(
                 if ranks.rank() == 0:
                     saved = {"seconds": seconds, **_save(groups, folder, label)}
                     figures = report(groups, baselines.get(number)) | _measures(recipe, model, examples, groups)
+                    figures |= _by_task(groups, baselines.get(number))
                     reports.append({"model": settings.name, "role": label, **setting, **figures, **saved})
                     baselines.setdefault(number, groups)
             del model

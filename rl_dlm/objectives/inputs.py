@@ -36,10 +36,13 @@ class Loss(NamedTuple):
     metrics: Metrics
     failure: str | None = None
     """Why a user's loss gave none. The run stops once all ranks have made their backward passes."""
+    terms: Metrics = {}
+    """The loss and its metrics before they were summed, each as [items], if the loss has them."""
 
     @classmethod
     def summed(cls, losses: Tensor, metrics: Metrics) -> "Loss":
-        return cls(losses.sum(), {name: values.sum() for name, values in metrics.items()})
+        sums = {name: values.sum() for name, values in metrics.items()}
+        return cls(losses.sum(), sums, terms={"loss": losses, **metrics})
 
 
 def token_mean(sums: Tensor, batch: LossInputs) -> Tensor:

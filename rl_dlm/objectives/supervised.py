@@ -53,7 +53,11 @@ class SupervisedObjective:
 
     def loss(self, items: Sequence[Item], scorer: Scorer) -> Tensor:
         """Returns the items' summed loss, which the loop divides by the global batch's response tokens."""
-        return -scorer(self.plans(items, scorer)).total().sum()
+        return self.plan_losses(items, scorer).sum()
+
+    def plan_losses(self, items: Sequence[Item], scorer: Scorer) -> Tensor:
+        """Returns the [plans] negative log-likelihoods. Unless a subclass makes other plans, an item has one."""
+        return -scorer(self.plans(items, scorer)).total()
 
     def eval_losses(self, items: Sequence[Item], scorer: Scorer) -> dict[str, Tensor]:
         """Returns the summed losses that an evaluation reports, by name."""

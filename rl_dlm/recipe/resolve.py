@@ -11,6 +11,7 @@ from rl_dlm.models.spec import DiffusionSpec
 from rl_dlm.objectives.config import ObjectiveConfig, check_estimator
 from rl_dlm.objectives.vrpo_config import VrpoConfig
 from rl_dlm.recipe.config import Recipe
+from rl_dlm.runs.layout import is_rl
 from rl_dlm.runs.migrations import stored_defaults, stored_options
 
 Verb = Literal["train", "sft"]
@@ -18,10 +19,13 @@ Verb = Literal["train", "sft"]
 
 def resolve(recipe: Recipe, verb: Verb, stored: Mapping[str, Any] | None = None) -> Recipe:
     """Returns the recipe as `verb` runs it. `stored` is the recipe of a run to resume, whose defaults are kept."""
+    stored = stored if stored and is_rl(stored) == (verb == "train") else None  # the guard refuses another command
     for name, values in stored_defaults(recipe.model_dump(exclude_unset=True), stored).items():
         recipe = recipe.model_copy(update={name: getattr(recipe, name).model_copy(update=values)})
     rewards = [
         each.model_copy(update={"options": stored_options(stored, index) | each.options})
+        if each.name == "reward_model"
+        else each
         for index, each in enumerate(recipe.rewards)
     ]
     recipe = recipe.model_copy(update={"rewards": rewards})
@@ -91,6 +95,10 @@ def _check_supervised(recipe: Recipe) -> None:
         raise ValueError(f"estimator: {estimator.label} needs sampled groups, and supervised data has none")
     if recipe.training.batches_ahead:
         raise ValueError("batches_ahead is for RL, and supervised data needs no sampling or grading: remove it")
+    if recipe.data.curriculum:
+        raise ValueError(
+            "data.curriculum goes by the pass rates of RL's groups, and supervised data has none: remove it"
+        )
     if estimator.cache != "exact":
         raise ValueError("estimator.cache scores rollouts as the sampler drew them, and is for RL alone: remove it")
     if estimator.any_order:

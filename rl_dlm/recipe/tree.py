@@ -94,11 +94,13 @@ def anchor_reward_models(tree: dict[str, Any], folder: Path) -> None:
 
 
 def laid_over(parent: Any, child: Any) -> Any:
-    """Merges sections key by key. Any other value of the child replaces the parent's, as an override does."""
+    """Merges sections key by key. `null` removes a section or a list, and any other value replaces the parent's."""
     if not isinstance(child, dict) or not isinstance(parent, dict | str):
         return child
     section = {"name": parent} if isinstance(parent, str) else parent
-    return section | {key: laid_over(section.get(key), value) for key, value in child.items()}
+    removed = {key for key, value in child.items() if value is None and isinstance(section.get(key), dict | list)}
+    both = section | {key: laid_over(section.get(key), value) for key, value in child.items()}
+    return {key: value for key, value in both.items() if key not in removed}
 
 
 def path_override(key: str, path: Path) -> str:

@@ -6,15 +6,18 @@ from os.path import exists
 from pathlib import Path
 from typing import Any
 
-from rl_dlm.errors import UserError
+from rl_dlm.errors import RESUME_FROM, UserError
 from rl_dlm.runs.integrity import checksum
 from rl_dlm.runs.layout import is_from_script
 from rl_dlm.runs.migrations import is_unrecorded
 from rl_dlm.runs.paths import split_path
 from rl_dlm.secrets import is_reference_to_secret
 
+Changes = dict[str, tuple[Any, Any]]
+"""By dotted key, the earlier value and the new one."""
+
 # These change how a run is paced, split up or watched, and not what a step computes.
-_MAY_CHANGE = re.compile(
+MAY_CHANGE = re.compile(
     r"eval\..*|sampling\.(batch_size|compile|engine|vllm\..*)|model\.(base|device)"
     r"|data\.(mix\.\d+\.)?(decimal_comma|prefill|columns\.prompt)"  # the rows' fingerprint is checked
     r"|training\.(output_dir|max_steps|save_steps|save_total_limit|eval_steps|report_to|on_reward_error"
@@ -53,10 +56,8 @@ def has_moved(old: Any, new: Any, may_be_copy: bool = False) -> bool:
     return (before[0].name, before[1]) == (now[0].name, now[1]) and (may_be_copy or is_gone)
 
 
-def allowed_changes(
-    stored: Mapping[str, Any], recipe: Mapping[str, Any], inputs: Mapping[str, Any], folder: Path
-) -> list[str]:
-    """Describes each key that a resume changes. Refuses those that would make it another run.
+def changed_keys(stored: Mapping[str, Any], recipe: Mapping[str, Any], inputs: Mapping[str, Any]) -> Changes:
+    """Compares two recipes key by key.
 
     An input may be somewhere else now, if the run's `inputs` know it by content, or if it is gone from where it was.
     """
@@ -73,11 +74,22 @@ def allowed_changes(
         is_copy = before in inputs.get("files", ()) and inputs["files"][before] == checksum(Path(now))
         return has_moved(old.get(key), new.get(key), is_copy or (key.startswith("data.") and "data" in inputs))
 
-    changed = [key for key in old | new if old.get(key) != new.get(key) and not is_same(key)]
-    lines = {key: f"{key}: {old.get(key)!r} -> {new.get(key)!r}" for key in changed}
-    if refused := [line for key, line in lines.items() if not _MAY_CHANGE.fullmatch(key)]:
+    pairs = {key: (old.get(key), new.get(key)) for key in old | new}
+    return {key: (before, now) for key, (before, now) in pairs.items() if before != now and not is_same(key)}
+
+
+def describe(changes: Changes) -> list[str]:
+    return [f"{key}: {before!r} -> {now!r}" for key, (before, now) in changes.items()]
+
+
+def allowed_changes(
+    stored: Mapping[str, Any], recipe: Mapping[str, Any], inputs: Mapping[str, Any], folder: Path
+) -> list[str]:
+    """Describes each key that a resume changes. Refuses those that would make it another run."""
+    changes = changed_keys(stored, recipe, inputs)
+    if refused := {key: values for key, values in changes.items() if not MAY_CHANGE.fullmatch(key)}:
         raise UserError(
-            f"The recipe differs from the one that {folder} was started with: {'; '.join(refused)}. "
-            "Restore these keys, or start a new run with model.name set to a checkpoint."
+            f"The recipe differs from the one that {folder} was started with: {'; '.join(describe(refused))}. "
+            f"Restore these keys, or go on in another folder with {RESUME_FROM}."
         )
-    return [f"a changed key, {line}" for line in lines.values()]
+    return [f"a changed key, {line}" for line in describe(changes)]

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -16,13 +16,15 @@ import yaml
 
 from rl_dlm.errors import UserError
 from rl_dlm.logs import json_line
-from rl_dlm.runs.integrity import read_progress, require_whole, write_progress
+from rl_dlm.runs.integrity import read_progress, require_intact, require_whole, write_progress
 from rl_dlm.runs.layout import (
     BEST,
+    DASHBOARDS,
     DISCARDED,
     EVAL_ROWS,
     EXTENDING,
     FINAL,
+    FORKS,
     FORMAT_VERSION,
     INPUTS,
     MARKER,
@@ -41,6 +43,10 @@ LOGS = (METRICS, SAMPLES)
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.partition("-")[2])
+
+
+def is_checkpoint(path: Path) -> bool:
+    return bool(re.fullmatch(r"checkpoint-\d+", path.name))
 
 
 def _sync(path: Path) -> None:
@@ -65,12 +71,12 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """Lists the checkpoints, oldest first. Each is whole, since it got its name only then."""
-        found = [path for path in self.path.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-        return sorted(found, key=step_of)
+        return sorted(filter(is_checkpoint, self.path.glob("checkpoint-*")), key=step_of)
 
     def own_files(self) -> list[Path]:
         """Lists what a run has written here. Nothing else is ever deleted."""
-        names = (RECIPE, INPUTS, EVAL_ROWS, *LOGS, FINAL, "tensorboard", STAGING, DISCARDED, EXTENDING, BEST)
+        names = [RECIPE, INPUTS, EVAL_ROWS, *LOGS, FINAL, "tensorboard", STAGING, DISCARDED, EXTENDING, BEST]
+        names += [DASHBOARDS, FORKS]
         return [*self.checkpoints(), *(self.path / name for name in names if os.path.lexists(self.path / name))]
 
     @property
@@ -105,14 +111,32 @@ class RunFolder:
         """Notes that `final` is saved in the middle of the run, and so is no result that a resume must keep."""
         self._replace(EXTENDING, "0")
 
-    def require_whole(self) -> None:
-        """Refuses a run whose newest checkpoint is damaged. That reads all of it, so each is checked only once."""
-        if (found := self.checkpoints()) != self._whole:
-            require_whole(found)
+    def require_whole(self, forked: Path | None = None) -> None:
+        """Refuses a damaged checkpoint: the `forked` one, or else the newest. That reads it all, so it is done once."""
+        if (found := [forked] if forked else self.checkpoints()) != self._whole:
+            if forked:
+                require_intact(forked)
+            else:
+                require_whole(found)
             self._whole = found
 
     def read_inputs(self) -> dict[str, Any]:
         return self._read_json(INPUTS) or {}
+
+    def read_forks(self) -> list[dict[str, Any]]:
+        """Lists the forks that led to this run, oldest first. Each has a `run`, a `step` and `changes`."""
+        if not (self.path / FORKS).exists():
+            return []
+        match self._read_json(FORKS):
+            case {"forks": [*_, {"run": str(), "step": int(), "changes": dict()}] as forks}:
+                return list(forks)
+        raise UserError(f"{self.path / FORKS} is damaged. Remove it, to treat the run as one that was never forked.")
+
+    def read_dashboards(self) -> dict[str, Any]:
+        return self._read_json(DASHBOARDS) or {}
+
+    def write_dashboards(self, ids: Mapping[str, str]) -> None:
+        self._replace(DASHBOARDS, json.dumps(self.read_dashboards() | dict(ids)) + "\n")
 
     def stored_recipe(self) -> Path | None:
         """Returns the recipe of the folder's run, if it has one. Refuses a run that this release cannot resume."""
@@ -144,15 +168,19 @@ class RunFolder:
         inputs: Mapping[str, Any],
         eval_rows: Sequence[Mapping[str, Any]],
         overwrite: bool,
+        forks: Sequence[Mapping[str, Any]] = (),
     ) -> Path | None:
         """Takes the folder for a run that `guard.check` has passed, and cuts its logs back to the newest checkpoint.
 
-        Returns that checkpoint, if there is one.
+        Returns that checkpoint, if there is one. With `forks`, it is the other run's that the last one names, and the
+        logs start as copies of that run's.
         """
         try:
             self._take()
             for path in (self.path / DISCARDED, self.staging, *(self.own_files() if overwrite else ())):
                 self._discard(path)
+            if forks:  # first, so that no resume after a kill takes this for a run that starts at step 0
+                self._replace(FORKS, json.dumps({"forks": forks}, indent=2) + "\n")
             place = {"folder": str(self.path.resolve()), "output_dir": recipe["training"].get("output_dir")}
             self._replace(INPUTS, json.dumps({**place, **inputs}, indent=2) + "\n")
             # After a write that a full disk would refuse, and before the recipe that `final` no longer ends.
@@ -162,6 +190,10 @@ class RunFolder:
             if eval_rows:
                 self._replace(EVAL_ROWS, "".join(json_line(dict(row)) + "\n" for row in eval_rows))
             checkpoint = next(reversed(self.checkpoints()), None)
+            if forks:
+                checkpoint = RunFolder(forks[-1]["run"]).checkpoint(forks[-1]["step"])
+                for log in (checkpoint.with_name(name) for name in LOGS if checkpoint.with_name(name).exists()):
+                    shutil.copyfile(log, self.path / log.name)
             for name in LOGS:
                 self._cut_back(name, read_progress(checkpoint)["log_bytes"].get(name, 0) if checkpoint else 0)
         except BlockingIOError:
@@ -217,10 +249,12 @@ class RunFolder:
         sizes = {name: (self.path / name).stat().st_size for name in LOGS}
         write_progress(checkpoint, {"log_bytes": sizes, **progress})
 
-    def publish(self, name: str, keep: int | None = None, best: Path | None = None) -> None:
+    def publish(
+        self, name: str, keep: int | None = None, best: Path | None = None, good: Collection[Path] = ()
+    ) -> None:
         """Moves a staged folder into place once it is all on disk, and only then drops older checkpoints.
 
-        The newest and the `best` always stay, and count towards `keep`.
+        The newest, the `best` and the `good` ones always stay, and count towards `keep`.
         """
         staged = self.staging / name
         for path in (*staged.rglob("*"), staged):
@@ -234,7 +268,7 @@ class RunFolder:
         self._discard(self.staging)
         self.link_best(best)
         found = self.checkpoints()
-        others = [path for path in found[:-1] if path != best]
+        others = [path for path in found[:-1] if path != best and path not in good]
         for path in others[: max(0, len(found) - keep)] if keep else ():
             self._discard(path)
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_dlm.errors import UserError
-from rl_dlm.runs.changes import allowed_changes
+from rl_dlm.runs.changes import allowed_changes, describe
 from rl_dlm.runs.folder import RunFolder, step_of
+from rl_dlm.runs.forks import Fork, checkpoint_to_fork, plan_fork
 from rl_dlm.runs.layout import BEST, FINAL, INPUTS, MARKER, is_from_script
 from rl_dlm.runs.paths import input_paths
 from rl_dlm.runs.provenance import LOADED_MODEL, OTHER_WEIGHTS, changed_inputs
@@ -24,6 +25,8 @@ class RunRecord(NamedTuple):
     """The held-out rows, if a script passed them and no file holds them."""
     model_folders: Sequence[Path] = ()
     """Where the starting model's weights lie, which for an adapter is more than the recipe says."""
+    resume_from: Path | None = None
+    """The checkpoint of another run that it continues."""
 
 
 def _require_unread(doomed: Iterable[Path], record: RunRecord) -> None:
@@ -63,10 +66,30 @@ def _require_idle(path: Path) -> None:
             raise UserError(f"Another run is writing to {path}. Stop it first.") from None
 
 
-def check(folder: RunFolder, record: RunRecord, resume: bool, overwrite: bool) -> list[str]:
-    """Refuses what would lose or mix up a run, and describes the changes that a resume allows."""
+class Start(NamedTuple):
+    """Describes a start that the guard allows."""
+
+    changes: list[str]
+    """What differs from the run that it continues."""
+    fork: Fork | None = None
+
+
+def check(folder: RunFolder, record: RunRecord, resume: bool, overwrite: bool) -> Start:
+    """Refuses what would lose or mix up a run, or what a checkpoint cannot carry over."""
     if resume and overwrite:
         raise UserError("A run cannot both resume and overwrite. Choose one.")
+    forked = checkpoint_to_fork(folder, record.resume_from, resume)
+    changes = _check_folder(folder, record, resume, overwrite)
+    if forked is None:
+        return Start(changes)
+    fork = plan_fork(forked, record.recipe, record.inputs)
+    before = _binding(fork.parent.read_inputs(), record, has_result=True)
+    models = {key: value for key, value in before.get("models", {}).items() if not key.startswith("rewards.")}
+    others = changed_inputs({**before, "models": models, "data": {}}, record.inputs, record.recipe["training"])
+    return Start([*(f"a changed key, {line}" for line in describe(fork.changes)), *others], fork)
+
+
+def _check_folder(folder: RunFolder, record: RunRecord, resume: bool, overwrite: bool) -> list[str]:
     _require_writable(folder.path)
     if not (used := folder.own_files()):
         return []

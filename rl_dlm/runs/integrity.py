@@ -75,6 +75,11 @@ def require_unchanged(best: Path) -> None:
         )
 
 
+def require_intact(checkpoint: Path) -> None:
+    if damage := _damage(checkpoint):
+        raise UserError(f"{checkpoint} is damaged: {damage}. Restore it from a copy, or resume from another.")
+
+
 def require_whole(checkpoints: list[Path]) -> None:
     """Refuses a run whose newest checkpoint is damaged, and names the newest that is whole."""
     if not checkpoints or (damage := _damage(checkpoints[-1])) is None:

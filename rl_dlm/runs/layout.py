@@ -6,6 +6,7 @@ from typing import Any
 FORMAT_VERSION = 3
 MARKER, RECIPE, METRICS, SAMPLES, FINAL = "run.json", "recipe.yaml", "metrics.jsonl", "samples.jsonl", "final"
 INPUTS, EVAL_ROWS, BEST = "inputs.json", "eval_rows.jsonl", "best-checkpoint"
+FORKS, DASHBOARDS = "forks.json", "dashboards.json"
 STAGING, DISCARDED = ".saving", ".deleting"
 EXTENDING = ".extending"  # marks `final` as that of an earlier end, and holds its step
 
@@ -16,3 +17,8 @@ SCRIPT = "<script>"
 def is_from_script(recipe: Mapping[str, Any]) -> bool:
     """Tells whether a recipe describes a run that only its script can continue."""
     return isinstance(data := recipe.get("data"), dict) and data.get("train") == SCRIPT
+
+
+def is_rl(recipe: Mapping[str, Any]) -> bool:
+    """Tells whether a stored recipe is of `train`, and not of `sft`."""
+    return "group_size" in (recipe.get("objective") or {})

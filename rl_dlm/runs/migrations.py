@@ -13,7 +13,7 @@ from typing import Any
 from rl_dlm.data.config import SourceConfig
 from rl_dlm.estimators.config import BLOCK_ELBO, ESTIMATORS, PAIR_OPTIONS
 from rl_dlm.rollout.rollout import Rollout
-from rl_dlm.runs.layout import EVAL_ROWS, FINAL, SCRIPT, is_from_script
+from rl_dlm.runs.layout import EVAL_ROWS, FINAL, SCRIPT, is_from_script, is_rl
 
 Tree = dict[str, Any]
 Reader = Callable[[str], Tree | None]
@@ -83,10 +83,10 @@ def upgraded(stored: Tree, folder: Path) -> Tree:
         if isinstance(reward, dict) and reward["name"] == "reward_model":
             given = {key: value for key, value in reward["options"].items() if value is not None}
             reward["options"] = REWARD_MODEL_DEFAULTS | given
-    if is_rl := "group_size" in (recipe.get("objective") or {}):
+    if is_rl(recipe):
         recipe["objective"] = ADDED_TO_RL | recipe["objective"]
     kind = ESTIMATORS.get(recipe["estimator"]["name"])
-    recipe["estimator"]["any_order"] = is_rl and kind is not None and kind.quantity == BLOCK_ELBO
+    recipe["estimator"]["any_order"] = is_rl(recipe) and kind is not None and kind.quantity == BLOCK_ELBO
     recipe["eval"]["sampling"].setdefault("temperature", recipe["sampling"]["temperature"])
     training, extra = recipe["training"], recipe["training"].get("extra", {})
     training |= {key: extra[key] for key in ("metric_for_best_model", "greater_is_better") if key in extra}
@@ -121,6 +121,10 @@ def stored_defaults(given: Mapping[str, Any], stored: Mapping[str, Any] | None) 
         value in (options.get(key), PAIR_OPTIONS.get(key)) for key, value in estimator.get("options", {}).items()
     ):
         kept["estimator"] |= {"name": name, "options": options}  # with a name, the default's options are not added
+    if given.get("data", {}).get("mix"):
+        kept["data"] = {}
+    if given.get("sampling", {}).get("cache", "exact") != stored["sampling"].get("cache", "exact"):
+        kept["estimator"].pop("cache", None)  # a fork's follows its sampler's
     if "temperature" in (sampling := stored["eval"]["sampling"]):
         kept["eval"] = {
             "sampling": {"temperature": sampling["temperature"]} | given.get("eval", {}).get("sampling", {})

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, pairwise, product
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,8 +14,10 @@ from rl_dlm.distributed import ranks
 from rl_dlm.estimators.chunking import chunk_sets
 from rl_dlm.estimators.plan import Plan
 from rl_dlm.estimators.scorer import Scorer
+from rl_dlm.logs import task_metric
 from rl_dlm.objectives.inputs import Loss
 from rl_dlm.recipe.config import Recipe
+from rl_dlm.training.data_order import DataOrder
 from rl_dlm.training.runtime import Runtime
 from rl_dlm.training.setup import Rows, Setup
 
@@ -50,6 +52,7 @@ class Algorithm:
     dropout: ClassVar[bool] = False  # it would move a ratio or a margin at equal weights
     scores_reference = True
     """Whether the current update runs the reference policy, if there is one."""
+    order: DataOrder
 
     def __init__(self, setup: Setup, scorer: Scorer) -> None:
         self.setup, self.recipe, self.backend = setup, setup.recipe, setup.backend
@@ -65,6 +68,9 @@ class Algorithm:
 
     def plans_of(self, item: Any) -> list[Plan]:
         """Returns the plans that the loss scores for an item, or ones of about their size."""
+        raise NotImplementedError
+
+    def task_of(self, item: Any) -> str | None:
         raise NotImplementedError
 
     def loss(self, items: Sequence[Any]) -> Loss:
@@ -100,15 +106,22 @@ class Algorithm:
             for number, each in enumerate(passes, 1):
                 yield MicroBatch(each, number == len(passes), number == len(passes) and substep == substeps - 1)
 
-    def update(self, items: Sequence[Any], normalizer: int, step: int, notify: Notify) -> dict[str, float]:
-        """Makes one optimiser update on the summed loss over `normalizer`, and returns its metrics."""
+    def update(
+        self, items: Sequence[Any], normalizer: int, by_task: Mapping[str, int], step: int, notify: Notify
+    ) -> dict[str, float]:
+        """Makes one optimiser update on the summed loss over `normalizer`, and returns its metrics.
+
+        `by_task` has each task's part of the normalizer.
+        """
         started, sums, failure = time.perf_counter(), dict[str, Tensor](), None
+        terms: list[tuple[str, Sequence[Any], Tensor]] = []
         for micro_batch in self.micro_batches(items):
             with self.backend.accumulating(micro_batch.is_last, self.dropout):
                 loss = self.backend.forward(self.loss, micro_batch.items)
                 self.backend.backward(loss.total / normalizer)
             for name, value in {"loss": loss.total, **loss.metrics}.items():
                 sums[name] = sums.get(name, 0) + value.detach().double()
+            terms += [(name, micro_batch.items, values.detach()) for name, values in loss.terms.items() if by_task]
             failure = failure or loss.failure
             if micro_batch.ends_substep and not micro_batch.is_last:
                 notify("on_substep_end")
@@ -118,4 +131,16 @@ class Algorithm:
         update = self.backend.step(step + 1, notify)  # refuses a gradient that is not finite
         totals = ranks.add_up({name: total.item() for name, total in sums.items()})
         means = {name: total / normalizer for name, total in totals.items()}
+        means |= self._means_by_task(terms, by_task) if by_task else {}
         return {"loss": means["loss"], **update, **means, "seconds/update": time.perf_counter() - started}
+
+    def _means_by_task(
+        self, terms: Sequence[tuple[str, Sequence[Any], Tensor]], counts: Mapping[str, int]
+    ) -> dict[str, float]:
+        """Divides the sum of each task's [items] terms, on all ranks, by its count."""
+        sums: dict[str, float] = {}
+        for name, items, values in terms:
+            for task, value in [*zip(map(self.task_of, items), values.tolist(), strict=True), *product(counts, [0])]:
+                key = task_metric(str(task), name)
+                sums[key] = sums.get(key, 0) + value / counts[str(task)]
+        return dict(sorted(ranks.add_up(sums).items()))

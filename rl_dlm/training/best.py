@@ -79,12 +79,12 @@ class BestCheckpoint:
             "patience_used": [each.early_stopping_patience_counter for each in self._stoppers],
         }
 
-    def restore(self, stored: TrainerState, progress: Mapping[str, Any]) -> None:
-        """Continues from a checkpoint, unless that ranked evaluations by another metric."""
+    def restore(self, stored: TrainerState, progress: Mapping[str, Any], run: RunFolder) -> None:
+        """Continues from a checkpoint of `run`, unless that ranked evaluations by another metric."""
         best_by, step = self.progress()["best_by"], stored.best_global_step
         if progress.get("best_by", best_by) != best_by or step is None:
             return
-        saved = ranks.on_first_rank(self.folder.checkpoint(step).exists)
+        saved = ranks.on_first_rank(run.checkpoint(step).exists)
         if not saved and self.args.save_strategy != "no":
             ranks.warn(f"The best step so far, {step}, has no checkpoint. The next one to beat it will be kept.")
         self._set(stored.best_metric, step, saved)

@@ -3,7 +3,8 @@
 import json
 import random
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,13 +21,15 @@ from rl_dlm.errors import RESUME, UserError
 from rl_dlm.logs import json_line
 from rl_dlm.models.checkpoints.save import load_weights
 from rl_dlm.runs.folder import RunFolder
+from rl_dlm.runs.forks import Fork, changes_batches, changes_evaluation
 from rl_dlm.runs.integrity import read_progress, require_unchanged
 from rl_dlm.runs.layout import FINAL
 from rl_dlm.training.algorithm import Algorithm
 from rl_dlm.training.backends.base import Backend
 from rl_dlm.training.best import BestCheckpoint
+from rl_dlm.training.data_order import DataOrder
 
-TRAINER_STATE = "trainer_state.json"
+TRAINER_STATE, DATA_ORDER = "trainer_state.json", "data_order.json"
 
 
 def _generators_file(checkpoint: Path) -> Path:
@@ -69,20 +72,25 @@ class Checkpoints:
     best: BestCheckpoint
     state: TrainerState
     save_model: Callable[[Path], None]
+    rows: str
+    """The fingerprint of the training rows."""
+    good: Callable[[], Collection[Path]]
+    """Lists the checkpoints from before any sign of trouble, which are kept."""
     ended_early: bool = False
     """Whether the run reached eval.stop_at_accuracy, so that a resume has nothing left to do."""
     unevaluated: dict[str, Any] | None = None
     """What the step had logged, if the run stopped before its evaluation was over. A resume evaluates it again."""
-    _mark: tuple[int, dict[str, Any]] | None = None
+    _mark: tuple[int, dict[str, Any], dict[str, Any]] | None = None
 
-    def mark(self) -> None:
+    def mark(self, order: DataOrder) -> None:
         """Notes that a step or an evaluation begins. If it is left unfinished, a resume repeats it from here."""
-        self._mark = self.state.global_step, _generator_states(self.backend.policy.device)
+        self._mark = self.state.global_step, _generator_states(self.backend.policy.device), order.state()
 
-    def rewind(self) -> None:
-        """Takes back what the unfinished work has drawn from the global generators."""
+    def rewind(self, order: DataOrder) -> None:
+        """Takes back what the unfinished work has drawn from the global generators and from the rows."""
         if self._mark and self._mark[0] == self.state.global_step:
             _set_generators(self._mark[1], self.backend.policy.device)
+            order.restore(self._mark[2])
 
     def save_final(self) -> None:
         if self.backend.config.load_best_model_at_end:
@@ -110,19 +118,21 @@ class Checkpoints:
         ranks.barrier()  # the checksums are of every rank's files
         if ranks.rank() == 0:
             self.state.save_to_json(checkpoint / TRAINER_STATE)
+            (checkpoint / DATA_ORDER).write_text(json.dumps({"rows": self.rows} | algorithm.order.state()))
             progress = {"processes": ranks.world_size(), "step": step, "ended_early": self.ended_early}
             progress |= self.best.progress()
             if self.unevaluated:
                 progress["unevaluated"] = json.loads(json_line(self.unevaluated))
             self.folder.write_progress(checkpoint, **progress)
 
-    def _save_whole(self, name: str, write: Callable[[Path], None]) -> None:
+    def _save_whole(self, name: str, write: Callable[[Path], object]) -> None:
         staged = self.folder.staging / name
         try:
             staged.mkdir(parents=True, exist_ok=True)
             write(staged)
             ranks.barrier()
-            ranks.on_first_rank(lambda: self.folder.publish(name, self.backend.config.save_total_limit, self.best.path))
+            limit = self.backend.config.save_total_limit
+            ranks.on_first_rank(lambda: self.folder.publish(name, limit, self.best.path, self.good()))
         except Exception as error:  # torch, safetensors and DeepSpeed each report a full disk in their own way
             shutil.rmtree(self.folder.staging, ignore_errors=True)
             raise UserError(
@@ -130,7 +140,32 @@ class Checkpoints:
                 f"Earlier checkpoints are whole. If the disk is full, free some space, then continue with {RESUME}."
             ) from error
 
-    def resume(self, algorithm: Algorithm, checkpoint: Path) -> bool:
+    def fork(self, algorithm: Algorithm, fork: Fork) -> bool:
+        """Restores another run's checkpoint under this run's settings, and returns whether there is any work left.
+
+        It saves at once, and copies the best checkpoint, so that the other run may then be moved or deleted.
+        """
+        has_work = self.resume(algorithm, fork.checkpoint, fork)
+        if has_work and self.best.args.save_strategy != "no":
+            self.save(algorithm)
+        if (best := self.best.path) and not ranks.on_first_rank(best.exists):
+            copy = partial(shutil.copytree, fork.parent.path / best.name, dirs_exist_ok=True)
+            self._save_whole(best.name, lambda staged: copy(staged) if ranks.rank() == 0 else None)
+        return has_work
+
+    def _restore_order(self, order: DataOrder, checkpoint: Path, fork: Fork | None) -> None:
+        """Continues the order of the rows. Other rows, or another kind of batch, end the batches that are stored."""
+        state = json.loads(file.read_bytes()) if (file := checkpoint / DATA_ORDER).exists() else {}
+        order.restore(state)
+        same_rows = state.get("rows", self.rows) == self.rows
+        if fork and changes_batches(fork.changes):
+            same_rows &= fork.changes.keys().isdisjoint(("data.max_prompt_tokens", "data.task_column"))
+            updates = (fork.before["objective"] or {}).get("updates_per_batch", 1)
+            order.restart(self.state.global_step, fork.before["training"]["prompts_per_step"], updates, same_rows)
+        elif not same_rows:
+            order.restart(self.state.global_step, order.config.prompts_per_step, order.updates_per_batch, same_rows)
+
+    def resume(self, algorithm: Algorithm, checkpoint: Path, fork: Fork | None = None) -> bool:
         """Restores the run from a checkpoint, and returns whether it has any work left."""
         max_steps = self.backend.config.max_steps
         progress = read_progress(checkpoint)
@@ -141,7 +176,8 @@ class Checkpoints:
             accuracies = [line["eval_accuracy"] for line in stored.log_history if "eval_accuracy" in line]
             # The target may have been raised or removed since.
             self.ended_early = progress["ended_early"] and target is not None and accuracies[-1] >= target
-            self.best.restore(stored, progress)
+            if not (fork and changes_evaluation(fork.changes)):
+                self.best.restore(stored, progress, RunFolder(checkpoint.parent))
             ranks.on_first_rank(lambda: self.folder.link_best(self.best.path))
             if (
                 self.ended_early
@@ -150,8 +186,10 @@ class Checkpoints:
             ):
                 load_weights(self.backend.policy, checkpoint)
                 return False
-            self.backend.load(checkpoint, progress["processes"])
+            with self.backend.keeping_settings(progress["step"]) if fork else nullcontext():
+                self.backend.load(checkpoint, progress["processes"])
             _follow_schedule(self.backend.scheduler)
+            self._restore_order(algorithm.order, checkpoint, fork)
             algorithm.load(checkpoint, progress["step"])
             if (file := _generators_file(checkpoint)).exists():  # not if the run had fewer processes
                 with safe_globals():

@@ -10,7 +10,7 @@ PROMPTS_LOGGED = 8
 
 
 def held_out_rewards(setup: Setup) -> Step:
-    """Returns the metrics of all held-out sets together, and those of each named one under its name."""
+    """Returns the metrics of all held-out sets together, of each task, and of each named set under its name."""
     if (worker := setup.worker) is None:
         return Step({})
     recipe, together, named, records = setup.recipe, Summary(), dict[str, float](), []
@@ -23,4 +23,4 @@ def held_out_rewards(setup: Setup) -> Step:
         records += ranks.unshard([sample_record(episode, split, setup.backend.policy.tokenizer) for episode in logged])
         if name != UNNAMED:
             named |= {f"{name}_{key}": value for key, value in (summary.metrics | {"rows": len(rows)}).items()}
-    return Step(together.metrics | {"rows": len(together.groups)} | named, records)
+    return Step(together.figures(lambda each: each.metrics | {"rows": len(each.groups)}) | named, records)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from operator import attrgetter
+from pathlib import Path
 
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.identity import content_id
@@ -34,7 +35,7 @@ def _models(recipe: Recipe) -> Iterator[tuple[str, ModelConfig]]:
             yield f"rewards.{index}.options.model", ModelConfig(name=name, revision=reward.options.get("revision"))
 
 
-def run_record(recipe: Recipe, rows: Rows) -> RunRecord:
+def run_record(recipe: Recipe, rows: Rows, resume_from: Path | None = None) -> RunRecord:
     """Describes a run as far as it can be without loading a model. It reads all of the models' files."""
     functions = [*(each.name for each in recipe.rewards), *(each.order for each in recipe.samplings)]
     functions.append(recipe.estimator.name)
@@ -47,7 +48,7 @@ def run_record(recipe: Recipe, rows: Rows) -> RunRecord:
     inputs = provenance(rows.train, rows.held_out, functions, input_paths(recipe.training.deepspeed))
     inputs |= {"models": models}
     found = find_files(recipe.model, check_base=False) if "model.name" in models else None
-    return RunRecord(stored, inputs, model_folders=(found.named.folder, found.full.folder) if found else ())
+    return RunRecord(stored, inputs, (), (found.named.folder, found.full.folder) if found else (), resume_from)
 
 
 def with_prompts(record: RunRecord, setup: Setup) -> RunRecord:
@@ -57,17 +58,17 @@ def with_prompts(record: RunRecord, setup: Setup) -> RunRecord:
     return record._replace(inputs={**record.inputs, "data": data})
 
 
-def check_start(folder: RunFolder, record: RunRecord, resume: bool, overwrite: bool) -> list[str]:
+def check_start(folder: RunFolder, record: RunRecord, resume: bool, overwrite: bool) -> guard.Start:
     """Refuses a start as the guard does, and also a checkpoint that is damaged or is an adapter of other weights."""
-    changes = guard.check(folder, record, resume, overwrite)
-    if not (resume and folder.checkpoints()):
-        return changes
-    folder.require_whole()
+    start = guard.check(folder, record, resume, overwrite)
+    if not (start.fork or (resume and folder.checkpoints())):
+        return start
+    folder.require_whole(forked := start.fork and start.fork.checkpoint)
     # Before format 3 a run did not record its model, but each adapter did.
-    newest, is_named = folder.checkpoints()[-1], "model.name" in record.inputs["models"]
-    if is_named and "models" not in folder.read_inputs() and is_adapter(newest):
+    checkpoint, is_named = forked or folder.checkpoints()[-1], "model.name" in record.inputs["models"]
+    if is_named and "models" not in RunFolder(checkpoint.parent).read_inputs() and is_adapter(checkpoint):
         try:
-            find_base(newest, str(record.model_folders[-1]))
+            find_base(checkpoint, str(record.model_folders[-1]))
         except UserError:
             raise UserError(OTHER_WEIGHTS.format("model.name")) from None
-    return changes
+    return start

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import peft
 from transformers import TrainerState, TrainingArguments, enable_full_determinism, set_seed
 
+from rl_dlm.data.task_names import tasks_of
 from rl_dlm.distributed import ranks
 from rl_dlm.episodes.examples import Example, encode_rows
 from rl_dlm.errors import UserError
@@ -67,6 +68,8 @@ def require_verdicts(grader: Grader | None, recipe: Recipe) -> None:
     """Refuses the settings that go by accuracy, if no reward says which answers are correct."""
     if grader and grader.gives_verdicts:
         return
+    if recipe.data.curriculum:
+        raise UserError(NO_VERDICTS.format("data.curriculum"))
     if recipe.eval.stop_at_accuracy:
         raise UserError(NO_VERDICTS.format("eval.stop_at_accuracy"))
     if re.fullmatch("(eval[/_])?accuracy", recipe.training.metric_for_best_model or ""):
@@ -77,6 +80,8 @@ def _check_rows(recipe: Recipe, rows: Rows) -> None:
     config = recipe.training
     if not rows.train:
         raise UserError("There are no training rows. Set data.train or data.task, or in Python train_dataset.")
+    for each in (rows.train, rows.held_out):
+        tasks_of(each, recipe.data.task_column)
     if not rows.held_out and (config.eval_steps or recipe.eval.stop_at_accuracy or config.load_best_model_at_end):
         raise UserError(
             "training.eval_steps, training.load_best_model_at_end and eval.stop_at_accuracy need held-out rows. "

@@ -15,17 +15,19 @@ from rl_dlm.episodes.targets import Targets
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.plan import Plan, Response
 from rl_dlm.estimators.scorer import Scorer
+from rl_dlm.logs import of_task, task_metric
 from rl_dlm.models.config import TINY
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.tiny import PIECE, tiny_model, tiny_tokenizer
 from rl_dlm.objectives.inputs import Loss
 from rl_dlm.objectives.section import ObjectiveSection
 from rl_dlm.objectives.supervised import Item, SupervisedObjective
+from rl_dlm.randomness import Key
 from rl_dlm.recipe.config import Recipe
 from rl_dlm.rewards.cells import Row
 from rl_dlm.rollout.sampler import make_sampler
 from rl_dlm.training.algorithm import Algorithm, Notify, Step
-from rl_dlm.training.data_order import draw_rows
+from rl_dlm.training.data_order import DataOrder
 from rl_dlm.training.runtime import Runtime
 from rl_dlm.training.setup import Rows, Setup
 
@@ -57,7 +59,9 @@ class Supervised(Algorithm):
         super().__init__(setup, self.eval_scorer)
         self.sampler = make_sampler(backend.policy, recipe.sampling)
         self.responses = Targets(self.sampler, recipe.data).responses
-        self.targets, self.held_out = self._fitting(setup.train_examples), self._fitting(setup.held_out, "held-out ")
+        self.targets, self.tasks = self._fitting(setup.train_examples)
+        self.held_out, self.held_out_tasks = self._fitting(setup.held_out, "held-out ")
+        self.order, self._drawn = DataOrder(self.tasks, recipe), dict[Key, int]()
 
     def lay_out(self, example: Example) -> list[Any] | None:
         """Returns the targets that the example gives, as the sampler would write them, or None if one is too long."""
@@ -72,20 +76,34 @@ class Supervised(Algorithm):
         raise NotImplementedError
 
     def step(self, step: int, notify: Notify) -> Step:
-        drawn = draw_rows(self.targets, self.recipe.training, step)
-        items = ranks.shard([(target, key) for key, target in drawn.items()])
-        return Step(self.update(items, self.count(drawn.values()), step, notify))
+        self._drawn, counts = self.order.draw(self.order.batch_at(step)[0]), Counter[str | None]()
+        for row in self._drawn.values():
+            counts[self.tasks[row]] += self.count([self.targets[row]])
+        items = ranks.shard([(self.targets[row], key) for key, row in self._drawn.items()])
+        by_task = {task: count for task, count in counts.items() if task}
+        metrics = self.update(items, counts.total(), by_task, step, notify)
+        rows = Counter(filter(None, (self.tasks[row] for row in self._drawn.values())))
+        return Step(metrics | {task_metric(task, "rows"): count for task, count in sorted(rows.items())})
+
+    def task_of(self, item: tuple[Any, Key]) -> str | None:
+        return self.tasks[self._drawn[item[1]]]
 
     def held_out_losses(self) -> dict[str, float]:
-        items = [(target, (self.recipe.training.seed, 0, index)) for index, target in enumerate(self.held_out)]
-        size, sums = self.recipe.sampling.batch_size * ranks.world_size(), Counter[str]()
-        for first in range(0, len(items), size):
-            losses = self.backend.infer(partial(self.eval_losses, ranks.shard(items[first : first + size])))
-            sums.update({name: loss.item() for name, loss in losses.items()})
-        return {name: total / self.count(self.held_out) for name, total in ranks.add_up(sums).items()}
+        seed, size = self.recipe.training.seed, self.recipe.sampling.batch_size * ranks.world_size()
+        totals, by_task = Counter[str](), dict[str, float]()
+        for task in dict.fromkeys(self.held_out_tasks):
+            targets = {index: each for index, each in enumerate(self.held_out) if self.held_out_tasks[index] == task}
+            items, sums = [(target, (seed, 0, index)) for index, target in targets.items()], Counter[str]()
+            for first in range(0, len(items), size):
+                losses = self.backend.infer(partial(self.eval_losses, ranks.shard(items[first : first + size])))
+                sums.update({name: loss.item() for name, loss in losses.items()})
+            totals.update(summed := ranks.add_up(sums))
+            if task:
+                by_task |= of_task(task, {name: each / self.count(targets.values()) for name, each in summed.items()})
+        return {name: total / self.count(self.held_out) for name, total in totals.items()} | by_task
 
-    def _fitting(self, examples: Sequence[Example], split: str = "") -> list[Any]:
-        """Returns the examples' targets. An example with one that is too long is refused or dropped."""
+    def _fitting(self, examples: Sequence[Example], split: str = "") -> tuple[list[Any], list[str | None]]:
+        """Returns the examples' targets, and the task of each. One that is too long is refused, or its row dropped."""
         laid_out = list(map(self.lay_out, examples))
         limit = f"sampling.max_new_tokens ({self.recipe.sampling.max_new_tokens})"
         if not split and not any(laid_out):
@@ -95,7 +113,8 @@ class Supervised(Algorithm):
             if self.recipe.data.overlong == "refuse":
                 raise UserError(f"{count}. Raise it, or set data.overlong=drop.")
             ranks.warn(f"{count} and are dropped.")
-        return [target for targets in laid_out for target in targets or ()]
+        tasks = [example.task for example, targets in zip(examples, laid_out, strict=True) for _ in targets or ()]
+        return [target for targets in laid_out for target in targets or ()], tasks
 
 
 class FineTuning(Supervised):
@@ -135,6 +154,8 @@ class FineTuning(Supervised):
         return [self.objective.typical_plan(item)]
 
     def loss(self, items: Sequence[Item]) -> Loss:
+        if self.recipe.objective is None:
+            return Loss.summed(self.objective.plan_losses(items, self.scorer), {})
         return Loss(self.objective.loss(items, self.scorer), {})
 
     def eval_losses(self, items: Sequence[Item]) -> Mapping[str, Tensor]:

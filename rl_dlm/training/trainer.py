@@ -1,6 +1,5 @@
 """The training loop, and what surrounds each step: callbacks, logs, evaluation and checkpoints."""
 
-import os
 import re
 import signal
 import time
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from transformers import DefaultFlowCallback, TrainerCallback, TrainerControl
-from transformers.integrations import get_reporting_integration_callbacks
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput
 
@@ -18,12 +16,14 @@ from rl_dlm.distributed.preemption import countdown
 from rl_dlm.errors import RESUME, Interrupted, UserError
 from rl_dlm.models.checkpoints.save import load_weights, save_model
 from rl_dlm.runs.folder import RunFolder
-from rl_dlm.runs.guard import RunRecord, require_replaceable
+from rl_dlm.runs.forks import Fork
+from rl_dlm.runs.guard import RunRecord, Start, require_replaceable
 from rl_dlm.runs.layout import FINAL
 from rl_dlm.training.algorithm import Algorithm
 from rl_dlm.training.best import BestCheckpoint
 from rl_dlm.training.checkpoints import Checkpoints
 from rl_dlm.training.evaluator import held_out_rewards
+from rl_dlm.training.metrics.dashboards import Dashboard, reporting_callbacks
 from rl_dlm.training.metrics.log import StepLog
 from rl_dlm.training.metrics.progress import ProgressDisplay
 from rl_dlm.training.metrics.usage import usage_metrics
@@ -53,15 +53,24 @@ class Trainer:
         self._folder = folder or RunFolder(config.output_dir)
         self._is_trained = False
         """Whether the weights are no longer those that the run starts from."""
-        self._log, self._signals = StepLog(self._folder), StopOnSignal()
+        reporters = reporting_callbacks(config.report_to, self._folder)
+        self._log = StepLog(self._folder, dashboards=[each for each in reporters if isinstance(each, Dashboard)])
+        self._signals = StopOnSignal()
         self._display = ProgressDisplay(config.eval_steps, algorithm.recipe.eval.stop_at_accuracy)
 
-        os.environ["TENSORBOARD_LOGGING_DIR"] = str(self._folder.path / "tensorboard")
-        callbacks = [DefaultFlowCallback, *get_reporting_integration_callbacks(config.report_to), *callbacks]
+        callbacks = [DefaultFlowCallback, *reporters, *callbacks]
         callbacks += [self._signals, self._display] if ranks.rank() == 0 else [self._signals]
         self.callback_handler = CallbackHandler(callbacks, self.policy.backbone, self.policy.tokenizer, None, None)
         self._best = BestCheckpoint(self.args, self.state, self._folder, self.callback_handler.callbacks)
-        self._checkpoints = Checkpoints(self._folder, self._backend, self._best, self.state, self.save_model)
+        self._checkpoints = Checkpoints(
+            self._folder,
+            self._backend,
+            self._best,
+            self.state,
+            self.save_model,
+            record.inputs["data"]["train"],
+            self._log.good_checkpoints,
+        )
         self._notify("on_init_end")
 
     def train(self, resume_from_checkpoint: bool | None = False, *, overwrite: bool = False) -> TrainOutput | None:
@@ -72,24 +81,23 @@ class Trainer:
         resume = bool(resume_from_checkpoint)
         self._best.check_callbacks()
         try:
-            for change in ranks.on_first_rank(lambda: self._check(resume, overwrite)):
+            changes, fork = ranks.on_first_rank(lambda: self._check(resume, overwrite))
+            for change in changes:
                 ranks.warn(f"Resuming with {change}")
             self._backend.prepare()
             if resume and ranks.on_first_rank(lambda: self._folder.outlives_checkpoints):  # and so it is finished
                 self._is_trained = True
                 load_weights(self.policy, self._folder.path / FINAL)
                 return None
-            recipe, inputs, eval_rows, _ = self._record
-            checkpoint = ranks.on_first_rank(lambda: self._folder.open(recipe, inputs, eval_rows, overwrite))
-            self._is_trained = checkpoint is not None
-            self.state.global_step, self.state.log_history = 0, []
-            self._best.reset()
-            self._checkpoints.ended_early, self._checkpoints.unevaluated = False, None
+            checkpoint = self._open(overwrite, fork)
             # Ranks that share a server talk to each other while they sample.
             shares_server = any(sampling.section.is_remote for sampling in self._algorithm.recipe.samplings)
             countdown.may_interrupt = ranks.world_size() == 1 or not shares_server
             with self._signals.listening():
-                has_work = checkpoint is None or self._checkpoints.resume(self._algorithm, checkpoint)
+                if fork:
+                    has_work = self._checkpoints.fork(self._algorithm, fork)
+                else:
+                    has_work = checkpoint is None or self._checkpoints.resume(self._algorithm, checkpoint)
                 result = self._loop_or_save() if has_work else None
                 if self._signals.agreed:
                     message = f"Stopped after step {self.state.global_step}, and saved. Continue with {RESUME}."
@@ -105,14 +113,29 @@ class Trainer:
             if worker := self._algorithm.setup.worker:
                 worker.grader.close()
 
-    def _check(self, resume: bool, overwrite: bool) -> list[str]:
-        changes = check_start(self._folder, self._record, resume, overwrite)
-        if self._is_trained and not (resume and (self._folder.checkpoints() or self._folder.is_finished)):
+    def _check(self, resume: bool, overwrite: bool) -> Start:
+        start = check_start(self._folder, self._record, resume, overwrite)
+        loads_weights = start.fork or (resume and (self._folder.checkpoints() or self._folder.is_finished))
+        if self._is_trained and not loads_weights:
             raise UserError(
                 "This trainer has changed its weights, so it cannot start at step 0. Make a new one, and load the "
                 "model again."
             )
-        return changes
+        return start
+
+    def _open(self, overwrite: bool, fork: Fork | None) -> Path | None:
+        """Takes the folder and goes back to step 0. Returns the checkpoint to go on from, if there is one."""
+        recipe, inputs, eval_rows, *_ = self._record
+        checkpoint = ranks.on_first_rank(
+            lambda: self._folder.open(recipe, inputs, eval_rows, overwrite, fork.lineage if fork else ())
+        )
+        self._is_trained = checkpoint is not None
+        self.state.global_step, self.state.log_history = 0, []
+        self._algorithm.order.restore({})
+        self._log.begin()
+        self._best.reset()
+        self._checkpoints.ended_early, self._checkpoints.unevaluated = False, None
+        return checkpoint
 
     def _loop(self) -> TrainOutput:
         started, state, meter, losses = time.perf_counter(), self.state, self._algorithm.setup.meter, []
@@ -166,7 +189,7 @@ class Trainer:
             self._follow_control()
 
     def _has_next_step(self) -> bool:
-        self._checkpoints.mark()
+        self._checkpoints.mark(self._algorithm.order)
         self._log.write(self.state.global_step)
         stopped = self.control.should_training_stop or self.control.should_epoch_stop
         return not stopped and self.state.global_step < self.state.max_steps
@@ -203,7 +226,7 @@ class Trainer:
         """Saves the run as it was before the step or the evaluation that was cut short."""
         if not self.state.global_step:
             return None
-        self._checkpoints.rewind()
+        self._checkpoints.rewind(self._algorithm.order)
         if self.control.should_evaluate:
             self._checkpoints.unevaluated = {"line": self._log.line, "records": self._log.records}
         else:
@@ -231,7 +254,7 @@ class Trainer:
         if not self._algorithm.setup.held_out:
             raise UserError("There are no held-out rows to evaluate on. Pass an eval_dataset.")
         if self.control.should_evaluate:
-            self._checkpoints.mark()
+            self._checkpoints.mark(self._algorithm.order)
         started = time.perf_counter()
         measured, records = held_out_rewards(self._algorithm.setup)
         measured |= self._algorithm.held_out_losses()

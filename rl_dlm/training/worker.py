@@ -15,6 +15,7 @@ from rl_dlm.background import already
 from rl_dlm.distributed import ranks
 from rl_dlm.episodes.episode import EpisodeMetrics, Group, grade, groups_of, summarise
 from rl_dlm.episodes.examples import Example
+from rl_dlm.logs import of_task
 from rl_dlm.randomness import Key
 from rl_dlm.recipe.sampling import SamplingConfig
 from rl_dlm.rewards.grader import Grader
@@ -33,11 +34,22 @@ class Summary:
     keys: list[Key] = field(default_factory=list)
     groups: list[list[EpisodeMetrics]] = field(default_factory=list)
     """The metrics of each group's episodes, in the order of `keys`."""
+    tasks: list[str | None] = field(default_factory=list)
     logs: list[dict[str, float]] = field(default_factory=list)
     """What the rewards logged, in each call on each rank."""
 
     def __add__(self, other: "Summary") -> "Summary":
-        return Summary(self.keys + other.keys, self.groups + other.groups, self.logs + other.logs)
+        return Summary(
+            self.keys + other.keys, self.groups + other.groups, self.tasks + other.tasks, self.logs + other.logs
+        )
+
+    def figures(self, measure: Callable[["Summary"], Mapping[str, float]]) -> dict[str, float]:
+        """Measures all groups together, and then each task's, with their number as `rows`."""
+        figures = dict(measure(self))
+        for task in sorted(set(filter(None, self.tasks))):
+            own = Summary(groups=[group for group, each in zip(self.groups, self.tasks, strict=True) if each == task])
+            figures |= of_task(task, {**measure(own), "rows": len(own.groups)})
+        return figures
 
     @property
     def rewards(self) -> np.ndarray:
@@ -87,5 +99,6 @@ class RolloutWorker:
             return grade(self.grader, groups, self.state)
 
         logs = ranks.sync_errors(grading.result if grading else grade_now)
-        metrics = ranks.unshard([(group[0].key, [episode.metrics() for episode in group]) for group in groups])
-        return Summary([key for key, _ in metrics], [each for _, each in metrics], ranks.gather(logs))
+        told = ranks.unshard([(group[0].key, [each.metrics() for each in group], group[0].task) for group in groups])
+        keys, metrics, tasks = [each[0] for each in told], [each[1] for each in told], [each[2] for each in told]
+        return Summary(keys, metrics, tasks, ranks.gather(logs))

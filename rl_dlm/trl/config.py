@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt, ValidationError
 
-from rl_dlm.data.config import PromptConfig
+from rl_dlm.data.config import DrawingConfig, PromptConfig
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.models.config import LoraSettings, ModelConfig
@@ -25,8 +25,8 @@ from rl_dlm.trl.names import MOVED, from_trl
 logger = logging.getLogger(__name__)
 
 
-class DiffusionGRPOConfig(TrainingConfig, PromptConfig):
-    """Holds the `training` keys, the prompt keys of `data`, and the other sections of an RL recipe by name.
+class DiffusionGRPOConfig(TrainingConfig, PromptConfig, DrawingConfig):
+    """Holds the `training` keys, the prompt and task keys of `data`, and the other sections of an RL recipe by name.
 
     It also takes those arguments of TRL's `GRPOConfig` that mean the same here. Unlike TRL's,
     `gradient_accumulation_steps` splits the batch of `prompts_per_step`, and does not multiply it.
@@ -91,7 +91,9 @@ class DiffusionGRPOConfig(TrainingConfig, PromptConfig):
         if self.num_train_epochs:
             batches = max(1, ceil(self.num_train_epochs * rows / self.prompts_per_step))
             training["max_steps"] = batches * self.objective.updates_per_batch
-        data = {key: getattr(self, key) for key in PromptConfig.model_fields} | {"train": SCRIPT}
+        data = {key: getattr(self, key) for key in PromptConfig.model_fields | DrawingConfig.model_fields} | {
+            "train": SCRIPT
+        }
         sections = {name: getattr(self, name) for name in ("sampling", "estimator", "objective", "eval")}
         return validated(
             Recipe, {"model": model, "lora": lora, "data": data, "rewards": rewards, "training": training} | sections

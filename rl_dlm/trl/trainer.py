@@ -18,9 +18,11 @@ from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.fingerprint import tensors_digest
 from rl_dlm.recipe.resolve import for_model, resolve
 from rl_dlm.rewards.cells import Row
+from rl_dlm.runs.forks import checkpoint_at, source_of
 from rl_dlm.runs.layout import SCRIPT
 from rl_dlm.training.backends.arguments import PASSED_ON
 from rl_dlm.training.build import algorithm_class, build_algorithm
+from rl_dlm.training.from_recipe import stored_recipe
 from rl_dlm.training.record import run_record
 from rl_dlm.training.runtime import Runtime
 from rl_dlm.training.setup import Rows
@@ -95,22 +97,36 @@ class DiffusionGRPOTrainer(Trainer):
                 "and give a loss of your own as `objective`, or a TrainerCallback."
             )
 
-    def train(self, resume_from_checkpoint: bool | None = False, *, overwrite: bool = False) -> TrainOutput | None:
-        """Trains to the end and writes `final/`. Returns None if the checkpoint to resume from was already the end."""
-        if not isinstance(resume_from_checkpoint, bool | None):
-            raise UserError(
-                "resume_from_checkpoint is True or False. To start from a checkpoint, pass it as the model."
-            )
+    def train(
+        self, resume_from_checkpoint: bool | str | Path | None = False, *, overwrite: bool = False
+    ) -> TrainOutput | None:
+        """Trains to the end and writes `final/`. Returns None if the checkpoint to resume from was already the end.
+
+        True resumes the run in `output_dir`. The path of another run's checkpoint continues that here.
+        """
+        resume, resume_from = ranks.on_first_rank(lambda: self._read_resume(resume_from_checkpoint, overwrite))
+        self._record = self._record._replace(resume_from=resume_from)
         if edited := [key for key in _SETTINGS if getattr(self.args, key) != getattr(self._shown, key)]:
             raise UserError(f"trainer.args only shows the settings. Set {edited[0]} in the DiffusionGRPOConfig.")
         # A resumed run keeps the defaults that it started with, and only now is it known whether this is one.
-        stored = ranks.on_first_rank(self._folder.read_recipe) if resume_from_checkpoint else None
+        stored = ranks.on_first_rank(lambda: stored_recipe(self._folder, resume, resume_from))
         recipe, setup = resolve(self._given, "train", stored), self._algorithm.setup
         if (running := for_model(recipe, "train", self.policy.spec)) != setup.recipe:
             self._algorithm = algorithm_class(recipe, "train")(replace(setup, recipe=running))
             kept = {name: recipe.resolved()[name] for name in ("sampling", "estimator", "eval")}
             self._record = self._record._replace(recipe={**self._record.recipe, **kept})
-        return super().train(resume_from_checkpoint, overwrite=overwrite)
+        return super().train(resume, overwrite=overwrite)
+
+    def _read_resume(self, given: Any, overwrite: bool) -> tuple[bool, Path | None]:
+        """Returns whether to resume, and the checkpoint to fork. A script that is run again continues its fork."""
+        if isinstance(given, bool | None):
+            return bool(given), None
+        if not isinstance(given, str | Path):
+            raise UserError(f"resume_from_checkpoint is a {type(given).__name__}. Pass True, or a checkpoint's path.")
+        checkpoint = checkpoint_at(given)
+        if [checkpoint] == [each.resolve() for each in self._folder.checkpoints()[-1:]]:
+            return True, None
+        return not overwrite and checkpoint == source_of(self._folder), checkpoint
 
     def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
         self.callback_handler.add_callback(callback)

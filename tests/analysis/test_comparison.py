@@ -1,6 +1,9 @@
 """What `compare` and `plot` make of run folders, written here by hand."""
 
+import csv
 import json
+import shutil
+import subprocess
 from xml.etree import ElementTree
 
 import pytest
@@ -70,3 +73,37 @@ def test_runs_on_other_rows_are_not_averaged_as_seeds(make):
     folders = [make({}, seed, rows=rows) for seed, rows in enumerate(["old", "new", "old"])]
     assert list(runs.arms_of(folders).values()) == [folders[::2], folders[1:2]]
     assert [row["seeds"] for row in comparison.compare({"a sweep's arm": folders})] == [2, 1]
+
+
+HOSTILE = r"=1+1;@x -- [a]* 50% & $b_c$ #1 {d} ~e^ \input{/dev/null} <f>|`g' " + '"h"'
+
+
+@pytest.fixture
+def written(make, tmp_path):
+    """The folder with a comparison's files, whose metric's name and labels a spreadsheet or TeX would run."""
+    values = {HOSTILE: [0.25, 0.5], "é": [-1.0, -2.0]}
+    folders = [make({"-k": k}, seed, {"+m": v}) for k, each in values.items() for seed, v in enumerate(each)]
+    compare(folders, ["+m"], output=[tmp_path / f"out.{suffix}" for suffix in ("csv", "tex", "pdf")])
+    return tmp_path
+
+
+def test_a_table_is_written_with_its_seeds_and_intervals_and_texts_stay_text(written):
+    with (written / "out.csv").open(encoding="utf-8-sig") as file:
+        first, second = csv.DictReader(file)
+    assert (first["metric"], first["arm"], second["arm"]) == ("'+m", f"'-k={HOSTILE}", "'-k=é")
+    figures = [float(second[key]) for key in ("seed_0", "seed_1", "seeds", "last", "last_low", "difference")]
+    assert figures == pytest.approx([-1, -2, 2, -1.5, -1.5 - 12.7062 * 0.5, -1.875], abs=1e-4)
+    table = (written / "out.tex").read_text()
+    assert r"50\% \& \$b\_c\$ \#1 \{d\}" in table and r"\input" not in table
+    assert r"& 2 & 1 & $-$1.5 & $-$1.5 [$-$7.853, 4.853] &" in table
+    assert (written / "out.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs TeX and Poppler")
+def test_tex_sets_a_label_as_it_was_written(written):
+    preamble = r"\documentclass{article}\usepackage[T1]{fontenc}\usepackage{lmodern}\pdfpagewidth=20in"
+    (written / "paper.tex").write_text(preamble + r"\begin{document}\input{out}\end{document}")
+    subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=written, check=True, capture_output=True)
+    for name in ("paper.pdf", "out.pdf"):
+        text = subprocess.run(["pdftotext", "-layout", name, "-"], cwd=written, capture_output=True, text=True).stdout
+        assert "".join(HOSTILE.split()) in "".join(text.split())

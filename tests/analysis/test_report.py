@@ -1,5 +1,6 @@
 """`rl-dlm report`, opened in Chromium."""
 
+import base64
 import json
 import os
 import random
@@ -71,6 +72,29 @@ def test_ten_thousand_samples_open_in_a_browser_and_markup_stays_text(cli, run):
     ]
     assert plain == escape(HOSTILE, quote=False)
     assert plain.partition("&lt;img")[0] in page.partition('id="recipe"')[2]
+
+
+@pytest.mark.browser
+def test_the_page_of_a_fork_shows_its_origin_its_tasks_and_its_health(cli, workshop, tmp_path):
+    task = HOSTILE[:45]
+    rows = [{"prompt": str(number), "kind": [task, "plain"][number % 2]} for number in range(6)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    given = [f"data={{train: {tmp_path}/rows.jsonl, eval: {tmp_path}/rows.jsonl, task_column: kind}}"]
+    given += ["objective.updates_per_batch=1", "training.max_steps=6"]
+    first = train(workshop, tmp_path / "<b>first", *given)
+    fork = train(workshop, tmp_path / "fork", *given, "rewards.0.weight=0", resume_from=first / "checkpoint-2")
+    cli("report", fork)
+
+    page, name = rendered(fork / "report.html"), escape(task.replace("/", "%2F"), quote=False)
+    assert f"After step 2 it left the run <code>{escape(str(first))}</code>" in page
+    assert "rewards.0.weight: 1.0 -&gt; 0.0" in page and "<b>first" not in page and "<script" not in page
+    assert re.search('role="alert">At step 5 this run is getting no gradient', page)
+    table = [re.findall("<td>(.*?)</td>", row) for row in re.findall("<tr>(<td>.*?)</tr>", page)]
+    before = lines(first / "metrics.jsonl")[0]["eval/by_task/plain/reward"]
+    assert [row[:2] for row in table] == [[name, "9"], ["plain", "9"]] and table[1][2] == f"{before:.3g} to 0"
+    assert page.count(f">{name}</option>") == 1 and f"<span>task {name}</span>" in page
+    curves = base64.b64decode(re.search('base64,(.*?)"', page)[1]).decode()
+    assert "task plain" in curves and "the run that it left" in curves
 
 
 def test_samples_log_the_step_that_revealed_each_token(cli, run):

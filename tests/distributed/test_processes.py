@@ -83,6 +83,9 @@ UNDER_ZERO = {
     "zero2-denoising": ("sft", [*UNIFORM, "objective=denoising", "lora=null", IDLE_RANK], ["training.deepspeed=zero2"]),
     "zero3-vrpo": ("sft", ["objective=vrpo", "lora=null", *PAIRS], [ZERO3]),
 }
+FORKED = ("zero2", "zero3-ahead")
+OTHER = ["training.learning_rate=0.03", "training.max_grad_norm=0.01", "training.weight_decay=0.5"]
+OTHER += ["training.adam_beta2=0.5", "training.lr_scheduler_type=linear", "training.prompts_per_step=2"]
 
 
 def assert_as_on_one_process(two, one):
@@ -101,7 +104,7 @@ def test_two_processes_give_the_weights_of_one(workshop, tmp_path):
     assert_as_on_one_process(tmp_path / "two", one)
 
 
-def test_two_processes_under_zero_give_the_weights_of_one(workshop, tmp_path, zero3):
+def test_two_processes_under_zero_give_the_weights_of_one_also_in_forks(workshop, tmp_path, zero3):
     """The runs share a pair of processes, since starting those takes longer than any of them."""
 
     def filled(texts):
@@ -112,9 +115,20 @@ def test_two_processes_under_zero_give_the_weights_of_one(workshop, tmp_path, ze
     runs = (
         [recipe, f"training.output_dir={tmp_path / name}", *filled(a + b)] for name, (_, a, b) in UNDER_ZERO.items()
     )
-    continue_runs(2, list(runs))
+    runs = dict(zip(UNDER_ZERO, runs, strict=True))
+
+    def fork(name, folder, *settings):
+        return [*runs[name], f"training.output_dir={tmp_path / folder}", *settings, tmp_path / name / "checkpoint-1"]
+
+    forks = [fork(name, f"{name}-same") for name in FORKED] + [fork(name, f"{name}-other", *OTHER) for name in FORKED]
+    continue_runs(2, [*runs.values(), *forks])
     for name, (verb, common, _) in UNDER_ZERO.items():
         assert_as_on_one_process(tmp_path / name, train(workshop, tmp_path / f"{name}-one", *filled(common), verb=verb))
+    for name in FORKED:
+        assert_same_run(tmp_path / f"{name}-same", tmp_path / name)
+        settings, start = [*filled(UNDER_ZERO[name][1]), *OTHER], tmp_path / f"{name}-one/checkpoint-1"
+        one = train(workshop, tmp_path / f"{name}-other-one", *settings, resume_from=start)
+        assert_as_on_one_process(tmp_path / f"{name}-other", one)
     first_of_equals = weights(tmp_path / "zero3-best/checkpoint-1")
     torch.testing.assert_close(weights(tmp_path / "zero3-best/final"), first_of_equals, atol=0, rtol=0)
 

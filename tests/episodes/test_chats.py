@@ -224,7 +224,7 @@ def test_rows_from_python_lose_the_nulls_of_arrow_and_may_hold_arrays(model):
     ]
     arrays = [{name: np.array(cell) for name, cell in row.items()} for row in rows]
     for given in (rows, arrays, datasets.Dataset(Table.from_pylist(rows)), Table.from_pylist(rows).to_pylist()):
-        assert [ids for _, ids in encode_rows(rows_of("rows", given), model.tokenizer, config)] == expected
+        assert [ids for _, ids, _ in encode_rows(rows_of("rows", given), model.tokenizer, config)] == expected
     with pytest.raises(UserError, match="`messages` has a message that `prompt` lacks"):
         rows_of("rows", [{"prompt": "2+5?", "messages": [said("system", "Box it."), USER]}])
 

@@ -121,6 +121,11 @@ def test_the_same_tokens_alone_in_a_batch_and_after_a_weight_update(served):
     assert seen[0] != seen[1]
     assert_same_rollouts(model, url, PROMPTS, temperature=0.8, order="random", steps_per_block=2, top_k=6)
     assert_same_rollouts(model, url, PROMPTS, temperature=1, order="entropy", threshold=0.3, top_p=0.9)
+    whole, cut = (
+        assert_same_rollouts(model, url, PROMPTS, temperature=1, max_new_tokens=40, stop_at_eos=False, stop=stop)
+        for stop in (None, ["12", "7", "99"])
+    )
+    assert sum(map(len, cut)) < sum(map(len, whole))
 
 
 @real

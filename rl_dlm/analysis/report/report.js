@@ -34,6 +34,7 @@ function add(parent, tag, text = "", className = "") {
 function addFacts(article, sample) {
   const facts = add(article, "div", "", "facts");
   add(facts, "span", `step ${sample.step}, ${sample.split}`);
+  if (sample.task) add(facts, "span", `task ${sample.task}`);
   add(facts, "b", `reward ${number(sample.reward)}`);
   const parts = Object.entries(sample.rewards ?? {});
   if (parts.length > 1) parts.forEach(([name, value]) => add(facts, "span", `${name} ${number(value)}`));
@@ -98,6 +99,7 @@ function applyFilters() {
   const key = ORDER[filters.order.value];
   found = samples
     .filter((sample) => sample.step >= from && sample.step <= to && ["", sample.split].includes(filters.split.value))
+    .filter((sample) => ["", sample.task].includes(filters.task.value))
     .filter(SHOW[filters.show.value])
     .filter((sample) => inPrompt[sample.prompt] || sample.text.toLowerCase().includes(words))
     .sort((a, b) => key(a) - key(b));
@@ -110,7 +112,10 @@ function turnPage(by) {
 }
 
 samples.forEach((sample) => (sample.text = sample.tokens.join("")));
-new Set(samples.map((sample) => sample.split)).forEach((split) => (add(filters.split, "option", split).value = split));
+for (const name of ["split", "task"]) {
+  const values = new Set(samples.map((sample) => sample[name]).filter(Boolean));
+  values.forEach((value) => (add(filters[name], "option", value).value = value));
+}
 if (!samples.some((sample) => sample.steps)) byId("legend").textContent = "This run logged no denoising steps.";
 byId("filters").oninput = applyFilters;
 byId("filters").onsubmit = (event) => event.preventDefault();

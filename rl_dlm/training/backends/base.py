@@ -27,6 +27,8 @@ from rl_dlm.training.backends.optimizer import LearningRates, make_optimizer, ma
 T = TypeVar("T")
 MaxOverRanks = Callable[[int], int] | None
 OPTIMIZER, SCHEDULER = "optimizer.pt", "scheduler.pt"
+# The keys of an optimiser's groups that are settings. Some optimisers keep state there too.
+SETTINGS = {"lr", "initial_lr", "weight_decay", "betas", "eps", "momentum"}
 
 
 class RootModule(nn.Module):
@@ -211,6 +213,20 @@ class Backend:
         if ranks.rank() == 0:
             torch.save(self.optimizer.state_dict(), checkpoint / OPTIMIZER)
             torch.save(self.scheduler.state_dict(), checkpoint / SCHEDULER)
+
+    @contextmanager
+    def keeping_settings(self, step: int) -> Iterator[None]:
+        """Holds a `load` of another run's state at this step, which would bring that run's rates and settings too."""
+        schedule = getattr(self.scheduler, "scheduler", self.scheduler)  # accelerate may have wrapped it
+        with warnings.catch_warnings(action="ignore"):  # torch warns of a schedule that moves with no update
+            for _ in range(step):
+                schedule.step()
+        state = copy.deepcopy(schedule.state_dict())
+        groups = [{key: group[key] for key in SETTINGS & group.keys()} for group in self.optimizer.param_groups]
+        yield
+        schedule.load_state_dict(state)
+        for group, settings in zip(self.optimizer.param_groups, groups, strict=True):
+            group.update(settings)
 
     def load(self, checkpoint: Path, processes: int) -> None:
         """Restores the weights, the optimiser and the schedule, which that many processes saved."""

@@ -152,6 +152,13 @@ class DeepSpeedBackend(Backend):
         if ranks.rank() == 0 and not self._engine_has_schedule:
             torch.save(self.scheduler.state_dict(), checkpoint / SCHEDULER)
 
+    @contextmanager
+    def keeping_settings(self, step: int) -> Iterator[None]:
+        with super().keeping_settings(step):
+            yield
+        if hasattr(self.wrapped.optimizer, "clip_grad"):  # ZeRO-1 and ZeRO-2 store it
+            self.wrapped.optimizer.clip_grad = self.wrapped.gradient_clipping()
+
     def load(self, checkpoint: Path, processes: int) -> None:
         with loading_no_code():
             self._load_engine(checkpoint, processes)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_dlm.data.config import SourceConfig
+from rl_dlm.data.config import DrawingConfig, SourceConfig
 from rl_dlm.data.tasks.table import WITHOUT_ROWS
 from rl_dlm.models.config import TINY
 from rl_dlm.objectives.config import ObjectiveConfig
@@ -22,6 +22,7 @@ def placeholder_recipe(recipe: Recipe) -> Recipe:
     """Returns the recipe with a reward that needs no columns, and with completions that fill their canvas."""
     evaluation = {key: value for key, value in recipe.eval.sampling.items() if key != "stop"}
     changes: dict[str, Any] = {
+        "data": recipe.data.model_copy(update=dict.fromkeys(DrawingConfig.model_fields)),
         "rewards": [RewardConfig(name="format")] if recipe.rewards else [],
         "eval": recipe.eval.model_copy(update={"stop_at_accuracy": None, "sampling": evaluation}),
     }

@@ -42,16 +42,17 @@ def dry_run_report(
     resume: bool = False,
     overwrite: bool = False,
     gpu: Gpu | None = None,
+    resume_from: Path | None = None,
 ) -> dict[str, Any]:
     """Refuses what the run would refuse before its first step, and returns its sizes. It loads no weights."""
-    check_folder(recipe, resume, overwrite)
+    check_folder(recipe, resume, overwrite, resume_from)
     recipe.training.export_hub_token()
     report: dict[str, Any] = {"recipe": recipe.resolved(), "processes": processes}
     not_checked: list[str] = []
     if rows := _rows(recipe, not_checked):
         report["rows"] = {"train": len(rows.train), "eval": len(rows.held_out)}
     folder = RunFolder(recipe.training.output_dir)
-    if record := run_record(recipe, rows) if rows and folder.own_files() else None:
+    if record := run_record(recipe, rows, resume_from) if rows and (resume_from or folder.own_files()) else None:
         check_start(folder, record, resume, overwrite)
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())

@@ -6,11 +6,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from rl_dlm.recipe.training import TrainingConfig
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.rollout.sampler import Sampler
 from rl_dlm.rollout.unmasking import step_count
-from rl_dlm.training.data_order import draw_rows
+from rl_dlm.training.data_order import DataOrder
 
 T = TypeVar("T")
 MAX_DRAWS = 100_000
@@ -21,10 +20,10 @@ def dealt(rows: Sequence[T], processes: int) -> list[Sequence[T]]:
     return [rows[rank::processes] for rank in range(min(processes, len(rows)))]
 
 
-def shards(rows: Sequence[T], config: TrainingConfig, batches: int, processes: int) -> list[Sequence[T]]:
+def shards(rows: Sequence[T], order: DataOrder, batches: int, processes: int) -> list[Sequence[T]]:
     """Lists each process's rows in each batch of the run, whose order the seed fixes, up to `MAX_DRAWS` rows."""
-    numbers = range(min(batches, MAX_DRAWS // config.prompts_per_step + 1))
-    drawn = (list(draw_rows(rows, config, number).values()) for number in numbers)
+    numbers = range(min(batches, MAX_DRAWS // order.config.prompts_per_step + 1))
+    drawn = ([rows[row] for row in order.draw(number).values()] for number in numbers)
     return [shard for batch in drawn for shard in dealt(batch, processes)]
 
 

@@ -109,7 +109,7 @@ class Workload:
         The first list is empty if a later batch has as long a row, as is usual unless the run is short.
         """
         count = ceil(self.config.max_steps / self.updates_per_batch)
-        every = shards(self.rows, self.config, count, self.processes)
+        every = shards(self.rows, self.algorithm.order, count, self.processes)
         first = min(self.processes, self.config.prompts_per_step) * (self.updates_per_batch == 1)
         longest = [max(map(_length, shard)) for shard in every]
         return every[:first] if max(longest[:first], default=0) > max(longest[first:], default=0) else [], every[first:]

@@ -1,14 +1,21 @@
 """Gathers what a step logs, as its line of metrics.jsonl and its lines of samples.jsonl."""
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from rl_dlm.distributed import ranks
+from rl_dlm.logs import json_line
 from rl_dlm.runs.folder import RunFolder
+from rl_dlm.runs.health import Health
 from rl_dlm.runs.layout import METRICS, SAMPLES
+from rl_dlm.training.metrics.dashboards import Dashboard
+
+STEPS_BETWEEN_TABLES = 50
 
 
 @dataclass
@@ -20,6 +27,16 @@ class StepLog:
     records: list[Mapping[str, Any]] = field(default_factory=list)
     unreported: list[dict[str, float]] = field(default_factory=list)
     """The metrics of the steps that callbacks have not heard of."""
+    dashboards: Sequence[Dashboard] = ()
+    health: Health | None = None
+    """It follows the lines on the first rank, once the folder is open."""
+    _shown_at: int | None = None
+
+    def begin(self) -> None:
+        self.health, self._shown_at = Health(self.folder) if ranks.rank() == 0 else None, None
+
+    def good_checkpoints(self) -> Collection[Path]:
+        return self.health.good_checkpoints() if self.health else ()
 
     def report(self, log: Callable[[dict[str, float]], None]) -> None:
         """Passes on the means since the last report, as TRL does. The line keeps its own step's figures."""
@@ -31,6 +48,21 @@ class StepLog:
 
     def write(self, step: int) -> None:
         if self.line and ranks.rank() == 0:
-            self.folder.append(METRICS, [{"step": step} | self.line])
+            self.folder.append(METRICS, [line := {"step": step} | self.line])
             self.folder.append(SAMPLES, ({"step": step, **record} for record in self.records))
+            self._check_health(json.loads(json_line(line)))  # as a resume will read it
+            self._show_samples(step)
         self.line, self.records = {}, []
+
+    def _check_health(self, line: Mapping[str, Any]) -> None:
+        if self.health:
+            for alarm in self.health.add(line):
+                ranks.warn(self.health.describe(alarm))
+
+    def _show_samples(self, step: int) -> None:
+        """Sends the dashboards each evaluation's samples, and now and then a batch's, since every table is a file."""
+        is_due = self._shown_at is None or step >= self._shown_at + STEPS_BETWEEN_TABLES
+        if self.records and (is_due or "eval/rows" in self.line):
+            for dashboard in self.dashboards:
+                dashboard.log_samples(step, self.records)
+            self._shown_at = step

@@ -29,10 +29,14 @@ class Batch:
     """Holds this rank's groups of one batch, and what it knows of the global batch."""
 
     number: int
+    rows: dict[int, int] = field(default_factory=dict)
+    """The row at each index of the global batch."""
     groups: list[Group] = field(default_factory=list)
     summary: Summary = field(default_factory=Summary)
     rounds: int = 0
     counts: Counts = field(default_factory=Counts)
+    task_counts: dict[str, int] = field(default_factory=dict)
+    """Each task's completions in the loss."""
     gaps: dict[str, float] = field(default_factory=dict)
     """The sampler's gaps, as they were under the weights that sampled."""
     reward_logs: dict[str, float] | None = None
@@ -46,6 +50,11 @@ class Batch:
         self.groups += groups
         self.summary += summary
         self.rounds += 1
+
+    def verdicts(self) -> list[tuple[int, list[float | None]]]:
+        """Returns each group's row, and whether each of its completions is correct."""
+        groups = zip(self.summary.keys, self.summary.groups, strict=True)
+        return [(self.rows[key[2]], [episode["accuracy"] for episode in group]) for key, group in groups]
 
     def kept(self, recipe: Recipe) -> np.ndarray:
         """Marks the [groups] that are trained on: all, or the first `prompts_per_step` whose rewards differ."""

@@ -21,7 +21,7 @@ from rl_dlm.logs import json_line
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.runs.migrations import earlier_batches
-from rl_dlm.training.data_order import draw_rows
+from rl_dlm.training.data_order import DataOrder
 from rl_dlm.training.rl.batch import Batch, Counts
 from rl_dlm.training.setup import Setup
 
@@ -50,6 +50,7 @@ def stored_turn(turn: Turn) -> Stored:
         "rollout": {each.name: getattr(turn.rollout, each.name) for each in fields(Rollout)},
         "advantages": turn.advantages.tolist(),
         "is_trained": turn.is_trained,
+        "task": turn.task,
         "high_entropy": turn.high_entropy,
         # Cloned, since a slice would be saved with all of its micro-batch's scores.
         **{name: scores.cpu().clone() for name, scores in vars(turn).items() if isinstance(scores, Tensor)},
@@ -81,6 +82,7 @@ def restored_turn(stored: Stored, model: DiffusionLM) -> Turn:
         np.array(stored.get("advantages", [])),
         stored.get("is_trained", False),
         stored.get("high_entropy"),
+        task=stored.get("task"),
         **scores,
     )
     if "views" in stored:
@@ -106,30 +108,30 @@ def _stored_batch(batch: Batch) -> Stored:
     groups = {group[0].key[2]: list(map(_stored_episode, group)) for group in batch.groups}
     return {
         "number": batch.number,
+        "rows": batch.rows,
         "counts": list(batch.counts),
+        "task_counts": batch.task_counts,
         "gaps": batch.gaps,
         "reward_logs": logs,
         "groups": groups,
     }
 
 
-def _restored_batch(shards: Sequence[Stored], setup: Setup) -> Batch:
+def _restored_batch(shards: Sequence[Stored], setup: Setup, order: DataOrder) -> Batch:
     """Takes this rank's groups from the shards of all the ranks that saved."""
-    first, config = shards[0], setup.recipe.training
+    first, config, policy = shards[0], setup.recipe.training, setup.backend.policy
     batch = Batch(first["number"], counts=Counts(*first.get("counts", ())), gaps=first.get("gaps", {}))
     stored = {index: group for shard in shards for index, group in shard["groups"].items() if group}
-    indices = [
-        index for index in sorted(stored) if index % config.prompts_per_step % ranks.world_size() == ranks.rank()
-    ]
-    for key, example in draw_rows(setup.train_examples, config, batch.number, indices).items():
-        batch.groups.append(
-            [
-                Episode(
-                    example.row, key, [restored_turn(turn, setup.backend.policy) for turn in each.pop("turns")], **each
-                )
-                for each in stored[key[2]]
-            ]
-        )
+    # Earlier formats had no curriculum, so their rows follow from the batch's number.
+    batch.rows = first.get("rows") or {key[2]: row for key, row in order.draw(batch.number, stored).items()}
+    batch.task_counts = first.get("task_counts", {})
+    for index in sorted(stored):
+        if index % config.prompts_per_step % ranks.world_size() == ranks.rank():
+            row, key = setup.train_examples[batch.rows[index]].row, order.key(batch.number, index)
+            turns = [[restored_turn(turn, policy) for turn in each.pop("turns")] for each in stored[index]]
+            batch.groups.append(
+                [Episode(row, key, own, **each) for own, each in zip(turns, stored[index], strict=True)]
+            )
     if all(shard.get("reward_logs") is not None for shard in shards):
         batch.reward_logs = shards[ranks.rank()]["reward_logs"] if ranks.rank() < len(shards) else {}
     return batch
@@ -141,17 +143,17 @@ def save_batches(checkpoint: Path, batches: Sequence[Batch]) -> None:
         torch.save(stored, checkpoint / f"episodes-{ranks.rank()}.pt")
 
 
-def load_batches(checkpoint: Path, step: int, setup: Setup) -> dict[int, Batch]:
+def load_batches(checkpoint: Path, step: int, setup: Setup, order: DataOrder) -> dict[int, Batch]:
     """Returns this rank's part of each stored batch by its number, however many ranks saved them."""
 
     def read(name: str) -> Stored | None:
         return torch.load(path, map_location="cpu", weights_only=True) if (path := checkpoint / name).exists() else None
 
     def of_rank(rank: int) -> Any:
-        return read(f"episodes-{rank}.pt") or earlier_batches(read, rank, step // setup.recipe.rl.updates_per_batch)
+        return read(f"episodes-{rank}.pt") or earlier_batches(read, rank, order.batch_at(step)[0])
 
     if (first := of_rank(0)) is None:
         return {}
     files = [first, *map(of_rank, range(1, first["files"]))]
-    batches = (_restored_batch(shards, setup) for shards in zip(*(file["batches"] for file in files), strict=True))
-    return {batch.number: batch for batch in batches}
+    by_batch = zip(*(file["batches"] for file in files), strict=True)
+    return {shards[0]["number"]: _restored_batch(shards, setup, order) for shards in by_batch}

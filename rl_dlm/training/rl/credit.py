@@ -1,5 +1,6 @@
 """Gives each token of a batch its advantage, and marks the turns that the updates will score."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -41,5 +42,7 @@ def assign_advantages(batch: Batch, recipe: Recipe) -> None:
                 turn.is_trained = bool(counts and (advantage or not objective.skips_zero_advantages))
     sums = ranks.add_up({"completions": len(in_loss), "tokens": sum(len(turn.advantages) for turn in in_loss)})
     batch.counts = Counts(*(max(1, int(count)) for count in sums.values()))
+    if any(batch.summary.tasks):
+        batch.task_counts = {t: int(n) for t, n in ranks.add_up(Counter(str(turn.task) for turn in in_loss)).items()}
     if objective.top_entropy_quantile < 1:
         _mark_high_entropy(in_loss, objective.top_entropy_quantile)

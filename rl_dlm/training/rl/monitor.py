@@ -1,5 +1,6 @@
-"""Describes each new batch, and notices a run that gets no rewards or no gradient."""
+"""Describes each new batch, and notices a run whose rewards are missing or constant."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
@@ -9,14 +10,32 @@ import numpy as np
 
 from rl_dlm.distributed import ranks
 from rl_dlm.episodes.records import sample_record
+from rl_dlm.logs import task_metric
 from rl_dlm.objectives.advantages import deviation, has_spread
 from rl_dlm.recipe.config import Recipe
 from rl_dlm.rewards.cells import is_chat
 from rl_dlm.training.algorithm import Step
+from rl_dlm.training.data_order import DataOrder
 from rl_dlm.training.rl.batch import Batch
-from rl_dlm.training.worker import RolloutWorker
+from rl_dlm.training.worker import RolloutWorker, Summary
 
 IDLE_BATCHES = 3  # in a row, before a run warns of no gradient or stops for lack of rewards
+
+
+def _of_rewards(summary: Summary) -> dict[str, float]:
+    no_spread = float(np.mean([not has_spread(group) for group in summary.rewards]))
+    return summary.metrics | {"reward_std": deviation(summary.rewards), "no_spread_share": no_spread}
+
+
+def _entropies(batch: Batch) -> dict[str, float]:
+    """Returns the mean entropy of all ranks' tokens, and of each task's."""
+    nats, tokens = dict[str, float](), Counter[str]()
+    for turn in batch.turns:
+        for name in ["entropy", task_metric(turn.task, "entropy")] if turn.task else ["entropy"]:
+            nats[name] = sum(turn.rollout.entropies, nats.get(name, 0.0))
+            tokens[name] += len(turn.rollout.entropies)
+    totals = ranks.add_up(nats)
+    return {name: totals[name] / count for name, count in ranks.add_up(tokens).items() if count}
 
 
 @dataclass
@@ -25,8 +44,9 @@ class BatchMonitor:
 
     recipe: Recipe
     worker: RolloutWorker
+    order: DataOrder
     batches: int = 0
-    idle: int = 0
+    dropped: int = 0
     ungraded: int = 0
     values: dict[str, set[float | None]] = field(default_factory=dict)
     """By metric, what each reward has paid in the run's first batches."""
@@ -42,7 +62,7 @@ class BatchMonitor:
         self.batches, self.ungraded = self.batches + 1, 0 if is_graded else self.ungraded + 1
 
     def _is_last(self, batch: Batch) -> bool:
-        return (batch.number + 1) * self.recipe.rl.updates_per_batch >= self.recipe.training.max_steps
+        return self.order.step_of(batch.number + 1) >= self.recipe.training.max_steps
 
     def require_rewards(self, batch: Batch) -> None:
         """Stops a run in which no sample gets a reward: in several batches in a row, or in all since it started."""
@@ -55,15 +75,11 @@ class BatchMonitor:
 
     def describe(self, batch: Batch) -> Step:
         """Returns the global batch's metrics, of all that was sampled, and the records of this rank's first group."""
-        rewards, tokenizer = batch.summary.rewards, self.worker.backend.policy.tokenizer
-        metrics = batch.summary.metrics | {"reward_std": deviation(rewards)}
-        metrics["no_spread_share"] = float(np.mean([not has_spread(group) for group in rewards]))
+        metrics, tokenizer = batch.summary.figures(_of_rewards), self.worker.backend.policy.tokenizer
         if self.recipe.rl.dynamic_sampling:
             metrics["sampling_rounds"] = batch.rounds
-        entropies = [value for turn in batch.turns for value in turn.rollout.entropies]
-        if (sums := ranks.add_up({"nats": sum(entropies), "tokens": len(entropies)}))["tokens"]:
-            metrics["entropy"] = sums["nats"] / sums["tokens"]
-        self._warn_if_idle(metrics)
+        metrics |= _entropies(batch)
+        self._warn_if_all_dropped(metrics["truncated_share"])
         self._warn_if_constant(batch)
         records = [
             sample_record(episode, "train", tokenizer) | {"advantage": episode.turns[-1].advantage}
@@ -85,14 +101,10 @@ class BatchMonitor:
                     advice = "The prompts are chats, so it gets messages: a text is `completion[0]['content']`."
                 ranks.warn(f"The reward {name} has never varied: it has paid every sample {numbers.pop():g}. {advice}")
 
-    def _warn_if_idle(self, metrics: dict[str, float]) -> None:
-        all_dropped = self.recipe.rl.drop_truncated and metrics["truncated_share"] == 1
-        self.idle = self.idle + 1 if all_dropped or metrics["no_spread_share"] == 1 else 0
-        if self.idle == IDLE_BATCHES:
-            cause = (
-                "every completion was cut off and dropped. Raise sampling.max_new_tokens"
-                if all_dropped
-                else "all completions of a prompt got the same reward. Read samples.jsonl; try a warm start, "
-                "a partial reward, a higher sampling.temperature or a larger objective.group_size"
+    def _warn_if_all_dropped(self, truncated_share: float) -> None:
+        self.dropped = self.dropped + 1 if self.recipe.rl.drop_truncated and truncated_share == 1 else 0
+        if self.dropped == IDLE_BATCHES:
+            ranks.warn(
+                f"This run is getting no gradient: for {self.dropped} batches in a row, every completion was cut off "
+                "and dropped. Raise sampling.max_new_tokens."
             )
-            ranks.warn(f"This run is getting no gradient: for {self.idle} batches in a row, {cause}.")

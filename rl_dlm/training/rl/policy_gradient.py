@@ -1,6 +1,6 @@
 """The RL step: sample, reward, advantage, plan, score and update."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from rl_dlm.objectives.losses import make_loss
 from rl_dlm.randomness import Key
 from rl_dlm.runs.folder import RunFolder
 from rl_dlm.training.algorithm import Algorithm, Notify, Step
-from rl_dlm.training.data_order import draw_rows
+from rl_dlm.training.data_order import DataOrder
 from rl_dlm.training.metrics.usage import timed
 from rl_dlm.training.rl.balance import balanced
 from rl_dlm.training.rl.batch import Batch
@@ -41,7 +41,8 @@ class PolicyGradient(Algorithm):
         super().__init__(setup, replace(scorer, with_entropies=is_custom(objective.name)))
         self.policy_loss = make_loss(objective, recipe.estimator, sampling.max_new_tokens)
         self.sampler_gap = SamplerGap(backend, scorer, sampling.cache, recipe.estimator.cache)
-        self.monitor, self.batch = BatchMonitor(recipe, self.worker), Batch(0)
+        self.order = DataOrder([each.task for each in setup.train_examples], recipe, objective.updates_per_batch)
+        self.monitor, self.batch = BatchMonitor(recipe, self.worker, self.order), Batch(0)
         if sampling.cache != recipe.estimator.cache and not objective.sampler_correction:
             ranks.warn(
                 f"Rollouts are sampled through the {sampling.cache} cache and scored without it, so they are "
@@ -49,7 +50,7 @@ class PolicyGradient(Algorithm):
             )
 
     def step(self, step: int, notify: Notify) -> Step:
-        number, earlier_updates = divmod(step, self.recipe.rl.updates_per_batch)
+        number, earlier_updates = self.order.batch_at(step)
         logged, seconds = Step({}), {"seconds/rollout": 0.0, "seconds/reward": 0.0}
         if not earlier_updates:
             batch = self.batch = Batch(number)
@@ -59,13 +60,15 @@ class PolicyGradient(Algorithm):
                 with timed(seconds, "seconds/reward"):
                     batch.add_round(groups, self.reward(batch, groups))
             self.monitor.require_rewards(batch)
+            self.order.observe(batch.verdicts())
             assign_advantages(batch, self.recipe)
             self.plan([group for group in batch.groups if any(turn.is_trained for turn in turns_of(group))])
             batch.gaps = batch.gaps or self.sampler_gap(batch.groups)
             logged = self.monitor.describe(batch)
         self.scores_reference = not earlier_updates
         with balanced([turn for turn in self.batch.turns if turn.is_trained], self.backend.policy) as turns:
-            update = self.update(turns, self.batch.counts.completions, step, notify)  # calls `loss` on each micro-batch
+            # It calls `loss` on each micro-batch.
+            update = self.update(turns, self.batch.counts.completions, self.batch.task_counts, step, notify)
         return Step(logged.metrics | seconds | update, logged.records)
 
     def loss(self, items: Sequence[Turn]) -> Loss:
@@ -77,7 +80,7 @@ class PolicyGradient(Algorithm):
 
     def sample(self, batch: Batch, indices: range) -> list[Group]:
         """Samples a group for each of this rank's rows among these of the batch."""
-        examples = self.examples(batch.number, ranks.shard(indices))
+        examples = self.draw(batch, indices)
         return self.worker.sample(self.recipe.sampling, examples, self.recipe.rl.group_size, grouped=True)
 
     def reward(self, batch: Batch, groups: Sequence[Group]) -> Summary:
@@ -111,22 +114,29 @@ class PolicyGradient(Algorithm):
         assert item.plan is not None
         return [item.plan]
 
-    def examples(self, number: int, indices: Iterable[int]) -> dict[Key, Example]:
-        return draw_rows(self.setup.train_examples, self.recipe.training, number, indices)
+    def task_of(self, item: Turn) -> str | None:
+        return item.task
+
+    def draw(self, batch: Batch, indices: range) -> dict[Key, Example]:
+        """Chooses the rows at these indices of the global batch, and returns this rank's."""
+        drawn = self.order.draw(batch.number, indices)
+        batch.rows |= {key[2]: row for key, row in drawn.items()}
+        return {key: self.setup.train_examples[drawn[key]] for key in ranks.shard(list(drawn))}
 
     def unfinished_batches(self, step: int) -> list[Batch]:
         """Returns the batches that the updates after `step` need, and that the weights can no longer sample."""
-        return [self.batch] if step % self.recipe.rl.updates_per_batch else []
+        return [self.batch] if self.order.batch_at(step)[1] else []
 
     def save(self, checkpoint: Path, step: int) -> None:
         save_batches(checkpoint, self.unfinished_batches(step))
 
     def load(self, checkpoint: Path, step: int) -> None:
-        self.restore(load_batches(checkpoint, step, self.setup), step)
-        self.monitor.restore(ranks.on_first_rank(RunFolder(checkpoint.parent).read_metrics))
+        begins_anew = self.order.origin.step == step  # the stored batches are of other rows or settings
+        self.restore({} if begins_anew else load_batches(checkpoint, step, self.setup, self.order), step)
+        self.monitor.restore(ranks.on_first_rank(RunFolder(self.recipe.training.output_dir).read_metrics))
 
     def restore(self, batches: dict[int, Batch], step: int) -> None:
         """Takes back what `unfinished_batches` gave, by number."""
-        number, earlier_updates = divmod(step, self.recipe.rl.updates_per_batch)
+        number, earlier_updates = self.order.batch_at(step)
         if earlier_updates:
             self.batch = batches.pop(number)

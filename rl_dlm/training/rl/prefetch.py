@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from math import ceil
 
 from torch import Tensor
 
@@ -51,7 +50,7 @@ class PrefetchingPolicyGradient(PolicyGradient):
 
     def _sampled_at(self, number: int) -> int:
         """Returns the optimiser step of the policy that samples this batch."""
-        return max(0, number - self.recipe.training.batches_ahead) * self.recipe.rl.updates_per_batch
+        return self.order.step_of(max(self.order.origin.number, number - self.recipe.training.batches_ahead))
 
     def step(self, step: int, notify: Notify) -> Step:
         made = super().step(step, notify)
@@ -64,7 +63,7 @@ class PrefetchingPolicyGradient(PolicyGradient):
                 self._start(number, indices)
             elif number not in self._grading:
                 self._start_grading(self._batches[number], already(self._batches[number].groups))
-        batch.gaps = self._batches[batch.number].gaps
+        batch.gaps, batch.rows = self._batches[batch.number].gaps, self._batches[batch.number].rows
         return self._batches[batch.number].groups
 
     def reward(self, batch: Batch, groups: Sequence[Group]) -> Summary:
@@ -75,7 +74,7 @@ class PrefetchingPolicyGradient(PolicyGradient):
 
     def _start(self, number: int, indices: range) -> None:
         self.before_update()  # a server holds one version of the weights at a time
-        examples, batch = self.examples(number, ranks.shard(indices)), Batch(number)
+        examples = self.draw(batch := Batch(number), indices)
         started = self.worker.start(self.recipe.sampling, examples, self.recipe.rl.group_size)
         groups = in_background(lambda: groups_of(examples, started.rollouts.result()))
         self._batches[number], self._unscored = batch, (batch, started, groups)
@@ -86,7 +85,7 @@ class PrefetchingPolicyGradient(PolicyGradient):
 
     def _start_grading(self, batch: Batch, groups: Future[list[Group]]) -> None:
         """Grades in the background. Rewards see a copy of the trainer's state, at the step that the batch is for."""
-        state, step = self.setup.state, batch.number * self.recipe.rl.updates_per_batch
+        state, step = self.setup.state, self.order.step_of(batch.number)
         if step >= state.max_steps:  # it is sampled only so that a resume can extend the run exactly
             return
         if self.worker.grader.on_main_thread:  # it is graded when it falls due
@@ -129,9 +128,10 @@ class PrefetchingPolicyGradient(PolicyGradient):
         # Rewards may draw from the global generators, which the checkpoint holds too. Preemption cannot wait for them.
         with suppress(OutOfTime), countdown.interruptible():
             wait([self.worker.grading])
-        first = ceil(step / self.recipe.rl.updates_per_batch)
         later = [
-            batch for number, batch in self._batches.items() if number >= first and self._sampled_at(number) < step
+            batch
+            for number, batch in self._batches.items()
+            if self._sampled_at(number) < step <= self.order.step_of(number)
         ]
         return super().unfinished_batches(step) + later
 

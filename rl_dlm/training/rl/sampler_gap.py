@@ -1,8 +1,7 @@
 """Measures how far the sampler is from the policy that is trained, by scoring a few of its steps again."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +17,6 @@ from rl_dlm.rollout.rollout import Cache, Rollout
 from rl_dlm.training.backends.base import Backend
 from rl_dlm.training.backends.memory import explain_oom
 
-LARGE_GAP = 0.1
-"""Nats a token at which a run warns. Rounding in bfloat16 alone gives about 0.05 on a pretrained model."""
-# The warning waits for this many tokens, since one token's gap can be large by chance.
-TOKENS_BEFORE_WARNING = 64
 # The positions that are scored, as a share of those that the sampler ran.
 BUDGET = 0.015
 REPLAY = EstimatorConfig(name="trajectory")
@@ -43,14 +38,12 @@ def _recorded(rollout: Rollout, view: View) -> np.ndarray:
 
 @dataclass
 class SamplerGap:
-    """Measures the gap of each batch, and warns once if it is large."""
+    """Measures the gap of each batch."""
 
     backend: Backend
     scorer: Scorer
     sampling_cache: Cache
     scoring_cache: Cache
-    _unjudged: Counter[str] = field(default_factory=Counter)
-    _warned: bool = False
 
     def __call__(self, groups: Sequence[Group]) -> dict[str, float]:
         """Returns the global batch's metrics, from this rank's groups. Call it on every rank, before any update.
@@ -60,7 +53,6 @@ class SamplerGap:
         picks = [pick for group in groups for pick in self._pick(group)]
         nats = {cache: self._nats(picks, cache) for cache in dict.fromkeys([self.scoring_cache, "exact"])}
         sums = ranks.add_up(nats | {"tokens": sum(len(pick.drawn) for pick in picks)})
-        self._warn_if_large({"nats": sums[self.scoring_cache], "tokens": sums["tokens"]})
         gaps = {"sampler_gap": sums[self.scoring_cache] / sums["tokens"]}
         return gaps if self.sampling_cache == "exact" else gaps | {"cache_gap": sums["exact"] / sums["tokens"]}
 
@@ -90,21 +82,3 @@ class SamplerGap:
                 first = int(rng.integers(len(plan.views)))
                 views = [plan.views[(first + offset) % len(plan.views)] for offset in range(count)]
                 yield Pick(replace(plan, views=views), np.concatenate([_recorded(rollout, view) for view in views]))
-
-    def _warn_if_large(self, sums: Mapping[str, float]) -> None:
-        self._unjudged.update(sums)
-        if self._unjudged["tokens"] < TOKENS_BEFORE_WARNING:
-            return
-        gap = self._unjudged.pop("nats") / self._unjudged.pop("tokens")
-        if self._warned or gap <= LARGE_GAP:
-            return
-        self._warned = True
-        advice = (
-            "Make sampling.cache and estimator.cache equal"
-            if self.sampling_cache != self.scoring_cache
-            else "Find the cause by trying sampling.engine=builtin, sampling.compile=false, "
-            "training.merge_for_rollouts=false and model.dtype=float32 in turn"
-        )
-        ranks.warn(
-            f"sampler_gap is {gap:.2f} nats a token: the rollouts are not from the policy being trained. {advice}."
-        )

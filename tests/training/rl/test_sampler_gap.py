@@ -26,7 +26,6 @@ def test_a_sampler_that_misses_the_update_is_seen_and_warned_of_once(tmp_path, m
             yield
 
     monkeypatch.setattr(backend, "lora_merged", base_alone)
-    monkeypatch.setattr(sampler_gap, "TOKENS_BEFORE_WARNING", 4)
     trainer_for(tmp_path, peft_config=peft.LoraConfig(r=4), max_steps=8, learning_rate=0.05).train()
     first, *later = (line["sampler_gap"] for line in metrics(tmp_path))
     assert first < 1e-4 and np.mean(later) > 0.3
