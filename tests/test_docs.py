@@ -5,11 +5,13 @@ import json
 import os
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from matplotlib.image import imread
 
 from rl_dlm.data.tasks.table import TASKS
 from rl_dlm.estimators.config import ESTIMATORS
@@ -91,4 +93,40 @@ def test_the_tutorial_runs_as_written(tmp_path):
     assert first < 0.2 and last > 0.9
     assert done.stdout.splitlines()[-1] == "31372330"
     assert len(json.loads((tmp_path / "runs/variance/variance.json").read_text())) == 2
-    assert (tmp_path / "runs/sweep/sweep.png").is_file() and (tmp_path / "runs/rl/report.html").is_file()
+    assert all((tmp_path / f"runs/sweep/sweep.{suffix}").is_file() for suffix in ("png", "pdf", "csv", "tex"))
+    assert (tmp_path / "runs/rl/report.html").is_file()
+
+
+@pytest.mark.processes
+def test_the_demo_leaves_its_files_and_the_rescue_runs_as_written_from_its_model(cli, tmp_path, monkeypatch, caplog):
+    demo, short = (
+        tmp_path / "runs/demo",
+        ["training.max_steps=2", "training.prompts_per_step=4", "data.max_eval_rows=40"],
+    )
+    (summary,) = cli("demo", "--json", *short)
+    assert summary == json.loads((demo / "summary.json").read_text())
+    assert (summary["before"], summary["n"]) == (lines(demo / "rl/metrics.jsonl")[0]["eval/accuracy"], 40)
+    assert summary["before"] > 0.2
+    assert imread(demo / "learning-curve.png").std() > 0
+    assert "--overwrite" in cli("demo", code=1)
+
+    hot, fork, *others = "".join(blocks("docs/steering.md", "bash")).replace("\\\n", "").splitlines()
+    cli(*shlex.split(hot)[1:])
+    (line,) = (message for message in caplog.messages if message.startswith("At step"))
+    step = re.search(r"is collapsing: .* The last good checkpoint is checkpoint-(\d+)\. ", line)[1]
+    commands = [command.replace("-20", f"-{step}") for command in (fork, *others)]
+    assert line.endswith(f"Go on with: {commands[0]}")
+    for command in commands:
+        cli(*shlex.split(command)[1:])
+    (named,) = cli("eval", "runs/hot/recipe.yaml", f"model.name=runs/hot/checkpoint-{step}", "--json")
+    collapsed, rescued = (row["last"] for row in cli("compare", "runs/hot", f"runs/hot-from-{step}", "--json"))
+    assert collapsed < 0.2 < named["accuracy"] < rescued
+    assert all(
+        (tmp_path / name).is_file() for name in ("rescue.pdf", "rescue.tex", f"runs/hot-from-{step}/report.html")
+    )
+
+    monkeypatch.chdir(demo / "rl")
+    base, trained = cli("eval", "../recipe.yaml", "--trained", "final", "--json")
+    assert (base["accuracy"], trained["accuracy"]) == (summary["before"], summary["after"])
+    scored = cli("score", trained["generations"], "--reward", "sudoku", "--json")
+    assert sum(row["correct"] for row in scored) / 40 == summary["after"]

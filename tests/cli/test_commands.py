@@ -15,25 +15,9 @@ from matplotlib.image import imread
 from rl_dlm import SamplingConfig, generate, load_model
 from rl_dlm.recipe.load import load_recipe
 from rl_dlm.recipe.resolve import resolve
-from runs import lines, metrics, train, weights
+from runs import lines, train, weights
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-def test_the_demo_leaves_a_recipe_that_works_from_another_folder(cli, tmp_path, monkeypatch):
-    short = ["training.max_steps=2", "training.prompts_per_step=4", "data.max_eval_rows=40"]
-    (summary,) = cli("demo", "--output-dir", "d", "--json", *short)
-    assert summary == json.loads((tmp_path / "d/summary.json").read_text())
-    assert (summary["before"], summary["n"]) == (metrics(tmp_path / "d/rl")[0]["eval/accuracy"], 40)
-    assert summary["before"] > 0.2
-    assert imread(tmp_path / "d/learning-curve.png").std() > 0
-    assert "--overwrite" in cli("demo", "--output-dir", "d", code=1)
-
-    monkeypatch.chdir(tmp_path / "d/rl")
-    base, trained = cli("eval", "../recipe.yaml", "--trained", "final", "--json")
-    assert (base["accuracy"], trained["accuracy"]) == (summary["before"], summary["after"])
-    scored = cli("score", trained["generations"], "--reward", "sudoku", "--json")
-    assert sum(row["correct"] for row in scored) / 40 == summary["after"]
 
 
 def test_a_run_that_stops_at_an_accuracy_promises_no_time(workshop, tmp_path, capsys):

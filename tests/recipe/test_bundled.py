@@ -35,9 +35,10 @@ SHORT = ["training.max_steps=2", "training.prompts_per_step=2", "training.deepsp
 def shrunk(name, folder, data=None):
     """Runs a recipe, after the one whose result it starts from. `data` holds the public benchmarks' own files."""
     recipe = load_recipe(name)
+    sources = [f"data.mix.{index}" for index in range(len(recipe.data.mix))] or ["data"]
     overrides = [
         *SHORT,
-        "data.max_eval_rows=2",
+        *(f"{source}.max_eval_rows=2" for source in sources),
         "training.gradient_accumulation_steps=1",
         f"training.output_dir={folder / name}",
     ]
@@ -62,7 +63,9 @@ def shrunk(name, folder, data=None):
         (folder / "rows.jsonl").write_text("\n".join(json.dumps(ROWS[task](number)) for number in range(4)))
         overrides += [f"data.train={folder}/rows.jsonl", f"data.eval={folder}/rows.jsonl", "data.holdout=null"]
     else:
-        overrides += [f"data.options.{part}_rows=20" for part in ("train", "validation", "test")]
+        overrides += [
+            f"{source}.options.{part}_rows=20" for source in sources for part in ("train", "validation", "test")
+        ]
     if name.startswith("crocodil-llada"):
         overrides += ["sampling.block_size=32", "objective.width=8" if "prior" in name else "objective.encoder=null"]
         overrides += ["objective.latent_width=8"] * ("prior" not in name)

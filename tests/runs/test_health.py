@@ -78,7 +78,7 @@ def test_the_named_checkpoint_is_kept_also_after_a_resume_and_the_command_runs(c
     given += ["training.save_steps=3", "training.save_total_limit=2", "training.learning_rate=1e-4"]
     unbroken = train(workshop, tmp_path / "unbroken", *given, "training.max_steps=18")
     caplog.clear()
-    run = train(workshop, tmp_path / "it's: a run", *given, "training.max_steps=14")
+    run = train(workshop, tmp_path / "it's a run", *given, "training.max_steps=14")
     train(workshop, run, *given, "training.max_steps=18", resume=True)
     (line,) = (message for message in caplog.messages if "collapsing" in message)
     assert "reward has fallen from 0.1 to" in line and "The last good checkpoint is checkpoint-6." in line
@@ -87,4 +87,4 @@ def test_the_named_checkpoint_is_kept_also_after_a_resume_and_the_command_runs(c
         ["checkpoint-6", "checkpoint-18"]
     ] * 2
     logged = cli(*shlex.split(line.partition("Go on with: rl-dlm")[2]), "training.max_steps=7", "--json")
-    assert logged[-1]["learning_rate"] == 1e-5 and (tmp_path / "it's: a run-from-6/final").is_dir()
+    assert logged[-1]["learning_rate"] == 1e-5 and (tmp_path / "it's a run-from-6/final").is_dir()
