@@ -43,13 +43,13 @@ def _label(text: object, width: int) -> str:
     return fill(one_line(str(text)), width, break_on_hyphens=False)
 
 
-def _band(axes: Axes, seeds: list[Lines], key: str, by_time: bool, **style: Any) -> None:
+def _band(axes: Axes, seeds: list[Lines], key: str, by_time: bool, width: float = 1.3, **style: Any) -> None:
     curves = [series(lines, key) for lines in seeds]
     steps = sorted(set.intersection(*map(set, curves)))
     values = np.array([[curve[step] for step in steps] for curve in curves])
     clocks = [elapsed(lines) for lines in seeds]
     x = np.mean([[clock[step] for step in steps] for clock in clocks], axis=0) if by_time else steps
-    axes.plot(x, values.mean(0), marker="o" if len(steps) < 30 else None, markersize=3, **{"linewidth": 1.3} | style)
+    axes.plot(x, values.mean(0), marker="o" if len(steps) < 30 else None, markersize=3, linewidth=width, **style)
     axes.fill_between(x, values.min(0), values.max(0), color=style["color"], alpha=0.15, linewidth=0)
 
 
@@ -145,7 +145,7 @@ def curves_as_svg(lines: Lines, keys: Sequence[str], forks: Sequence[int], paren
     rows, tasks = ceil(len(keys) / 3), {key: task_metrics(key, [lines]) for key in keys}
     names = sorted(set().union(*tasks.values()))
     styles = {name: _style(index + 1) for index, name in enumerate(names if len(names) <= MAX_TASK_LINES else ())}
-    legend = {"this run" if parent and not styles else "all tasks": {"color": "C0"}} if styles or parent else {}
+    legend: dict[str, dict[str, Any]] = {"all tasks" if styles else "this run": {"color": "C0"}}
     legend |= {_label(f"task {name}", 30): style for name, style in styles.items()}
     legend |= {"the run that it left": {"color": "0.6"}} if parent else {}
     height = 2.2 * rows + 0.25 * ceil(len(legend) / 4)
@@ -155,14 +155,14 @@ def curves_as_svg(lines: Lines, keys: Sequence[str], forks: Sequence[int], paren
         axes = figure.add_subplot(rows, 3, index + 1, xlabel="step")
         _band(axes, [parent], key, by_time=False, color="0.6")
         for task in filter(styles.get, tasks[key]):
-            _band(axes, [lines], tasks[key][task], by_time=False, **styles[task], linewidth=0.7)
+            _band(axes, [lines], tasks[key][task], by_time=False, width=0.7, **styles[task])
         _band(axes, [lines], key, by_time=False, color="C0")
         for step in forks:
             axes.axvline(step, color="0.3", linestyle=":", linewidth=0.8)
         axes.set_title(_label(key, 45), fontsize=10, loc="left")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    if legend:
-        figure.legend([Line2D([], [], **style) for style in legend.values()], legend, loc="upper center", ncols=4)
+    if styles or parent:
+        figure.legend([Line2D([], [], **style) for style in legend.values()], [*legend], loc="upper center", ncols=4)
     figure.savefig(svg := BytesIO(), format="svg", metadata={"Date": None})
     return svg.getvalue()
 

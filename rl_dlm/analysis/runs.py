@@ -139,12 +139,14 @@ def _labels(arms: Sequence[dict[str, str]]) -> list[str]:
 
     differing = [key for key in dict.fromkeys(key for arm in arms for key in arm) if count([key]) > 1]
     plain = [key for key in differing if not re.match(r"fork\d*\.before\.", key)]
-    keys = plain if len(plain) <= MAX_LABEL_KEYS else []
+    keys = plain if len(plain) <= MAX_LABEL_KEYS else [key for key in plain if key.startswith("fork")]
     while count(keys) < count(differing):
-        keys.append(max(differing, key=lambda key: count([*keys, key])))
+        keys.append(max([*plain, *differing], key=lambda key: count([*keys, key])))
     columns = {key: _short([arm.get(key, "null") for arm in arms]) for key in keys}
     return [
-        ", ".join(f"{key}={column[index]}" for key, column in columns.items() if key in arm or key[:4] != "fork")
+        ", ".join(
+            f"{key}={column[index]}" for key, column in columns.items() if key in arm or not key.startswith("fork")
+        )
         for index, arm in enumerate(arms)
     ]
 

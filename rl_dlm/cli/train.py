@@ -40,12 +40,11 @@ def _run(
     as_json: bool,
 ) -> None:
     from rl_dlm.recipe.load import load_recipe, load_recipe_to_resume
-    from rl_dlm.runs.forks import checkpoint_at
     from rl_dlm.training.from_recipe import resolve_in_folder, run
 
     if gpu is not None and not dry_run:
         raise UserError("--gpu names the card that --dry-run sizes for. To choose where to train, set model.device.")
-    overrides, resume_from = overrides or [], resume_from and checkpoint_at(resume_from)
+    overrides = overrides or []
     recipe, stored = load_recipe_to_resume(name, overrides) if resume else (load_recipe(name, overrides), None)
     if stored and not launch.is_worker() and is_first_process():
         typer.echo(f"Continuing with the run's stored recipe, {printable(str(stored))}, plus the overrides.", err=True)

@@ -198,6 +198,11 @@ class DrawingConfig(Section):
     def _by_step(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
+        if not all(str(step).isdecimal() for each in value.values() if isinstance(each, dict) for step in each):
+            raise ValueError(
+                "a weight is a number, or numbers by step. If a task's name has a dot, override all weights at once: "
+                "'data.task_weights={a.csv: 2, b.csv: 1}'"
+            )
         return {task_name(task): each if isinstance(each, dict) else {0: each} for task, each in value.items()}
 
     @model_validator(mode="after")
@@ -212,7 +217,7 @@ class DrawingConfig(Section):
     def weights_at(self, step: int) -> dict[str, float]:
         """Returns the tasks' weights, in the order of their names."""
         return {
-            task: float(np.interp(step, *zip(*sorted(schedule.items()), strict=True)))
+            task: float(np.interp(step, sorted(schedule), [schedule[at] for at in sorted(schedule)]))
             for task, schedule in sorted((self.task_weights or {}).items())
         }
 

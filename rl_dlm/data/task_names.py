@@ -32,7 +32,9 @@ def tasks_of(rows: Sequence[Row], column: str | None) -> Sequence[str | None]:
     path = next((name for name in (column, column_name(column)) if any(has_cell(row, name) for row in rows)), None)
     if path is None:
         if rows:
-            raise UserError(f"data.task_column: no row has {column!r}. The columns are: {', '.join(rows[0])}.")
+            raise UserError(
+                f"data.task_column: no row has {column!r}. Set it to null, or to one of: {', '.join(rows[0])}."
+            )
         return []
     tasks = [task_name(cell_at(row, path) if has_cell(row, path) else None) for row in rows]
     if (count := len(set(tasks))) > MAX_TASKS or len(max(tasks, key=len)) > MAX_NAME:

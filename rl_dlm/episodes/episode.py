@@ -32,7 +32,7 @@ class Turn:
     old: Tensor | None = None  # [scored], the log-probabilities under the weights that sampled it
     reference: Tensor | None = None  # [scored], those under the weights of step 0
     task: str | None = None
-    """That of its row, without which it may be lent to another rank."""
+    """Its row's task. A turn holds it, since it is lent to another rank without its episode."""
 
     @property
     def advantage(self) -> float:

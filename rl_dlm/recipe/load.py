@@ -1,7 +1,7 @@
 """Loads a recipe from a YAML file or by its bundled name, with dotted overrides."""
 
 from collections.abc import Sequence
-from os.path import isfile
+from os.path import expanduser, isfile
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ def _parent(name: Any, children: Sequence[Path]) -> Path:
     child = children[-1]
     if not isinstance(name, str):
         raise UserError(f"{child}: `extends` takes one path or bundled name, and not {excerpt(name)}.")
-    path = child.parent / Path(name).expanduser()
+    path = child.parent / expanduser(name)  # noqa: PTH111 (`Path` raises for an unknown user)
     if not isfile(path):  # noqa: PTH113 (`Path` raises for a long text)
         if name not in bundled_names():
             missing = f"{child} extends {excerpt(name)}, which is no bundled recipe, and no file at {path}."

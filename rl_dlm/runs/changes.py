@@ -17,7 +17,7 @@ Changes = dict[str, tuple[Any, Any]]
 """By dotted key, the earlier value and the new one."""
 
 # These change how a run is paced, split up or watched, and not what a step computes.
-MAY_CHANGE = re.compile(
+_MAY_CHANGE = re.compile(
     r"eval\..*|sampling\.(batch_size|compile|engine|vllm\..*)|model\.(base|device)"
     r"|data\.(mix\.\d+\.)?(decimal_comma|prefill|columns\.prompt)"  # the rows' fingerprint is checked
     r"|training\.(output_dir|max_steps|save_steps|save_total_limit|eval_steps|report_to|on_reward_error"
@@ -87,7 +87,7 @@ def allowed_changes(
 ) -> list[str]:
     """Describes each key that a resume changes. Refuses those that would make it another run."""
     changes = changed_keys(stored, recipe, inputs)
-    if refused := {key: values for key, values in changes.items() if not MAY_CHANGE.fullmatch(key)}:
+    if refused := {key: values for key, values in changes.items() if not _MAY_CHANGE.fullmatch(key)}:
         raise UserError(
             f"The recipe differs from the one that {folder} was started with: {'; '.join(describe(refused))}. "
             f"Restore these keys, or go on in another folder with {RESUME_FROM}."

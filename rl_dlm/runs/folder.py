@@ -249,13 +249,8 @@ class RunFolder:
         sizes = {name: (self.path / name).stat().st_size for name in LOGS}
         write_progress(checkpoint, {"log_bytes": sizes, **progress})
 
-    def publish(
-        self, name: str, keep: int | None = None, best: Path | None = None, good: Collection[Path] = ()
-    ) -> None:
-        """Moves a staged folder into place once it is all on disk, and only then drops older checkpoints.
-
-        The newest, the `best` and the `good` ones always stay, and count towards `keep`.
-        """
+    def publish(self, name: str, best: Path | None = None) -> None:
+        """Moves a staged folder into place once it is all on disk."""
         staged = self.staging / name
         for path in (*staged.rglob("*"), staged):
             _sync(path)
@@ -267,10 +262,14 @@ class RunFolder:
             (self.path / EXTENDING).unlink(missing_ok=True)
         self._discard(self.staging)
         self.link_best(best)
+
+    def rotate(self, keep: int, best: Path | None, good: Collection[Path]) -> None:
+        """Drops older checkpoints. The newest and the `best` stay and count towards `keep`, and `good` ones stay."""
         found = self.checkpoints()
-        others = [path for path in found[:-1] if path != best and path not in good]
-        for path in others[: max(0, len(found) - keep)] if keep else ():
-            self._discard(path)
+        others = [path for path in found[:-1] if path != best]
+        for path in others[: max(0, len(found) - keep)]:
+            if path not in good:
+                self._discard(path)
 
     def link_best(self, best: Path | None) -> None:
         """Points the link `best-checkpoint` at this checkpoint, or removes it."""

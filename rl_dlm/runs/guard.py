@@ -85,7 +85,9 @@ def check(folder: RunFolder, record: RunRecord, resume: bool, overwrite: bool) -
     fork = plan_fork(forked, record.recipe, record.inputs)
     before = _binding(fork.parent.read_inputs(), record, has_result=True)
     models = {key: value for key, value in before.get("models", {}).items() if not key.startswith("rewards.")}
-    others = changed_inputs({**before, "models": models, "data": {}}, record.inputs, record.recipe["training"])
+    others = changed_inputs(
+        {**before, "models": models, "data": {}, "files": {}}, record.inputs, record.recipe["training"]
+    )
     return Start([*(f"a changed key, {line}" for line in describe(fork.changes)), *others], fork)
 
 

@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import count
 from os.path import lexists, relpath
@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rl_dlm.errors import UserError, one_line
+from rl_dlm.runs.changes import Changes
 from rl_dlm.runs.folder import RunFolder, step_of
-from rl_dlm.runs.forks import changes_batches
+from rl_dlm.runs.forks import changes_batches, changes_evaluation
 from rl_dlm.runs.integrity import read_progress
 from rl_dlm.runs.layout import RECIPE, is_from_script, is_rl
 from rl_dlm.runs.signs import LONG, SHORT, Line, Sign, Signs, Trouble
@@ -33,6 +34,14 @@ class Alarm(NamedTuple):
     """The last step whose weights showed no such sign."""
 
 
+def _newest(checkpoints: Sequence[Path], step: int) -> Path | None:
+    return next((each for each in reversed(checkpoints) if step_of(each) <= step), None)
+
+
+def _changes_figures(changes: Changes) -> bool:
+    return changes_batches(changes) or any(key.startswith("script.") for key in changes)
+
+
 class Health:
     """Follows a run's lines of metrics, beginning with those that its folder holds."""
 
@@ -44,12 +53,17 @@ class Health:
         self._quiet_until: dict[Trouble, int] = {}
         """A trouble is announced again only after a long calm, which ends at this step."""
         forks = folder.read_forks()
-        self._step, self._fork_step = 0, forks[-1]["step"] if forks else -1
-        # Figures from before another kind of batch are no yardstick.
-        first = max((fork["step"] + 1 for fork in forks if changes_batches(fork["changes"])), default=0)
+        self._step = self._batch_step = 0
+        self._fork_step = forks[-1]["step"] if forks else -1
+        self._lag = 1 + SHORT // 2 * (self.recipe.get("objective") or {}).get("updates_per_batch", 1)
+        """The steps from the middle of a short window of batches to its end."""
+        # Figures from before another kind of batch or of evaluation are no yardstick.
+        new_scores = max((fork["step"] for fork in forks if changes_evaluation(fork["changes"])), default=-1)
+        new_batches = max((fork["step"] for fork in forks if _changes_figures(fork["changes"])), default=-1)
+        self._first_step = max(0, new_batches)
         for line in folder.read_metrics():
-            if line["step"] >= first:
-                self.add(line)
+            if line["step"] > new_batches:
+                self.add(line if line["step"] > new_scores else line | {"eval/accuracy": None})
 
     def add(self, line: Line) -> list[Alarm]:
         """Takes the next line, and returns the alarms that it raises."""
@@ -57,7 +71,8 @@ class Health:
             return []
         step, updates = line["step"], self.recipe["objective"]["updates_per_batch"]
         if "no_spread_share" in line:
-            self._note(self._signs.of_batch(line), step - 1 - SHORT // 2 * updates)  # the middle of a short window
+            self._note(self._signs.of_batch(line), step - self._lag)
+            self._batch_step = step
         if line.get("eval/accuracy") is not None and "eval/rows" in line:
             self._note(self._signs.of_evaluation(line), step)
         if step <= self._fork_step:  # its alarms were the other run's
@@ -89,32 +104,33 @@ class Health:
         return [sign for sign in self._latest.values() if sign.trouble == trouble and sign.level >= UNEASY]
 
     def _good_step(self, sign: Sign) -> int:
-        step = self._good_steps.get(sign.name, 0)
-        lag = (1 + SHORT // 2) * self.recipe["objective"]["updates_per_batch"]
-        return max(step, self._fork_step) if step + lag >= self._fork_step else step  # it was calm as the fork began
+        step = self._good_steps.get(sign.name, self._first_step)
+        was_calm_at_fork = step + 2 * self._lag >= self._fork_step
+        return max(step, self._fork_step) if was_calm_at_fork else step
 
-    def _checkpoint(self, good_step: int) -> Path | None:
-        return next((each for each in reversed(self.folder.checkpoints()) if step_of(each) <= good_step), None)
-
-    def good_checkpoints(self) -> set[Path]:
-        """Returns the checkpoints that alarms have named, and the one that an alarm would name if a sign grew."""
+    def good_checkpoints(self, goes_on: bool) -> set[Path]:
+        """Returns the checkpoints that alarms have named, and if the run goes on, those that one may yet name."""
         steps = [alarm.good_step for alarm in self.alarms]
-        growing = (self._uneasy(trouble) for trouble in HEADLINES if not self._is_announced(trouble))
-        steps += [min(map(self._good_step, signs)) for signs in growing if signs]
-        return set(filter(None, map(self._checkpoint, steps)))
+        if goes_on and any(sign.name != "eval/accuracy" for sign in self._latest.values()):
+            growing = (self._uneasy(trouble) for trouble in HEADLINES if not self._is_announced(trouble))
+            steps += [self._good_step(sign) for signs in growing for sign in signs]
+            steps += range(self._batch_step - self._lag, self._step + 1)  # too new to have been judged
+        found = self.folder.checkpoints()
+        return {each for step in steps if (each := _newest(found, step))}
 
     def describe(self, alarm: Alarm) -> str:
         """Words an alarm, with the command that goes on from the last good checkpoint."""
         finding = f"At step {alarm.step} this run {HEADLINES[alarm.sign.trouble]}: {alarm.sign.text}."
         advice, changes = self._remedy(alarm.sign.trouble)
-        if (checkpoint := self._checkpoint(alarm.good_step)) is None:
+        if (checkpoint := _newest(self.folder.checkpoints(), alarm.good_step)) is None:
             return one_line(
                 f"{finding} {advice}No checkpoint is from before that. Start again with {' '.join(changes)}"
             )
         names = (f"{self.folder.path}-from-{step_of(checkpoint)}{f'-{n}' if n > 1 else ''}" for n in count(1))
         new = _short(next(name for name in names if not lexists(name)))
         if is_from_script(self.recipe):
-            command = f"output_dir={new!r}, {', '.join(changes)} and train({_short(checkpoint)!r})"
+            settings = ", ".join(change.removeprefix("training.") for change in changes)
+            command = f"output_dir={new!r}, {settings} and train({_short(checkpoint)!r})"
         else:
             words = ["rl-dlm", "train", _short(self.folder.path / RECIPE), "--resume-from", _short(checkpoint)]
             with suppress(UserError):  # a report may find it damaged
@@ -140,7 +156,7 @@ class Health:
         if sampling["cache"] != self.recipe["estimator"]["cache"]:
             return "", ["sampling.cache=exact", "estimator.cache=exact"]
         plain = ["sampling.engine=builtin", "sampling.vllm={}", "sampling.compile=false"]
-        plain += ["training.merge_for_rollouts=false"] if self.recipe["lora"] else []
+        plain += ["training.merge_for_rollouts=false"] if self.recipe.get("lora") else []
         return "If the gap stays, start again with model.dtype=float32. ", plain
 
 

@@ -5,7 +5,7 @@ A sign's level is 1 at its threshold. Each is a function of the lines so far, so
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from math import inf, sqrt
+from math import inf, isclose, sqrt
 from statistics import fmean, median
 from typing import Any, Literal, NamedTuple
 
@@ -41,6 +41,8 @@ class Mean(NamedTuple):
 
 def _fall(best: Mean, now: Mean) -> float:
     """Returns a fall's level. A group counts as one sample, which can only overstate the noise."""
+    if isclose(best.value, now.value):  # a constant reward has no noise to hide its rounding
+        return 0.0
     error = sqrt(best.variance / best.prompts + now.variance / now.prompts)
     least = max(FALL_ERRORS * error, FALL_DEVIATIONS * sqrt((best.variance + now.variance) / 2))
     return (best.value - now.value) / least if least else float(now.value < best.value)

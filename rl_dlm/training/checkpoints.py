@@ -54,9 +54,9 @@ def _set_generators(states: dict[str, Any], device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(own, device)
 
 
-def _follow_schedule(scheduler: Any) -> None:
+def _follow_schedule(schedule: Any) -> None:
     """Replaces the stored learning rates by the schedule's, which is another one if the run has been extended."""
-    if isinstance(schedule := getattr(scheduler, "scheduler", scheduler), LambdaLR):  # accelerate may have wrapped it
+    if isinstance(schedule, LambdaLR):
         for group, peak, factor in zip(
             schedule.optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas, strict=True
         ):
@@ -74,8 +74,8 @@ class Checkpoints:
     save_model: Callable[[Path], None]
     rows: str
     """The fingerprint of the training rows."""
-    good: Callable[[], Collection[Path]]
-    """Lists the checkpoints from before any sign of trouble, which are kept."""
+    good: Callable[[bool], Collection[Path]]
+    """Lists the checkpoints that the health line has named, and if the run goes on, those that it may yet name."""
     ended_early: bool = False
     """Whether the run reached eval.stop_at_accuracy, so that a resume has nothing left to do."""
     unevaluated: dict[str, Any] | None = None
@@ -125,14 +125,19 @@ class Checkpoints:
                 progress["unevaluated"] = json.loads(json_line(self.unevaluated))
             self.folder.write_progress(checkpoint, **progress)
 
+    def rotate(self, goes_on: bool = True) -> None:
+        """Deletes the checkpoints that are past the limit, and that no rescue could need."""
+        if (limit := self.backend.config.save_total_limit) and ranks.rank() == 0:
+            self.folder.rotate(limit, self.best.path, self.good(goes_on))
+
     def _save_whole(self, name: str, write: Callable[[Path], object]) -> None:
         staged = self.folder.staging / name
         try:
             staged.mkdir(parents=True, exist_ok=True)
             write(staged)
             ranks.barrier()
-            limit = self.backend.config.save_total_limit
-            ranks.on_first_rank(lambda: self.folder.publish(name, limit, self.best.path, self.good()))
+            ranks.on_first_rank(lambda: self.folder.publish(name, self.best.path))
+            self.rotate(goes_on=name != FINAL)
         except Exception as error:  # torch, safetensors and DeepSpeed each report a full disk in their own way
             shutil.rmtree(self.folder.staging, ignore_errors=True)
             raise UserError(
@@ -146,11 +151,15 @@ class Checkpoints:
         It saves at once, and copies the best checkpoint, so that the other run may then be moved or deleted.
         """
         has_work = self.resume(algorithm, fork.checkpoint, fork)
-        if has_work and self.best.args.save_strategy != "no":
-            self.save(algorithm)
-        if (best := self.best.path) and not ranks.on_first_rank(best.exists):
+        saves = has_work and self.best.args.save_strategy != "no"
+        best, own = self.best.path, self.folder.checkpoint(self.state.global_step)
+        if best and not (saves and best == own) and not ranks.on_first_rank(best.exists):
             copy = partial(shutil.copytree, fork.parent.path / best.name, dirs_exist_ok=True)
             self._save_whole(best.name, lambda staged: copy(staged) if ranks.rank() == 0 else None)
+        if saves:
+            self.save(algorithm)
+        if not has_work:
+            ranks.warn(f"The run had stopped early at {fork.checkpoint}, so this one makes no step either.")
         return has_work
 
     def _restore_order(self, order: DataOrder, checkpoint: Path, fork: Fork | None) -> None:
@@ -160,15 +169,18 @@ class Checkpoints:
         same_rows = state.get("rows", self.rows) == self.rows
         if fork and changes_batches(fork.changes):
             same_rows &= fork.changes.keys().isdisjoint(("data.max_prompt_tokens", "data.task_column"))
-            updates = (fork.before["objective"] or {}).get("updates_per_batch", 1)
-            order.restart(self.state.global_step, fork.before["training"]["prompts_per_step"], updates, same_rows)
+            prompts = fork.before("training.prompts_per_step", order.config.prompts_per_step)
+            updates = fork.before("objective.updates_per_batch", order.updates_per_batch)
+            order.restart(self.state.global_step, prompts, updates, same_rows)
         elif not same_rows:
             order.restart(self.state.global_step, order.config.prompts_per_step, order.updates_per_batch, same_rows)
 
     def resume(self, algorithm: Algorithm, checkpoint: Path, fork: Fork | None = None) -> bool:
         """Restores the run from a checkpoint, and returns whether it has any work left."""
         max_steps = self.backend.config.max_steps
-        progress = read_progress(checkpoint)
+        progress, scores_alike = read_progress(checkpoint), not (fork and changes_evaluation(fork.changes))
+        progress |= {"patience_used": ()} if fork and fork.changes else {}
+        progress["ended_early"] &= scores_alike
         self.unevaluated, target = progress.get("unevaluated"), algorithm.recipe.eval.stop_at_accuracy
         try:
             stored = TrainerState.load_from_json(checkpoint / TRAINER_STATE)
@@ -176,7 +188,7 @@ class Checkpoints:
             accuracies = [line["eval_accuracy"] for line in stored.log_history if "eval_accuracy" in line]
             # The target may have been raised or removed since.
             self.ended_early = progress["ended_early"] and target is not None and accuracies[-1] >= target
-            if not (fork and changes_evaluation(fork.changes)):
+            if scores_alike:
                 self.best.restore(stored, progress, RunFolder(checkpoint.parent))
             ranks.on_first_rank(lambda: self.folder.link_best(self.best.path))
             if (
@@ -188,7 +200,7 @@ class Checkpoints:
                 return False
             with self.backend.keeping_settings(progress["step"]) if fork else nullcontext():
                 self.backend.load(checkpoint, progress["processes"])
-            _follow_schedule(self.backend.scheduler)
+            _follow_schedule(self.backend.schedule)
             self._restore_order(algorithm.order, checkpoint, fork)
             algorithm.load(checkpoint, progress["step"])
             if (file := _generators_file(checkpoint)).exists():  # not if the run had fewer processes
@@ -198,7 +210,7 @@ class Checkpoints:
             raise
         except Exception as error:  # an older checkpoint has no checksums, and each reader fails in its own way
             raise UserError(
-                f"Cannot resume from {checkpoint}: {' '.join(str(error).split())}. Is it damaged? Remove it, to "
-                "resume from the one before."
+                f"Cannot resume from {checkpoint}: {' '.join(str(error).split())}. Is it damaged? "
+                + ("Resume from another." if fork else "Remove it, to resume from the one before.")
             ) from error
         return True

@@ -18,7 +18,7 @@ ROW_SPAN, TASK_SPAN = 2, 32
 class History(NamedTuple):
     """Holds what a curriculum has drawn and seen. A figure is a mean of 4p(1 - p) over groups, with their count."""
 
-    drawn: dict[str, int]
+    positions: dict[str, int]
     """The place in the order of each weighted task's rows, or in that of all rows."""
     rows: dict[str, tuple[float, int]]
     tasks: dict[str, tuple[float, int]]
@@ -61,8 +61,8 @@ class Curriculum:
             name = list(weights)[rng.choice(len(weights), p=np.array([*weights.values()]) / sum(weights.values()))]
         pool = self.pools[name]
         while True:
-            epoch, position = divmod(history.drawn.get(name, 0), len(pool))
-            history.drawn[name] = history.drawn.get(name, 0) + 1
+            epoch, position = divmod(history.positions.get(name, 0), len(pool))
+            history.positions[name] = history.positions.get(name, 0) + 1
             row = pool[shuffled(len(pool), (key[0], epoch, 0))[position]]
             if rng.random() < self._chance(row, history):
                 return row

@@ -68,9 +68,12 @@ class DataOrder:
     def restart(self, step: int, prompts_per_step: int, updates_per_batch: int, same_rows: bool) -> None:
         """Begins a new batch at `step`. The arguments describe the batches so far."""
         batches = ceil((step - self.origin.step) / updates_per_batch)
-        self.origin = Origin(step, self.origin.number + batches, self.origin.position + batches * prompts_per_step)
-        drawn = self.history.drawn or {ALL_ROWS: self.origin.position}
-        self.history = self.history._replace(drawn=drawn) if same_rows else History(drawn, {}, {})
+        positions = dict(self.history.positions)
+        position = positions.pop(ALL_ROWS, self.origin.position + batches * prompts_per_step)
+        self.origin = Origin(step, self.origin.number + batches, position)
+        if self.curriculum and ALL_ROWS in self.curriculum.pools:
+            positions[ALL_ROWS] = position
+        self.history = self.history._replace(positions=positions) if same_rows else History(positions, {}, {})
 
     def state(self) -> dict[str, Any]:
         """Returns a copy of all that the order depends on, besides the recipe and the rows."""

@@ -9,13 +9,13 @@ from rl_dlm.recipe.config import Recipe
 from rl_dlm.recipe.resolve import Verb, resolve
 from rl_dlm.runs import guard
 from rl_dlm.runs.folder import RunFolder
-from rl_dlm.runs.forks import checkpoint_at
+from rl_dlm.runs.forks import real_path
 
 
 def stored_recipe(folder: RunFolder, resume: bool, resume_from: Path | None) -> dict[str, Any] | None:
     """Returns the recipe of the run that this start continues, if there is one."""
     own = folder.read_recipe() if resume else None
-    return own or (RunFolder(resume_from.parent).read_recipe() if resume_from else None)
+    return own or (RunFolder(real_path(resume_from).parent).read_recipe() if resume_from else None)
 
 
 def resolve_in_folder(recipe: Recipe, verb: Verb, resume: bool = False, resume_from: Path | None = None) -> Recipe:
@@ -33,7 +33,6 @@ def run(
     recipe: Recipe, verb: Verb, resume: bool = False, overwrite: bool = False, resume_from: Path | None = None
 ) -> Path:
     """Returns the run folder. The recipe, the folder and the data are checked before torch is imported."""
-    resume_from = resume_from and checkpoint_at(resume_from)
     recipe = resolve_in_folder(recipe, verb, resume, resume_from)
     folder = RunFolder(recipe.training.output_dir)
     if is_first_process():

@@ -63,7 +63,7 @@ def check_start(folder: RunFolder, record: RunRecord, resume: bool, overwrite: b
     start = guard.check(folder, record, resume, overwrite)
     if not (start.fork or (resume and folder.checkpoints())):
         return start
-    folder.require_whole(forked := start.fork and start.fork.checkpoint)
+    folder.require_whole(forked := start.fork.checkpoint if start.fork else None)
     # Before format 3 a run did not record its model, but each adapter did.
     checkpoint, is_named = forked or folder.checkpoints()[-1], "model.name" in record.inputs["models"]
     if is_named and "models" not in RunFolder(checkpoint.parent).read_inputs() and is_adapter(checkpoint):

@@ -221,6 +221,8 @@ class Trainer:
         if self.control.should_save:
             self._checkpoints.save(self._algorithm)
             self._notify("on_save")
+        else:
+            self._checkpoints.rotate()
 
     def _save_last_whole_step(self) -> Path | None:
         """Saves the run as it was before the step or the evaluation that was cut short."""

@@ -18,7 +18,7 @@ from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.fingerprint import tensors_digest
 from rl_dlm.recipe.resolve import for_model, resolve
 from rl_dlm.rewards.cells import Row
-from rl_dlm.runs.forks import checkpoint_at, source_of
+from rl_dlm.runs.forks import real_path, source_of
 from rl_dlm.runs.layout import SCRIPT
 from rl_dlm.training.backends.arguments import PASSED_ON
 from rl_dlm.training.build import algorithm_class, build_algorithm
@@ -123,7 +123,7 @@ class DiffusionGRPOTrainer(Trainer):
             return bool(given), None
         if not isinstance(given, str | Path):
             raise UserError(f"resume_from_checkpoint is a {type(given).__name__}. Pass True, or a checkpoint's path.")
-        checkpoint = checkpoint_at(given)
+        checkpoint = real_path(given)
         if [checkpoint] == [each.resolve() for each in self._folder.checkpoints()[-1:]]:
             return True, None
         return not overwrite and checkpoint == source_of(self._folder), checkpoint

@@ -66,11 +66,13 @@ BEST = ["training.eval_steps=1", "training.metric_for_best_model=rows", "trainin
 UNIFORM = ["model={gemma}", "sampling={{max_new_tokens: 8, uniform: {{max_denoising_steps: 2}}}}", "data.chat=false"]
 UNIFORM += ["rewards=[{workshop}/rewards.py:ids]", "training.max_steps=2"]
 CHECKPOINTED, SHARDED = "training.activation_checkpointing=true", "training.gather_for_rollouts=false"
+CURRICULUM = ["data.task_column=completion", "data.curriculum=pass_rate", "rewards.0.verdict=true"]
 # The verb, the settings of both runs, and those of the run on two processes.
 UNDER_ZERO = {
     "zero1-offload": ("train", ["lora=null"], ["training.deepspeed=zero1", "training.offload_optimizer=true"]),
     "zero2": ("train", [], ["training.deepspeed=zero2", ACCUMULATED]),
     "zero3": ("train", [], [ZERO3, CHECKPOINTED]),
+    "zero2-curriculum": ("train", [*CURRICULUM, IDLE_RANK], ["training.deepspeed=zero2"]),
     "zero3-best": ("train", BEST, [ZERO3]),
     "zero3-ahead": ("train", [AHEAD, "objective.updates_per_batch=1"], [ZERO3]),
     "zero3-idle-rank": ("train", [IDLE_RANK], [ZERO3, CHECKPOINTED, ACCUMULATED]),

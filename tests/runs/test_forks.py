@@ -122,6 +122,40 @@ def test_a_damaged_checkpoint_or_another_command_is_refused(workshop, first, tmp
         train(workshop, tmp_path / "new", resume_from=tmp_path / "copy/checkpoint-2")
 
 
+def test_a_fork_whose_reward_is_edited_forgets_the_best_score_and_the_early_stop(workshop, tmp_path, caplog):
+    def run(name, paid, **flags):
+        (tmp_path / name).mkdir()  # another process would import the file anew
+        (tmp_path / name / "pay.py").write_text(f"def pay(completions, **_): return [{paid}] * len(completions)")
+        given = [f"rewards=[{{name: '{tmp_path / name}/pay.py:pay', verdict: true}}]", "eval.stop_at_accuracy=0.5"]
+        return train(workshop, tmp_path / name, *given, *BEST, "training.metric_for_best_model=reward", **flags)
+
+    first = run("first", 1)
+    fork = run("fork", 0, resume_from=first / "checkpoint-1")
+    assert "files.pay.py" in json.loads((fork / "forks.json").read_text())["forks"][0]["changes"]
+    assert len(metrics(fork)) == 5 and (fork / "best-checkpoint").resolve().name == "checkpoint-2"
+    assert "collapsing" not in caplog.text
+
+
+def test_a_fork_outlives_its_parent_and_its_copy_of_the_best_can_be_forked(workshop, tmp_path):
+    first, changed = train(workshop, tmp_path / "first", *BEST), [*BEST, "training.prompts_per_step=2"]
+    fork = train(workshop, tmp_path / "fork", *changed, resume_from=(source := first / "checkpoint-3"))
+    killed = shutil.copytree(fork, tmp_path / "killed", ignore=shutil.ignore_patterns("checkpoint-[34]", "final"))
+    assert_same_run(train(workshop, killed, *changed, resume=True), fork)
+    first = first.rename(tmp_path / "moved")
+    train(workshop, fork, *changed, "training.max_steps=5", resume=True, resume_from=source)
+    assert_same_run(train(workshop, tmp_path / "back", *BEST, resume_from=fork / "best-checkpoint"), first)
+
+
+def test_a_curriculum_that_takes_every_row_goes_on_from_a_forks_place(workshop, tmp_path):
+    given = [f"rewards=[{{name: '{workshop}/rewards.py:digits', verdict: true}}]", "objective.updates_per_batch=1"]
+    first = train(workshop, tmp_path / "first", *given, "training.max_steps=1")
+    given += ["objective.group_size=2"]
+    plain = train(workshop, tmp_path / "plain", *given, resume_from=first / "checkpoint-1")
+    taking = train(workshop, tmp_path / "all", *given, "data.curriculum={floor: 1}", resume_from=plain / "checkpoint-2")
+    assert_same_run(taking, plain)
+    assert_same_run(train(workshop, tmp_path / "off", *given, resume_from=taking / "checkpoint-3"), plain)
+
+
 def test_a_script_forks_by_a_checkpoints_path_and_continues_when_it_is_run_again(tmp_path):
     def trainer(name, r=2, **settings):
         settings = {"max_steps": 3, "save_steps": 1, "objective": {"kl_weight": 0.1}} | settings

@@ -5,12 +5,13 @@ import shlex
 from statistics import fmean, stdev
 
 import pytest
+from transformers import TrainerCallback
 
 from rl_dlm.recipe.load import load_recipe
 from rl_dlm.recipe.resolve import resolve
 from rl_dlm.runs.folder import RunFolder
 from rl_dlm.runs.health import Health
-from runs import assert_same_run, train
+from runs import assert_same_run, train, trainer_for
 
 CALM = {"no_spread_share": 0.4, "entropy": 0.3, "completion_length": 100, "truncated_share": 0.1, "sampler_gap": 0.04}
 
@@ -56,6 +57,25 @@ def test_each_trouble_raises_one_alarm_soon_after_it_starts(watch, changed, text
     assert 50 < alarm.step <= 60 and 45 <= alarm.good_step <= (55 if "same" in text else 50) and text in alarm.sign.text
 
 
+def test_a_constant_reward_never_falls_by_rounding(watch):
+    rng = random.Random(0)
+    assert watch({"reward": 0.1, "reward_std": 0, "rows": rng.randint(1, 16)} for _ in range(200)) == []
+
+
+def test_a_healthy_run_ends_with_its_newest_checkpoints_and_holds_few_more_on_the_way(tmp_path):
+    class Counting(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            counts.append(len(RunFolder(tmp_path).checkpoints()))
+
+    def steady(completions, **_):
+        return [index % 2 for index in range(len(completions))]
+
+    counts = []
+    trainer_for(tmp_path, reward=steady, callbacks=[Counting], max_steps=15, save_steps=5, save_total_limit=1).train()
+    assert counts[5:] == [1, 1, 1, 1, 1, 2, 2, 2, 1, 1]
+    assert [path.name for path in RunFolder(tmp_path).checkpoints()] == ["checkpoint-15"]
+
+
 def test_a_shift_to_harder_tasks_is_no_collapse_but_a_fall_on_one_of_them_is(watch):
     def shifting(fall):
         rng = random.Random(0)
@@ -75,7 +95,7 @@ def test_the_named_checkpoint_is_kept_also_after_a_resume_and_the_command_runs(c
         "    return [index % 3 / 10 - 5 * (trainer_state.global_step > 8) for index in range(len(completions))]"
     )
     given = [f"rewards=[{tmp_path}/falls.py:falls]", "objective={group_size: 3}", "data.eval=null"]
-    given += ["training.save_steps=3", "training.save_total_limit=2", "training.learning_rate=1e-4"]
+    given += ["training.save_steps=3", "training.save_total_limit=1", "training.learning_rate=1e-4"]
     unbroken = train(workshop, tmp_path / "unbroken", *given, "training.max_steps=18")
     caplog.clear()
     run = train(workshop, tmp_path / "it's a run", *given, "training.max_steps=14")

@@ -214,10 +214,15 @@ class Backend:
             torch.save(self.optimizer.state_dict(), checkpoint / OPTIMIZER)
             torch.save(self.scheduler.state_dict(), checkpoint / SCHEDULER)
 
+    @property
+    def schedule(self) -> Any:
+        """The scheduler itself, which accelerate may have wrapped."""
+        return getattr(self.scheduler, "scheduler", self.scheduler)
+
     @contextmanager
     def keeping_settings(self, step: int) -> Iterator[None]:
         """Holds a `load` of another run's state at this step, which would bring that run's rates and settings too."""
-        schedule = getattr(self.scheduler, "scheduler", self.scheduler)  # accelerate may have wrapped it
+        schedule = self.schedule
         with warnings.catch_warnings(action="ignore"):  # torch warns of a schedule that moves with no update
             for _ in range(step):
                 schedule.step()

@@ -48,8 +48,7 @@ class Wandb(Dashboard, WandbCallback):
             stored = self.folder.read_dashboards().get("wandb")
             if wandb.run is not None and wandb.run.id in self._started and wandb.run.id != stored:
                 wandb.finish()
-            self._start(args, stored)
-            self.folder.write_dashboards({"wandb": wandb.run.id})
+            self.folder.write_dashboards({"wandb": self._start(args, stored)})
             described = {"recipe": self.folder.read_recipe(), "forks": self.folder.read_forks()}
             wandb.config.update(described, allow_val_change=True)
         self.setup(args, state, model)
@@ -59,14 +58,16 @@ class Wandb(Dashboard, WandbCallback):
             self._start(args, self.folder.read_dashboards().get("wandb"))
         super().setup(args, state, model, **others)
 
-    def _start(self, args: Any, stored: str | None) -> None:
+    def _start(self, args: Any, stored: str | None) -> str:
+        """Starts a W&B run unless one is going, and returns its id."""
         import wandb
 
-        if wandb.run is None:
-            run_id = stored or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
-            project = os.environ.get("WANDB_PROJECT", args.project)
-            wandb.init(project=project, name=args.run_name, id=run_id, resume="allow")
-            self._started.add(run_id)
+        if wandb.run is not None:
+            return wandb.run.id
+        run_id = stored or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
+        wandb.init(project=os.environ.get("WANDB_PROJECT", args.project), name=args.run_name, id=run_id, resume="allow")
+        self._started.add(run_id)
+        return run_id
 
     def log_samples(self, step: int, records: Records) -> None:
         import wandb

@@ -35,8 +35,8 @@ class StepLog:
     def begin(self) -> None:
         self.health, self._shown_at = Health(self.folder) if ranks.rank() == 0 else None, None
 
-    def good_checkpoints(self) -> Collection[Path]:
-        return self.health.good_checkpoints() if self.health else ()
+    def good_checkpoints(self, goes_on: bool) -> Collection[Path]:
+        return self.health.good_checkpoints(goes_on) if self.health else ()
 
     def report(self, log: Callable[[dict[str, float]], None]) -> None:
         """Passes on the means since the last report, as TRL does. The line keeps its own step's figures."""
