@@ -26,6 +26,11 @@ class Section(BaseModel):
         return value
 
 
+def by_name(value: Any) -> Any:
+    """Reads a bare name as a section that has only that key."""
+    return {"name": value} if isinstance(value, str) else value
+
+
 def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Applies `changes` to `base`. Inner sections are merged too, key by key."""
     inner = {

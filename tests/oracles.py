@@ -1,7 +1,6 @@
 """Tiny models, and slow plain versions of the sampler and the ELBO that run on stock attention."""
 
 import copy
-from contextlib import contextmanager
 from itertools import combinations
 from math import comb
 
@@ -62,19 +61,6 @@ def perturbed(model, size=0.05):
         if parameter.requires_grad:
             parameter.data += size * torch.randn(parameter.shape, generator=generator)
     return model
-
-
-@contextmanager
-def counting(model):
-    """The positions of each call of the body, and of each call of the head."""
-    body, head = [], []
-    hooks = [
-        model.backbone.get_input_embeddings().register_forward_hook(lambda _, x, y: body.append(x[0].numel())),
-        model.backbone.get_output_embeddings().register_forward_hook(lambda _, x, y: head.append(y[..., 0].numel())),
-    ]
-    yield body, head
-    for hook in hooks:
-        hook.remove()
 
 
 class Plain:

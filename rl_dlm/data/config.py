@@ -11,7 +11,7 @@ from rl_dlm.data.rows import column_name
 from rl_dlm.data.task_names import MAX_NAME, task_name
 from rl_dlm.data.tasks.base import Task
 from rl_dlm.data.tasks.table import GENERATED_TASKS, TASKS, WITHOUT_ROWS
-from rl_dlm.section import Section, validated
+from rl_dlm.section import Section, by_name, validated
 
 
 def is_hub_id(name: str, folder: Path) -> bool:
@@ -188,10 +188,7 @@ class DrawingConfig(Section):
     """By task, its weight at some steps. Between them the weight is linear, and beyond them constant."""
     curriculum: CurriculumConfig | None = None
 
-    @field_validator("curriculum", mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
+    _from_name = field_validator("curriculum", mode="before")(by_name)
 
     @field_validator("task_weights", mode="before")
     @classmethod

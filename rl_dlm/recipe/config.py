@@ -19,7 +19,7 @@ from rl_dlm.recipe.sampling import SamplingConfig
 from rl_dlm.recipe.training import TrainingConfig
 from rl_dlm.rewards.config import RewardConfig
 from rl_dlm.secrets import redacted
-from rl_dlm.section import Section
+from rl_dlm.section import Section, by_name
 from rl_dlm.user_functions import check_choice, name_of
 
 _SUPERVISED: list[type[ObjectiveSection]] = [VrpoConfig, *OBJECTIVES]
@@ -42,16 +42,13 @@ class Recipe(Section):
     training: TrainingConfig = TrainingConfig()
     eval: EvalConfig = EvalConfig()
 
-    @field_validator("model", mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
+    _from_name = field_validator("model", mode="before")(by_name)
 
     @field_validator("objective", mode="before")
     @classmethod
     def _by_name(cls, value: Any) -> Any:
         """Picks the section by its name. The union would report a mistake once for each of its members."""
-        value = {"name": value} if isinstance(value, str) else value
+        value = by_name(value)
         if value is None or isinstance(value, Section):
             return value
         name = value.get("name", "grpo") if isinstance(value, dict) else None

@@ -11,6 +11,7 @@ from rl_dlm.data.config import is_hub_id
 from rl_dlm.errors import UserError
 from rl_dlm.methods.table import OBJECTIVES
 from rl_dlm.runs.layout import SCRIPT
+from rl_dlm.section import by_name
 
 MAX_VALUES = 10_000
 MODEL_KEYS = [f"objective.{key}" for section in OBJECTIVES for key in section.model_keys]
@@ -97,7 +98,7 @@ def laid_over(parent: Any, child: Any) -> Any:
     """Merges sections key by key. `null` removes a section or a list, and any other value replaces the parent's."""
     if not isinstance(child, dict) or not isinstance(parent, dict | str):
         return child
-    section = {"name": parent} if isinstance(parent, str) else parent
+    section = by_name(parent)
     removed = {key for key, value in child.items() if value is None and isinstance(section.get(key), dict | list)}
     both = section | {key: laid_over(section.get(key), value) for key, value in child.items()}
     return {key: value for key, value in both.items() if key not in removed}
@@ -120,7 +121,7 @@ def override(tree: dict[str, Any], text: str) -> None:
             index: Any = int(part) if isinstance(node, list) else part
             child = node[index] if isinstance(node, list) else node.get(index)
             # A bare name stands for a section with only that key.
-            node[index] = {} if child is None else {"name": child} if isinstance(child, str) else child
+            node[index] = {} if child is None else by_name(child)
             node = node[index]
         node[int(last) if isinstance(node, list) else last] = anchored(parse_yaml(raw, key), key, Path.cwd())
     except UserError:

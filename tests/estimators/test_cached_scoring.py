@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from oracles import MASK, PROMPTS, STOP, PlainCached, counting, gradient, make_model
+from oracles import MASK, PROMPTS, STOP, PlainCached, gradient, make_model
 from rl_dlm import SamplingConfig, estimate_log_likelihood, generate
+from rl_dlm.analysis.meter import counting_positions
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.chunking import chunk, count_positions
 from rl_dlm.estimators.config import EstimatorConfig
@@ -122,7 +123,7 @@ def test_sampler_and_scorer_run_only_the_positions_that_the_cache_needs(kind, wi
     model, canvas, mlp_positions = make_model(kind), 4 + 16, []
     activation = model.backbone.model.layers[-1].mlp.act_fn
     activation.forward = lambda gate: mlp_positions.append(gate.shape[-2]) or torch.nn.functional.silu(gate)
-    with counting(model) as (body, head):
+    with counting_positions(model) as (body, head):
         rollouts = sample(model, "dual", PROMPTS[1:2], 6, max_new_tokens=16)
     blocks = sum(len(rollout.response_ids) for rollout in rollouts) // 4
     assert 6 < blocks < 24
@@ -130,7 +131,7 @@ def test_sampler_and_scorer_run_only_the_positions_that_the_cache_needs(kind, wi
     positions = blocks * (canvas + 3 * window) - 5 * canvas
     assert sum(body) == positions and sum(head) == sum(mlp_positions) == 4 * blocks
     mlp_positions.clear()
-    with counting(model) as (body, head), torch.no_grad():
+    with counting_positions(model) as (body, head), torch.no_grad():
         likelihood(model, rollouts, cache="dual")
     assert sum(body) == positions == count_positions(plans_of(model, rollouts, name="trajectory", cache="dual"))
     assert sum(mlp_positions) <= sum(head) == 4 * blocks

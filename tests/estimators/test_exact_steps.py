@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from oracles import MASK, PROMPTS, STOP, Plain, counting, make_model
+from oracles import MASK, PROMPTS, STOP, Plain, make_model
 from rl_dlm import SamplingConfig, estimate_log_likelihood, generate
+from rl_dlm.analysis.meter import counting_positions
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.plan import Response
 from rl_dlm.estimators.planning import plan_group
@@ -60,7 +61,7 @@ def test_the_fast_form_scores_the_quarter_with_the_most_entropy_in_a_quarter_of_
         assert score.item() == pytest.approx(
             log_probs[top, torch.tensor(rollout.response_ids)[top]].sum().item(), abs=1e-4
         )
-    with counting(model) as (body, _):
+    with counting_positions(model) as (body, _):
         estimate_log_likelihood(model, [PROMPTS[0]], rollouts[:1], "high_entropy")
     assert sum(body) == len(rollouts[0].response_ids) // 4 * (2 + 12)
 

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from oracles import KINDS, MASK, PROMPTS, STOP, VOCAB, Plain, counting, gradient, make_model
+from oracles import KINDS, MASK, PROMPTS, STOP, VOCAB, Plain, gradient, make_model
 from rl_dlm import SamplingConfig, estimate_log_likelihood, generate
+from rl_dlm.analysis.meter import counting_positions
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import ESTIMATORS, EstimatorConfig
 from rl_dlm.estimators.packing import block_causal
@@ -96,7 +97,7 @@ def test_a_group_takes_one_pass_and_the_head_sees_scored_positions_only():
     texts = [np.array(PROMPTS[3] + [digit] * 12) for digit in range(5)]
     responses = [Response(model.spec, text, 8, 4, 20) for text in texts]
     plans = [Plan(each, [each.view(block[:1], 1.0) for block in each.blocks]) for each in responses]
-    with counting(model) as (body, head):
+    with counting_positions(model) as (body, head):
         scores = Scorer(model)(plans)
     assert body == [8 + 5 * (8 + 12)]
     assert head == [len(scores.log_probs)]
@@ -108,7 +109,7 @@ def test_what_completions_have_in_common_runs_once_and_changes_no_score(kind):
     completions = [[1] * 4 + [2] * 4 + [3] * 4, [1] * 4 + [2] * 4 + [4] * 4, [5] * 4 + [2] * 4 + [3] * 4]
     responses = [Response(model.spec, np.array(PROMPTS[3] + each), 8, 4, 20) for each in [*completions, completions[0]]]
     plans = [Plan(each, [each.view(block[2:], 1.0) for block in each.blocks] * 2) for each in responses]
-    with counting(model) as (body, _):
+    with counting_positions(model) as (body, _):
         ours = Scorer(model)(plans).log_probs
     # The second completion adds its last view, the third all but the prompt, and the fourth nothing.
     assert body == [8 + (8 + 12) + 4 + (8 + 12)]

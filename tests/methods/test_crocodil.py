@@ -5,8 +5,9 @@ import pytest
 import torch
 from transformers import BertConfig, BertModel, RobertaConfig, RobertaForMaskedLM
 
-from oracles import MASK, PROMPTS, counting, make_model
+from oracles import MASK, PROMPTS, make_model
 from rl_dlm import SamplingConfig, decode_latents, encode_latents, generate, load_model
+from rl_dlm.analysis.meter import counting_positions
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.plan import Plan, Response
 from rl_dlm.estimators.scorer import make_scorer
@@ -136,7 +137,7 @@ def test_a_refresh_keeps_revealed_tokens_and_the_cost_counts_every_call():
     plain = generate(model, PROMPTS, sampling(), samples=2)
     model.extra_weights.prior.register_forward_hook(lambda *_: calls["prior"].append(1))
     model.extra_weights.encoder.register_forward_hook(lambda *_: calls["encoder"].append(1))
-    with counting(model) as (body, _):
+    with counting_positions(model) as (body, _):
         refreshed = generate(model, PROMPTS, sampling(refresh_after=[2]), samples=2)
     assert (len(body), len(calls["prior"]), len(calls["encoder"])) == (refreshed[0].passes, 6, 2) == (4, 6, 2)
     for before, after in zip(plain, refreshed, strict=True):

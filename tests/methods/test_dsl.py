@@ -9,8 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from scipy.stats import chisquare, norm
 
-from oracles import MASK, PROMPTS, VOCAB, Plain, counting, make_model
+from oracles import MASK, PROMPTS, VOCAB, Plain, make_model
 from rl_dlm import SamplingConfig, generate, load_model
+from rl_dlm.analysis.meter import counting_positions
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.plan import Plan, Response
 from rl_dlm.estimators.trajectory import trajectory
@@ -126,7 +127,7 @@ def test_the_denoiser_averages_the_likeliest_codes():
 @pytest.mark.parametrize("solver", ["heun", "euler"])
 def test_passes_are_real_and_a_row_does_not_depend_on_its_batch(kind, solver):
     model, config = adapted(kind), SamplingConfig(max_new_tokens=6, sde={"solver": solver, "passes": 7})
-    with counting(model) as (body, _):
+    with counting_positions(model) as (body, _):
         together = generate(model, PROMPTS, config)
     assert len(body) == together[0].passes == 7
     alone = generate(model, PROMPTS, config.model_copy(update={"batch_size": 1}))

@@ -7,8 +7,9 @@ import torch
 from scipy.stats import chisquare
 
 from layouts import NEWER
-from oracles import KINDS, MASK, PROMPTS, STOP, Plain, counting, make_model
+from oracles import KINDS, MASK, PROMPTS, STOP, Plain, make_model
 from rl_dlm import SamplingConfig, generate, load_model
+from rl_dlm.analysis.meter import counting_positions
 from rl_dlm.errors import UserError
 from rl_dlm.rollout.unmasking import draw
 
@@ -135,7 +136,7 @@ def test_a_model_that_favours_the_mask_never_writes_it(temperature):
 def test_block_causal_cost_is_one_prompt_and_no_extra_pass():
     model = make_model()
     config = SamplingConfig(max_new_tokens=12, steps_per_block=2, stop_at_eos=False, temperature=5)
-    with counting(model) as (body, head):
+    with counting_positions(model) as (body, head):
         generate(model, [PROMPTS[3]], config, samples=5)
     # The prompt and the first step once; then each block's first step also caches the block before.
     assert body == [8, 4, 20, 40, 20, 40, 20]
@@ -147,7 +148,7 @@ def test_rows_in_one_state_run_once_and_may_part_in_any_block(kind):
     model, settings = make_model(kind), {"max_new_tokens": 12, "stop_at_eos": False, "order": "top_probability"}
     positions, rollouts = {}, {}
     for size in (1, 12):
-        with counting(model) as (body, _):
+        with counting_positions(model) as (body, _):
             config = SamplingConfig(temperature=0.25, batch_size=size, **settings)
             rollouts[size] = generate(model, [PROMPTS[3]], config, samples=12)
         positions[size] = sum(body)
@@ -170,7 +171,7 @@ def test_a_shared_first_step_changes_no_sample(kind, settings):
 
 def test_finished_rows_leave_and_waiting_prompts_take_their_places():
     model, prompts = make_model("bidirectional"), [[4, 1, *divmod(number, 10)] for number in range(24)]
-    with counting(model) as (body, _):
+    with counting_positions(model) as (body, _):
         rollouts = generate(model, prompts, SamplingConfig(max_new_tokens=24, batch_size=4))
     passes = [rollout.passes for rollout in rollouts]
     assert len(set(passes)) > 1
@@ -183,7 +184,7 @@ def test_finished_rows_leave_and_waiting_prompts_take_their_places():
 def test_approximate_caches_equal_a_plain_pass_over_stale_keys(kind, cache):
     model, prompt = make_model(kind), PROMPTS[2]
     config = SamplingConfig(max_new_tokens=8, steps_per_block=2, temperature=0, stop_at_eos=False, cache=cache)
-    with counting(model) as (body, _):
+    with counting_positions(model) as (body, _):
         rollout = generate(model, [prompt, PROMPTS[0]], config)[0]
     shift = model.spec.logit_shift
     assert body == [25, 2 * ((8 if cache == "prefix" else 4) + shift), 25, 2 * (4 + shift)]

@@ -7,8 +7,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from oracles import PROMPTS, counting, make_model
+from oracles import PROMPTS, make_model
 from rl_dlm import SamplingConfig, estimate_log_likelihood, generate
+from rl_dlm.analysis.meter import counting_positions
 from rl_dlm.episodes.episode import Episode, Turn
 from rl_dlm.episodes.records import sample_record
 from rl_dlm.rollout.sampler import Request, Sampler
@@ -31,7 +32,7 @@ def through_first(text, stops):
 def test_a_stop_text_ends_the_completion_and_the_work_with_its_block(kind, settings):
     model, positions, drawn = make_model(kind), [], []
     for stop in (None, STOPS):
-        with counting(model) as (body, _):
+        with counting_positions(model) as (body, _):
             drawn.append(generate(model, PROMPTS, SamplingConfig(max_new_tokens=24, stop=stop, **settings), samples=6))
         positions.append(sum(body))
     assert positions[1] < 0.9 * positions[0]

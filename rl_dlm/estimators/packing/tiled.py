@@ -1,6 +1,7 @@
 """Computes sparse attention over one packed row, tile by tile, so that the cost is not quadratic in its length."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,15 @@ from rl_dlm.models.transfers import upload
 
 Tile = tuple[np.ndarray, np.ndarray]
 """The places of some queries, and of the keys that they may see."""
+Shape = tuple[int, int, int]
+"""A padded call's tiles, keys and queries."""
 
 # About what one more attention call costs, in (query, key) pairs. A GPU waits while the host launches it.
 CPU_PAIRS_A_CALL, GPU_PAIRS_A_CALL = 2**10, 2**20
 
 
-def _padded_pairs(tiles: Sequence[Tile]) -> int:
-    return len(tiles) * max(len(queries) for queries, _ in tiles) * max(len(keys) for _, keys in tiles)
+def _joined(one: Shape, other: Shape) -> Shape:
+    return one[0] + other[0], max(one[1], other[1]), max(one[2], other[2])
 
 
 def share_calls(tiles: Sequence[Tile], pairs_a_call: int) -> list[list[Tile]]:
@@ -28,13 +31,15 @@ def share_calls(tiles: Sequence[Tile], pairs_a_call: int) -> list[list[Tile]]:
     for tile in tiles:
         by_shape.setdefault((len(tile[1]), len(tile[0])), []).append(tile)
     calls = [by_shape[shape] for shape in sorted(by_shape)]
+    shapes: list[Shape] = [(len(by_shape[shape]), *shape) for shape in sorted(by_shape)]
 
     def added(first: int) -> int:
-        one, other = calls[first : first + 2]
-        return _padded_pairs(one + other) - _padded_pairs(one) - _padded_pairs(other)
+        one, other = shapes[first : first + 2]
+        return prod(_joined(one, other)) - prod(one) - prod(other)
 
     while len(calls) > 1 and added(first := min(range(len(calls) - 1), key=added)) <= pairs_a_call:
         calls[first] += calls.pop(first + 1)
+        shapes[first] = _joined(shapes[first], shapes.pop(first + 1))
     return calls
 
 

@@ -82,7 +82,9 @@ def dry_run_report(
         report["fits"] = report["memory_gb"]["peak"] <= USABLE * gpu.memory_gb
     if setup.meter.counts_flops:
         report["flops"], report["utilisation"], report["device_flops"] = workload.flops(), UTILISATION, gpu.flops
-        report["seconds"] = phase_seconds(workload.phases(), estimate.operations, estimate.weight_bytes, gpu)
+        report["seconds"] = phase_seconds(
+            workload.phases(report["flops"]), estimate.operations, estimate.weight_bytes, gpu
+        )
         report["hours"] = hours(report["seconds"], workload.config)
     return report | {"not_checked": [*dict.fromkeys(not_checked), *_rough(recipe, setup)]}
 

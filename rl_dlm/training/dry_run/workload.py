@@ -1,6 +1,6 @@
 """Picks the work that a dry run sizes: the run's heaviest rows for memory, and typical ones for FLOPs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
 from typing import Any, NamedTuple, cast
@@ -167,9 +167,9 @@ class Workload:
         step = {"rollout": rollout, "update": update, "step": rollout + update}
         return step | {"evaluation": evaluation, "run": config.max_steps * step["step"] + evaluations * evaluation}
 
-    def phases(self) -> dict[str, Phase]:
+    def phases(self, flops: Mapping[str, float]) -> dict[str, Phase]:
         """Returns each phase's work. A prompt is sampled on one process, while updates are shared out evenly."""
-        flops, prompts, held_out = self.flops(), self.config.prompts_per_step, max(1, len(self.held_out))
+        prompts, held_out = self.config.prompts_per_step, max(1, len(self.held_out))
         own, own_held_out = ceil(prompts / self.processes), ceil(held_out / self.processes)
         rows = typical(self.rows, _length, min(own, TYPICAL_ROWS))
         passes = sum(bool(each.items) for each in self.algorithm.micro_batches(self._items(rows))) * own / len(rows)

@@ -73,7 +73,9 @@ class Wandb(Dashboard, WandbCallback):
         import wandb
 
         if wandb.run is not None:
-            table = wandb.Table(columns=["step", *COLUMNS], data=[[step, *_cells(record)] for record in records])
+            table = wandb.Table(
+                columns=["step", *COLUMNS], data=[[step, *_cells(record)] for record in records], allow_mixed_types=True
+            )
             wandb.log({"samples": table, "train/global_step": step})
 
 

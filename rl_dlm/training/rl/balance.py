@@ -42,8 +42,8 @@ def plan_loans(positions: Sequence[Sequence[int]]) -> list[Loan]:
 @contextmanager
 def balanced(turns: Sequence[Turn], model: DiffusionLM) -> Iterator[Sequence[Turn]]:
     """Yields the turns that this rank is to score. A lent turn then gets the scores that its borrower has kept."""
-    rank, sizes = ranks.rank(), [cost_of(turn.plan).positions if turn.plan else 0 for turn in turns]
-    if not (loans := plan_loans(ranks.gather(sizes))):
+    rank, sizes = ranks.rank(), (cost_of(turn.plan).positions if turn.plan else 0 for turn in turns)
+    if ranks.world_size() == 1 or not (loans := plan_loans(ranks.gather(list(sizes)))):
         yield turns
         return
     lent, parcels = [loan for loan in loans if loan.owner == rank], [list[Stored]() for _ in range(ranks.world_size())]

@@ -7,8 +7,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from layouts import FAMILIES, write_checkpoint
-from oracles import MASK, PROMPTS, Plain, counting, make_model
+from oracles import MASK, PROMPTS, Plain, make_model
 from rl_dlm import DiffusionGRPOConfig, DiffusionGRPOTrainer, generate, load_model
+from rl_dlm.analysis.meter import counting_positions
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.scorer import Scorer
 from rl_dlm.models.checkpoints.export import export_model
@@ -147,7 +148,7 @@ def test_later_updates_neither_sample_nor_score_the_old_policy(tmp_path):
     bodies = []
     for updates in (1, 3):
         trainer = trainer_for(tmp_path / str(updates), objective={"updates_per_batch": updates}, max_steps=updates)
-        with counting(trainer.policy) as (body, _):
+        with counting_positions(trainer.policy) as (body, _):
             trainer.train()
         bodies.append(body)
     assert bodies[1] == bodies[0] + bodies[0][-1:] * 2

@@ -4,7 +4,8 @@ import numpy as np
 import peft
 import pytest
 
-from oracles import KINDS, Plain, counting, make_model
+from oracles import KINDS, Plain, make_model
+from rl_dlm.analysis.meter import counting_positions
 from rl_dlm.training.backends import base as backend
 from rl_dlm.training.rl import sampler_gap
 from runs import metrics, trainer_for
@@ -66,7 +67,7 @@ def test_the_gaps_take_under_3_percent_of_a_batchs_positions(kind, cache, tmp_pa
     model, spent, measure = make_model(kind), [], sampler_gap.SamplerGap.__call__
 
     def counted(*arguments):
-        with counting(model) as (body, _):
+        with counting_positions(model) as (body, _):
             result = measure(*arguments)
         spent.extend(body)
         return result
@@ -76,6 +77,6 @@ def test_the_gaps_take_under_3_percent_of_a_batchs_positions(kind, cache, tmp_pa
     trainer = trainer_for(
         tmp_path, model, sampling=sampling, estimator={"cache": cache}, prompts_per_step=8, max_steps=3
     )
-    with counting(model) as (body, _):
+    with counting_positions(model) as (body, _):
         trainer.train()
     assert 0 < sum(spent) < 0.03 * sum(body)
