@@ -63,6 +63,13 @@ def test_a_stored_run_resumes_with_the_releases_own_updates(stored, name):
     assert_resumed_as_released(stored, name)
 
 
+@pytest.mark.parametrize(("stored", "name"), [("ae7e6fa", "lora"), ("c316e64", "ahead")], indirect=["stored"])
+def test_a_fork_of_a_stored_run_makes_the_releases_own_updates(stored, name):
+    recipe = load_recipe(stored / name / "recipe.yaml", [f"training.output_dir={stored}/{name}-fork"])
+    run(recipe, "train", resume_from=stored / name / "checkpoint-1")
+    assert_resumed_as_released(stored, name, "fork")
+
+
 @pytest.mark.processes
 @pytest.mark.parametrize(
     ("stored", "prefix"), [("ae7e6fa", "deepspeed-"), ("ae7e6fa", "two-"), ("c316e64", "two-")], indirect=["stored"]
