@@ -10,7 +10,7 @@ from statistics import fmean
 from experiments._harness import Experiment, Row, evaluations, over_seeds, start
 from rl_dlm.analysis.runs import read_metrics, series
 
-RECIPE, TASKS, RATES = "sudoku-tiny-mix", ("easy", "middling", "hard"), (5e-4, 1e-3, 2e-3)
+RECIPE, TASKS, RATES = "sudoku-tiny-mix", ("easy", "middling", "hard"), (5e-4, 1e-3, 2e-3, 4e-3)
 ARMS = {
     "uniform": ["data.curriculum=null"],
     "pass_rate": [],
