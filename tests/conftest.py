@@ -8,6 +8,12 @@ pytest_plugins = ["workshop"]
 gc.set_threshold(50_000)  # as the command does
 
 
+def pytest_collection_finish():
+    """Keeps the imported modules' objects out of every later collection, each of which would take a second."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of public benchmarks and reference checkpoints."""

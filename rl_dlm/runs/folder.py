@@ -9,6 +9,7 @@ import re
 import shutil
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -39,6 +40,7 @@ from rl_dlm.secrets import redacted
 logger = logging.getLogger(__name__)
 
 LOGS = (METRICS, SAMPLES)
+_parsed = lru_cache(yaml.safe_load)  # a start or a table reads each recipe many times
 
 
 def step_of(checkpoint: Path) -> int:
@@ -158,7 +160,7 @@ class RunFolder:
         if (path := self.stored_recipe()) is None:
             return None
         with suppress(yaml.YAMLError):
-            if isinstance(recipe := yaml.safe_load(path.read_bytes()), dict) and "training" in recipe:
+            if isinstance(recipe := _parsed(path.read_bytes()), dict) and "training" in recipe:
                 return redacted(upgraded(recipe, self.path))  # earlier formats stored secrets
         raise UserError(f"{path} is damaged. Remove it, to resume with the recipe that you give, unchecked.")
 

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from itertools import islice
 from pathlib import Path
@@ -56,17 +57,26 @@ def of_tokenizer(tokenizer: Any, rows: Iterable[Mapping]) -> str:
     return xxhash.xxh3_64_hexdigest(repr([getattr(tokenizer, "chat_template", None), ids]).encode())
 
 
-def provenance(
-    train: Sequence[Mapping], held_out: Sequence[Mapping], functions: Iterable[Any], others: Iterable[Path]
-) -> dict[str, Any]:
-    """Describes a run's inputs. `functions` are its rewards, loss and so on, and `others` further files it reads."""
+@cache
+def _packages() -> dict[str, str]:
     packages = {"python": sys.version.split()[0]}
     for name in PACKAGES:
         with suppress(PackageNotFoundError):
             packages[name] = version(name)
+    return packages
+
+
+def provenance(
+    train: Sequence[Mapping], held_out: Sequence[Mapping], functions: Iterable[Any], others: Iterable[Path]
+) -> dict[str, Any]:
+    """Describes a run's inputs. `functions` are its rewards, loss and so on, and `others` further files it reads."""
     paths = sorted({path.absolute() for path in (*_source_files(functions), *others) if path.is_file()})
     files = {str(path): checksum(path) for path in paths}
-    return {"packages": packages, "data": {"train": _of_rows(train), "eval": _of_rows(held_out)}, "files": files}
+    return {
+        "packages": dict(_packages()),
+        "data": {"train": _of_rows(train), "eval": _of_rows(held_out)},
+        "files": files,
+    }
 
 
 def changed_inputs(before: Mapping[str, Any], now: Mapping[str, Any], training: Mapping[str, Any]) -> list[str]:

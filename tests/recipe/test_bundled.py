@@ -42,6 +42,7 @@ def shrunk(name, folder, data=None):
         "training.gradient_accumulation_steps=1",
         f"training.output_dir={folder / name}",
     ]
+    overrides += ["objective.group_size=2"] if isinstance(recipe.objective, ObjectiveConfig) else []
     source, task = recipe.model.name, recipe.data.task
     if source.startswith("runs/"):
         earlier = "sudoku-tiny-sft" if "demo" in source else source.split("/")[1]

@@ -374,9 +374,8 @@ def test_a_closing_statement_of_the_target_leaves_a_countdown_expression_standin
         "(A) ",
     ],
 )
-def test_a_repetitive_completion_is_read_quickly(fragment, request):
+def test_a_repetitive_completion_is_read_quickly(fragment):
     gc.freeze()  # or a collection would also time a walk through all that earlier tests have left
-    request.addfinalizer(gc.unfreeze)
     start = time.process_time()
     for text in (fragment * 50_000, f"<answer>1{fragment * (1900 // len(fragment))}?</answer>"):
         for answer in final_answers(text):

@@ -78,7 +78,7 @@ def _timeout(recipe: Recipe) -> float:
 def _keywords(recipe: Recipe, evaluates: bool) -> dict[str, Any]:
     """Returns the keywords of `TrainingArguments` that depend on the recipe alone."""
     config = recipe.training
-    if missing := set(config.report_to) - set(get_available_reporting_integrations()):
+    if missing := {name for name in config.report_to if name not in get_available_reporting_integrations()}:
         raise UserError(f"training.report_to: {', '.join(sorted(missing))} is unknown or not installed. Install it.")
     if config.lr_scheduler_type == "constant" and "lr_scheduler_kwargs" in config.extra:
         ranks.warn("training.extra.lr_scheduler_kwargs has no effect on a constant rate.")
