@@ -1,5 +1,6 @@
 """The base classes of rewards. A reward takes a batch of completions, and gives an outcome for each."""
 
+import copy
 import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -56,8 +57,14 @@ class RewardInputs:
     trainer_state: Any = None
     tokens_per_pass: Sequence[float] = ()
     correct: Sequence[bool | None] = ()
+    messages: Sequence[list[Any] | None] = ()
+    """For an episode of several turns, all its messages after the prompt. `texts` has the last one's."""
+    environments: Sequence[Any] = ()
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)
+
+    def messages_of(self, index: int) -> list[Any] | None:
+        return copy.deepcopy(self.messages[index]) if self.messages else None
 
 
 class Reward:

@@ -180,13 +180,17 @@ class Grader:
         completion_ids: Sequence[Sequence[int]] | None = None,
         trainer_state: Any = None,
         tokens_per_pass: Sequence[float] = (),
+        messages: Sequence[list[Any] | None] = (),
+        environments: Sequence[Any] = (),
     ) -> Grades:
         """Grades each completion against its row, which holds `prompt` and every data column."""
         count = len(completions)
         if len(rows) != count:
             raise ValueError(f"Give one row per completion, not {len(rows)} for {count}.")
         correct: list[bool | None] = [None] * count
-        inputs = RewardInputs(rows, completions, completion_ids, trainer_state, tokens_per_pass, correct)
+        inputs = RewardInputs(
+            rows, completions, completion_ids, trainer_state, tokens_per_pass, correct, messages, environments
+        )
         started = [reward.start(inputs) for reward, _ in self._rewards.values()]
         total: list[float | None] = [None] * count
         notes: list[str | None] = [None] * count

@@ -17,6 +17,14 @@ from .cells import Row
 from .config import RewardModelOptions
 
 
+def _with_earlier_turns(row: Row, messages: list[Any] | None) -> Row:
+    """Adds to the prompt all of an episode's messages but the last, which is graded as the reply to them."""
+    if not messages or len(messages) == 1:
+        return row
+    prompt = row["prompt"] if isinstance(row["prompt"], list) else [{"role": "user", "content": row["prompt"]}]
+    return row | {"prompt": [*prompt, *messages[:-1]]}
+
+
 class RewardModel(Reward):
     name = "reward_model"
 
@@ -197,7 +205,8 @@ class RewardModel(Reward):
         if self._model is None:
             on_gpu = torch.cuda.is_available() and self._options.device != "cpu"
             self.load(torch.device("cuda" if on_gpu else "cpu"), torch.bfloat16 if on_gpu else torch.float32)
-        texts = [tuple(self._encode(row, text)) for row, text in zip(inputs.rows, inputs.texts, strict=True)]
+        rows = (_with_earlier_turns(row, inputs.messages_of(index)) for index, row in enumerate(inputs.rows))
+        texts = [tuple(self._encode(row, text)) for row, text in zip(rows, inputs.texts, strict=True)]
         # Texts of like length share a batch, and equal ones get exactly equal rewards.
         fitting = sorted({ids for ids in texts if len(ids) <= self._max_tokens}, key=lambda ids: (len(ids), ids))
         logits: dict[tuple[int, ...], float] = {}

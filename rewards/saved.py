@@ -6,7 +6,7 @@ from typing import Any
 
 from rl_dlm.errors import RewardError, excerpt
 
-from .cells import Row, header_advice
+from .cells import Row, header_advice, is_chat
 from .grader import Grader
 
 logger = logging.getLogger(__name__)
@@ -27,8 +27,9 @@ def grade_saved(rows: Sequence[Row], reward: Mapping[str, Any], source: str) -> 
         for start in range(0, len(rows), size):
             batch = rows[start : start + size]
             ids = [row["completion_ids"] for row in batch] if all(row.get("completion_ids") for row in batch) else None
+            messages = [row["completion"] if is_chat(row["completion"]) else None for row in batch]
             try:
-                grades = grader.grade(batch, texts[start : start + size], ids)
+                grades = grader.grade(batch, texts[start : start + size], ids, messages=messages)
             except RewardError as error:
                 raise RewardError(f"{source}, rows {start + 1} to {start + len(batch)}: {error}") from None
             for total, correct, note in zip(grades.total, grades.correct, grades.notes, strict=True):

@@ -25,6 +25,11 @@ def generator(purpose: Purpose, key: Key, sample: int = 0) -> np.random.Generato
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=stream))
 
 
+def in_turn(sample: int, turn: int) -> int:
+    """Returns what stands for a sample in the streams of its episode's turn. The first turn's is the sample itself."""
+    return sample + (turn << 32)
+
+
 @lru_cache(maxsize=128)
 def shuffled(size: int, key: Key) -> np.ndarray:
     """Returns the order of so many rows in one pass through them."""

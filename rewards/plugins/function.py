@@ -77,7 +77,7 @@ class FunctionReward(Reward):
         self._remember_columns(rows)
         if clashes := self._columns.keys() & self._options:
             raise RewardError(f"{min(clashes)!r} is both a column and an option of the reward {self.name}: rename one.")
-        given = [*_TRAINER_ARGUMENTS, *self._columns, *self._options]
+        given = [*_TRAINER_ARGUMENTS, "environments", *self._columns, *self._options]
         for name, parameter in self._parameters.items():
             if rows and parameter.default is parameter.empty and name not in given:
                 raise RewardError(
@@ -173,16 +173,19 @@ class FunctionReward(Reward):
     def _arguments(self, inputs: RewardInputs, indices: Sequence[int]) -> dict[str, Any]:
         rows = [inputs.rows[index] for index in indices]
         prompts = [row.get("prompt", "") for row in rows]
+        has_environments = any(each is not None for each in inputs.environments)
         return {
             **{key: [row.get(key) for row in rows] for key in self._columns},
             **self._options,
             "prompts": prompts,
             "completions": [
-                [{"role": "assistant", "content": inputs.texts[index]}] if is_chat(prompt) else inputs.texts[index]
+                inputs.messages_of(index)
+                or ([{"role": "assistant", "content": inputs.texts[index]}] if is_chat(prompt) else inputs.texts[index])
                 for index, prompt in zip(indices, prompts, strict=True)
             ],
             "completion_ids": None if inputs.ids is None else [list(inputs.ids[index]) for index in indices],
             "trainer_state": inputs.trainer_state,
+            **({"environments": [inputs.environments[index] for index in indices]} if has_environments else {}),
         }
 
 

@@ -1,14 +1,14 @@
 """The episode, which is the one record of a completion from its prompt to its update."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from rl_dlm.episodes.examples import Example
+from rl_dlm.data.chats import Chat
 from rl_dlm.estimators.plan import Plan
 from rl_dlm.logs import LOSS_METRICS, without_clashes
 from rl_dlm.randomness import Key
@@ -17,6 +17,7 @@ from rl_dlm.rewards.grader import Grader
 from rl_dlm.rollout.rollout import Rollout
 
 EpisodeMetrics = dict[str, float | None]
+CALLS, FAILURES = "tools/call_frequency", "tools/failure_frequency"
 
 
 @dataclass
@@ -40,6 +41,10 @@ class Turn:
         return float(self.advantages[0])
 
 
+Turns = Sequence[Turn]
+"""The turns of one episode, which a loss sees as one completion."""
+
+
 @dataclass
 class Episode:
     """Holds a row, the model's turns on it, and their grades. Each phase of a step fills in its own fields."""
@@ -48,6 +53,12 @@ class Episode:
     key: Key
     """The key of its random streams, which all episodes of its group share."""
     turns: list[Turn]
+    messages: Chat | None = None
+    """All that follows the prompt, ending in the model's last turn. None unless the recipe has `turns`."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """Its calls, its failures and the limit that ended it, by the names of their metrics."""
+    environment: Any = None
+    """Its instance of the user's environment, until it is graded."""
     reward: float | None = None
     """The weighted total, or None where no reward applied or one failed."""
     rewards: dict[str, float | None] = field(default_factory=dict)
@@ -64,6 +75,24 @@ class Episode:
         """The rollout of the last turn, which holds the answer."""
         return self.turns[-1].rollout
 
+    @property
+    def text(self) -> str:
+        """The last turn's text, without any calls. This is what graders read."""
+        return self.messages[-1]["content"] if self.messages else self.reply.text
+
+    @property
+    def ids(self) -> list[int]:
+        """All ids after the prompt, those of tools' results included."""
+        return self.reply.prompt_ids[len(self.turns[0].rollout.prompt_ids) :] + self.reply.completion_ids
+
+    @property
+    def passes(self) -> float:
+        return sum(turn.rollout.passes + turn.rollout.extra_passes for turn in self.turns)
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return sum(len(turn.rollout.response_ids) for turn in self.turns) / self.passes
+
     def metrics(self) -> EpisodeMetrics:
         """Returns its numbers, under the names of their means. One that does not apply is None."""
         return {
@@ -72,7 +101,8 @@ class Episode:
             "accuracy": self.correct,
             "completion_length": sum(len(turn.rollout.completion_ids) for turn in self.turns),
             "truncated_share": self.reply.truncated,
-            "tokens_per_pass": self.reply.tokens_per_pass,
+            "tokens_per_pass": self.tokens_per_pass,
+            **({"turns": len(self.turns), **self.counts} if self.messages else {}),
         }
 
 
@@ -84,23 +114,21 @@ def turns_of(episodes: Iterable[Episode]) -> list[Turn]:
     return [turn for episode in episodes for turn in episode.turns]
 
 
-def groups_of(examples: Mapping[Key, Example], rollouts: Sequence[Rollout]) -> list[Group]:
-    """Makes an episode of each rollout. The rollouts come in the order of the examples, as many for each."""
-    size, remaining = len(rollouts) // max(1, len(examples)), iter(rollouts)
-    return [
-        [Episode(row, key, [Turn(rollout, task=task)]) for rollout in islice(remaining, size)]
-        for key, (row, _, task) in examples.items()
-    ]
+def plans_of(turns: Iterable[Turn]) -> list[Plan]:
+    return [turn.plan for turn in turns if turn.plan]
 
 
 def grade(grader: Grader, groups: Sequence[Group], trainer_state: Any = None) -> dict[str, float]:
     """Gives each episode its rewards, and returns the metrics that the rewards logged."""
     if not (episodes := list(chain(*groups))):
         return {}
-    replies, rows = [episode.reply for episode in episodes], [episode.row for episode in episodes]
-    texts, ids = [reply.text for reply in replies], [reply.completion_ids for reply in replies]
-    grades = grader.grade(rows, texts, ids, trainer_state, [reply.tokens_per_pass for reply in replies])
+    rows, texts, ids, speeds, messages, environments = (
+        [getattr(episode, name) for episode in episodes]
+        for name in ("row", "text", "ids", "tokens_per_pass", "messages", "environment")
+    )
+    grades = grader.grade(rows, texts, ids, trainer_state, speeds, messages, environments)
     for index, episode in enumerate(episodes):
+        episode.environment = None
         episode.reward, episode.correct, episode.note = grades.total[index], grades.correct[index], grades.notes[index]
         episode.rewards = {name: values[index] for name, values in grades.by_function.items()}
         episode.extras = {name: values[index] for name, values in grades.extras.items()}
@@ -111,4 +139,6 @@ def summarise(episodes: Sequence[EpisodeMetrics]) -> dict[str, float]:
     """Averages the episodes' metrics. One that applies to none of them is absent."""
     known = {name: [value for each in episodes if (value := each[name]) is not None] for name in episodes[0]}
     means = {name: sum(values) / len(values) for name, values in known.items() if values}
+    if means.get(CALLS):
+        means[FAILURES] /= means[CALLS]  # as in TRL, it is a share of the calls
     return means | {"left_out": len(episodes) - len(known["reward"])}

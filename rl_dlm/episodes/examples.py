@@ -1,9 +1,9 @@
 """Encodes rows as the prompts that a model is given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rl_dlm.data.chats import objects_in
+from rl_dlm.data.chats import Chat, for_template, objects_in
 from rl_dlm.data.config import DataConfig, PromptConfig
 from rl_dlm.data.lengths import fitting
 from rl_dlm.data.task_names import tasks_of
@@ -31,12 +31,38 @@ def template_variables(row: Row) -> dict[str, Any]:
     return variables
 
 
+def _names(tools: Sequence[dict[str, Any]]) -> set[str]:
+    return {str((tool.get("function") or tool).get("name")) for tool in tools}
+
+
 class PromptEncoder:
     """Decides which prompts go through the chat template, and encodes them."""
 
     def __init__(self, tokenizer: Any, config: PromptConfig) -> None:
         self.tokenizer, self.config = tokenizer, config
         self.template = ChatTemplate(tokenizer, config.chat_template_kwargs or {})
+        self.tools: Callable[[Row], list[dict[str, Any]]] = lambda _: []
+        """Gives the descriptions of the tools that the model can call in a row's episode."""
+
+    def variables(self, row: Row) -> dict[str, Any] | None:
+        """Returns what the chat template gets for a row, or None if its prompt is a plain text or ids."""
+        prompt, tools = self.wrapped(row["prompt"]), self.tools(row)
+        if not is_chat(prompt):
+            if tools:
+                raise UserError(
+                    "Tools are described in a chat, and its prompt is none. Give one, or set data.chat=true."
+                )
+            return {} if isinstance(prompt, str) and self.template.signs_in(prompt) else None
+        variables = template_variables(row)
+        if tools and (lacking := _names(variables.get("tools", ())) - _names(tools)):
+            raise UserError(f"Its `tools` has {min(lacking)}, which `turns` lacks. Add it there, or remove the column.")
+        return variables | {"tools": tools} if tools else variables
+
+    def as_chat(self, row: Row) -> Chat:
+        """Returns a row's prompt as messages, also if the model gets it as it stands."""
+        if is_chat(prompt := self.wrapped(row["prompt"])):
+            return for_template(prompt)
+        return [{"role": "user", "content": prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)}]
 
     def wrapped(self, prompt: Any) -> Any:
         """Wraps a plain prompt as a user message, unless `chat` is off or the prompt is rendered already."""
@@ -64,13 +90,19 @@ class PromptEncoder:
                 raise UserError(f"Row {number} has no `prompt`. Its columns are: {', '.join(row)}.")
             try:
                 prompt = self.wrapped(row["prompt"])
-                if is_chat(prompt):
-                    prompt = Rendered(self.template.prompt(prompt, template_variables(row)))
+                if is_chat(prompt) or self.tools(row):
+                    prompt = Rendered(self.template.prompt(prompt, self.variables(row)))
             except UserError as error:
                 raise UserError(f"Row {number}: {error}") from None
             prompts.append(prompt)
         self._check_variables(prompts)
         return encode_prompts(self.tokenizer, prompts)
+
+    def examples(self, rows: Sequence[Row], config: DataConfig) -> list[Example]:
+        """Encodes the rows whose prompts are within the limit."""
+        examples = list(map(Example, rows, self.ids(rows), tasks_of(rows, config.task_column)))
+        lengths = [len(example.prompt_ids) for example in examples]
+        return [examples[index] for index in fitting(lengths, config.max_prompt_tokens, config.overlong)]
 
     def _check_variables(self, prompts: Sequence[Any]) -> None:
         """Refuses a key of data.chat_template_kwargs that has no effect."""
@@ -90,6 +122,4 @@ def reference_text(row: Row) -> str | None:
 
 
 def encode_rows(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> list[Example]:
-    examples = list(map(Example, rows, PromptEncoder(tokenizer, config).ids(rows), tasks_of(rows, config.task_column)))
-    lengths = [len(example.prompt_ids) for example in examples]
-    return [examples[index] for index in fitting(lengths, config.max_prompt_tokens, config.overlong)]
+    return PromptEncoder(tokenizer, config).examples(rows, config)

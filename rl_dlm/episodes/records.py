@@ -18,7 +18,7 @@ def generation_record(episode: Episode) -> dict[str, Any]:
         "prompt": episode.row["prompt"],
         **{name: cell for name, cell in episode.row.items() if name not in episode.extras and name != "note"},
         **without_clashes(episode.extras, RESERVED_COLUMNS, "extra"),
-        "completion": episode.reply.text,
+        "completion": episode.messages or episode.text,
         "reward": episode.reward,
         "rewards": episode.rewards,
         "correct": episode.correct,
@@ -33,7 +33,8 @@ def sample_record(episode: Episode, split: str, tokenizer: Any) -> dict[str, Any
     left_out = large - {"prompt", "completion"} | {"split", "step"}
     record = {name: value for name, value in generation_record(episode).items() if name not in left_out}
     task = {"by_task": episode.task} if episode.task else {}
-    return {"split": split, **record, **task, "denoising": _denoising(episode.reply, tokenizer)}
+    denoising = [_denoising(turn.rollout, tokenizer) for turn in episode.turns]
+    return {"split": split, **record, **task, "denoising": denoising if episode.messages else denoising[0]}
 
 
 def _denoising(rollout: Rollout, tokenizer: Any) -> dict[str, list[Any]] | None:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from rl_dlm.data.chats import for_template
-from rl_dlm.data.config import PromptConfig
-from rl_dlm.episodes.examples import Example, PromptEncoder, template_variables
+from rl_dlm.episodes.examples import Example
+from rl_dlm.episodes.sampling import EpisodeSource
 from rl_dlm.errors import UserError, excerpt
 from rl_dlm.estimators.plan import Response
 from rl_dlm.estimators.references import reference_response
@@ -17,9 +17,9 @@ from rl_dlm.rollout.sampler import Sampler
 class Targets:
     """Renders a reply with the chat template if its prompt is, and takes it as it stands otherwise."""
 
-    def __init__(self, sampler: Sampler, config: PromptConfig) -> None:
+    def __init__(self, sampler: Sampler, source: EpisodeSource) -> None:
         self.sampler, self.tokenizer = sampler, sampler.model.tokenizer
-        self.prompts = PromptEncoder(self.tokenizer, config)
+        self.prompts, self.appender = source.prompts, source.appender
         stops = filter(None, (self.tokenizer.decode([token]) for token in sampler.spec.stop_ids))
         self._stop = re.compile("|".join(map(re.escape, stops)) or "(?!)")
 
@@ -61,10 +61,16 @@ class Targets:
                 )
             yield example.prompt_ids, str(target)
             return
+        variables, ids, last = self.prompts.variables(row) or {}, list[int](), 0
         for message in for_template(target if is_chat(target) else [{"role": "assistant", "content": str(target)}]):
             if message["role"] == "assistant":
-                rendered, reply = template.turn(chat, message, template_variables(row))
-                yield encode_continuation(self.tokenizer, rendered, self._through_stop(reply))
+                context = self.appender.as_text(chat) if self.appender and ids else chat
+                rendered, reply = template.turn(context, message, variables)
+                prompt, response = encode_continuation(self.tokenizer, rendered, self._through_stop(reply))
+                if self.appender and ids:  # as the episodes of `turns` have it, whose earlier ids never change
+                    prompt = self.appender.joined(ids, self.appender.after(chat[last], chat[last + 1 :], variables))
+                yield prompt, response
+                ids, last = prompt + response, len(chat)
             chat = [*chat, message]
 
     def _through_stop(self, reply: str) -> str:

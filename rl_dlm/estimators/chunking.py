@@ -3,8 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import accumulate, pairwise
 
-from rl_dlm.estimators.packing.base import Cost
-from rl_dlm.estimators.packing.table import cost_of, packing_of
+from rl_dlm.estimators.packing.table import packing_of
 from rl_dlm.estimators.plan import Plan
 
 
@@ -14,17 +13,23 @@ class _Pass:
     def __init__(self) -> None:
         self.positions = 0
         self._keys: set[Hashable] = set()
+        self._previous: Plan | None = None
 
-    def add(self, costs: Iterable[Cost]) -> "_Pass":
-        for cost in costs:
-            self.positions += cost.positions - cost.shared_positions * (cost.key in self._keys)
+    def add(self, plans: Iterable[Plan]) -> "_Pass":
+        for plan in (plan for plan in plans if plan.views):
+            cost = (packing := packing_of(plan)).cost(plan)
+            if cost.key in self._keys:
+                self.positions -= cost.shared_positions
+            elif self._previous:
+                self.positions -= packing.inherited(plan, self._previous)
+            self.positions, self._previous = self.positions + cost.positions, plan
             self._keys.add(cost.key)
         return self
 
 
 def count_positions(plans: Iterable[Plan]) -> int:
     """Counts the positions of one pass over these plans, without padding."""
-    return _Pass().add(map(cost_of, plans)).positions
+    return _Pass().add(plans).positions
 
 
 def chunk_sets(sets: Iterable[Sequence[Plan]], limit: int) -> list[int]:
@@ -35,10 +40,9 @@ def chunk_sets(sets: Iterable[Sequence[Plan]], limit: int) -> list[int]:
     lengths: list[int] = []
     current = _Pass()
     for plans in sets:
-        costs = list(map(cost_of, plans))
-        if not lengths or current.add(costs).positions > limit:
+        if not lengths or current.add(plans).positions > limit:
             lengths.append(0)
-            current = _Pass().add(costs)
+            current = _Pass().add(plans)
         lengths[-1] += 1
     return lengths
 

@@ -11,18 +11,18 @@ from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import ESTIMATORS, PAIR_OPTIONS, EstimatorConfig
 from rl_dlm.estimators.plan import Plan, Response, View
 from rl_dlm.models.spec import DiffusionSpec
-from rl_dlm.randomness import Key, generator
+from rl_dlm.randomness import Key, generator, in_turn
 
 
 def _pool_uncertainty(group: Sequence[Response]) -> list[Response]:
     """Gives each response the group's mean uncertainty, since masks that follow it could not be shared otherwise."""
-    uncertainties = [response.uncertainty for response in group if response.uncertainty is not None]
+    uncertainties = [each.uncertainty[each.prompt_length :] for each in group if each.uncertainty is not None]
     if not uncertainties:
         return list(group)
     pooled = np.zeros(max(map(len, uncertainties)))
     for uncertainty in uncertainties:
         pooled[: len(uncertainty)] += uncertainty / len(uncertainties)
-    return [replace(response, uncertainty=pooled[: len(response.tokens)]) for response in group]
+    return [replace(each, uncertainty=np.pad(pooled[: len(each)], (each.prompt_length, 0))) for each in group]
 
 
 def _check(name: str, response: Response, views: object) -> None:
@@ -65,15 +65,17 @@ def function_for(config: EstimatorConfig, spec: DiffusionSpec) -> Callable[..., 
     return partial(function, **{key: config.resolved_options[key] for key in taken})
 
 
-def plan_group(config: EstimatorConfig, group: Sequence[Response], key: Key) -> list[Plan]:
-    """Makes a plan for each response to one prompt, with masks from the random streams of `key`."""
+def plan_group(config: EstimatorConfig, group: Sequence[Response], key: Key, turn: int = 0) -> list[Plan]:
+    """Makes a plan for each response of one group in one turn, with masks from the random streams of `key`."""
     if not group:
         return []
     function = function_for(config, group[0].spec)
     group = [replace(each, cache=config.cache, any_order=each.any_order or config.any_order) for each in group]
     plans = []
     for sample, response in enumerate(_pool_uncertainty(group) if config.shared else group):
-        rng = generator("shared masks", key) if config.shared else generator("masks", key, sample)
+        rng = generator(
+            "shared masks" if config.shared else "masks", key, in_turn(0 if config.shared else sample, turn)
+        )
         views = function(response, rng) if len(response) else []
         if config.name not in ESTIMATORS:
             _check(config.name, response, views)

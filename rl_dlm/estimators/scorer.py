@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import islice
 from pkgutil import resolve_name
 from typing import Any
 
@@ -42,6 +43,22 @@ class Scores:
 
     def with_log_probs(self, log_probs: Tensor) -> "Scores":
         return replace(self, log_probs=log_probs, entropies=None)
+
+    def joined(self, turn_lengths: Sequence[Sequence[int]]) -> "Scores":
+        """Makes one plan of each episode's, as if its turns' responses, which have these lengths, were one."""
+        if len(turn_lengths) == len(self.counts):
+            return self
+        device, counts, totals = self.plan.device, iter(self.counts), list(map(sum, turn_lengths))
+        episode = np.repeat(np.arange(len(totals)), list(map(len, turn_lengths)))
+        offset = np.concatenate([np.cumsum(lengths) - lengths for lengths in turn_lengths])
+        return replace(
+            self,
+            plan=upload(episode, device)[self.plan],
+            position=self.position + upload(offset, device)[self.plan],
+            lengths=upload(np.array(totals), device),
+            counts=[sum(islice(counts, len(lengths))) for lengths in turn_lengths],
+            longest=max(totals),
+        )
 
     def split_by_plan(self, values: Tensor) -> tuple[Tensor, ...]:
         """Splits [scored] values into a tensor for each plan."""

@@ -4,6 +4,7 @@ import errno
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import reduce
 from math import comb
 from pathlib import Path
@@ -15,9 +16,12 @@ from rl_dlm.data.load import load_rows
 from rl_dlm.data.task_names import tasks_of
 from rl_dlm.distributed import ranks
 from rl_dlm.distributed.process_group import join_to_evaluate, local_device
-from rl_dlm.episodes.episode import Group, grade, groups_of, summarise
-from rl_dlm.episodes.examples import Example, encode_rows, reference_text
+from rl_dlm.episodes.dialogue import episode_source
+from rl_dlm.episodes.episode import Group, grade, summarise
+from rl_dlm.episodes.examples import Example, reference_text
 from rl_dlm.episodes.records import generation_record
+from rl_dlm.episodes.sampling import EpisodeSource
+from rl_dlm.episodes.toolbox import toolbox_and_grader
 from rl_dlm.errors import UserError
 from rl_dlm.evaluation import text_measures
 from rl_dlm.evaluation.intervals import mean_interval, share_interval
@@ -31,7 +35,7 @@ from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.recipe.config import Recipe
 from rl_dlm.recipe.sampling import SamplingConfig
 from rl_dlm.rewards.grader import Grader
-from rl_dlm.rollout.sampler import make_sampler
+from rl_dlm.rollout.sampler import Sampler, make_sampler
 from rl_dlm.section import merged
 
 Groups = Sequence[Group]
@@ -65,7 +69,7 @@ def report(groups: Groups, baseline: Groups | None = None) -> dict[str, Any]:
     """Computes means with 95% intervals. Against a baseline on the same prompts, also the paired changes."""
     means = summarise([episode.metrics() for group in groups for episode in group])
     result: dict[str, Any] = {"n": len(groups), "samples": len(groups[0]), **means}
-    result["passes"] = float(np.mean([e.reply.passes + e.reply.extra_passes for group in groups for e in group]))
+    result["passes"] = float(np.mean([e.passes for group in groups for e in group]))
     if not groups[0][0].rewards:
         del result["left_out"]
     before = _by_prompt(baseline) if baseline else {}
@@ -95,7 +99,7 @@ def _by_task(groups: Groups, baseline: Groups | None) -> dict[str, Any]:
 def _measures(recipe: Recipe, model: DiffusionLM, examples: Sequence[Example], groups: Groups) -> dict[str, Any]:
     config = recipe.eval
     figures: dict[str, Any] = {}
-    texts = [episode.reply.text for group in groups for episode in group]
+    texts = [episode.text for group in groups for episode in group]
     for name in config.measures:
         if name == "correction":
             laid = (laid_out(model, ids, str(reference_text(row)), recipe.sampling) for row, ids, _ in examples)
@@ -148,23 +152,22 @@ def _checked_rows(recipe: Recipe) -> list[Any]:
     if not rows:
         raise UserError("There are no held-out rows to evaluate on. Set data.eval, data.holdout or data.task.")
     tasks_of(rows, recipe.data.task_column)
-    if not recipe.rewards and not recipe.eval.measures:
-        raise UserError("There is nothing to evaluate by. List `rewards`, or eval.measures.")
     if {"rouge", "correction"} & set(recipe.eval.measures) and any(reference_text(row) is None for row in rows):
         raise UserError("The measures rouge and correction need a `completion` in each row. Map it in data.columns.")
     return rows
 
 
 def _sampled(
-    recipe: Recipe, model: DiffusionLM, sampling: SamplingConfig, examples: Sequence[Example], grader: Grader | None
+    recipe: Recipe, source: EpisodeSource, sampler: Sampler, examples: Sequence[Example], grader: Grader | None
 ) -> tuple[Groups, float]:
     """Samples and grades this rank's prompts. Returns every rank's groups, and the slowest one's seconds."""
     shard = {(recipe.training.seed, 0, index): examples[index] for index in ranks.shard(range(len(examples)))}
-    started, prompts = time.perf_counter(), [example.prompt_ids for example in shard.values()]
-    groups = groups_of(shard, make_sampler(model, sampling).sample(prompts, list(shard), recipe.eval.samples))
+    started = time.perf_counter()
+    groups = source.sample(sampler, shard, recipe.eval.samples)
     seconds = time.perf_counter() - started
     if grader:
         grade(grader, groups)
+    groups = [[replace(episode, environment=None) for episode in group] for group in groups]  # it may not pickle
     return ranks.unshard(groups), max(ranks.gather(seconds))
 
 
@@ -187,6 +190,9 @@ def evaluate(
     Among several ranks, call it on each. Only the first gets the reports.
     """
     rows, samplings = _checked_rows(recipe), _samplings(recipe, sweep)
+    toolbox, grader = toolbox_and_grader(recipe)
+    if not grader and not recipe.eval.measures:
+        raise UserError("There is nothing to evaluate by. List `rewards`, or eval.measures.")
     models = {"base": recipe.model}
     if trained and recipe.model.base and not is_adapter(locate(recipe.model.name, recipe.model.revision).folder):
         models["base"] = recipe.model.model_copy(update={"base": None})  # that key is meant for the trained ones
@@ -196,7 +202,7 @@ def evaluate(
     device, reports = local_device(choose_device(recipe.model.device)), []
     join_to_evaluate(device)
     baselines: dict[int, Groups] = {}
-    with Grader(recipe.rewards, recipe.training.on_reward_error) if recipe.rewards else nullcontext() as grader:
+    with grader or nullcontext():
         if grader:
             grader.check(rows)
             grader.load(device, choose_dtype(recipe.model.dtype, device))
@@ -207,9 +213,10 @@ def evaluate(
                 raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output-dir.") from None
         for label, settings in models.items():
             model = load_model(**settings.model_dump(exclude={"device"}), device=device)
-            examples = encode_rows(rows, model.tokenizer, recipe.data)
+            source = episode_source(model, recipe.data, toolbox)
+            examples = source.examples(rows)
             for number, (setting, sampling) in enumerate(samplings):
-                groups, seconds = _sampled(recipe, model, sampling, examples, grader)
+                groups, seconds = _sampled(recipe, source, make_sampler(model, sampling), examples, grader)
                 if ranks.rank() == 0:
                     saved = {"seconds": seconds, **_save(groups, folder, label)}
                     figures = report(groups, baselines.get(number)) | _measures(recipe, model, examples, groups)

@@ -54,6 +54,13 @@ class DiffusionSpec(Section):
         """Returns the start of the block that holds the first response token. It may lie inside the prompt."""
         return prompt_length - (prompt_length - self.origin(prompt_length)) % block_size
 
+    def reusable_length(self, common: int, prompt_lengths: tuple[int, int], block_size: int) -> int:
+        """Counts how many of the `common` first tokens of two block-causal texts have the same keys in both."""
+        if self.causal_prefix:
+            return common
+        first, second = map(self.origin, prompt_lengths)
+        return 0 if (second - first) % block_size else max(0, common - (common - first) % block_size)
+
     def block_end(self, prompt_length: int, block_size: int, position: int) -> int:
         """Returns the first position after the block that holds `position`."""
         return position + 1 + (self.origin(prompt_length) - position - 1) % block_size

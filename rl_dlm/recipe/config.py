@@ -17,6 +17,7 @@ from rl_dlm.objectives.vrpo_config import VrpoConfig
 from rl_dlm.recipe.evaluation import EvalConfig
 from rl_dlm.recipe.sampling import SamplingConfig
 from rl_dlm.recipe.training import TrainingConfig
+from rl_dlm.recipe.turns import TurnsConfig
 from rl_dlm.rewards.config import RewardConfig
 from rl_dlm.secrets import redacted
 from rl_dlm.section import Section, by_name
@@ -36,6 +37,8 @@ class Recipe(Section):
     data: DataConfig
     rewards: list[RewardConfig] = []
     sampling: SamplingConfig = SamplingConfig()
+    turns: TurnsConfig | None = None
+    """Without it, an episode is one turn."""
     estimator: EstimatorConfig = EstimatorConfig()
     objective: ObjectiveConfig | _AnySupervised | None = None
     """By default GRPO for `train`, and the estimator's likelihood for `sft`."""
@@ -72,6 +75,8 @@ class Recipe(Section):
         sizes = (self.model.block_size, self.sampling.block_size)
         if self.model.attention not in (None, "bidirectional") and None not in sizes and sizes[0] != sizes[1]:
             raise ValueError(f"sampling.block_size ({sizes[1]}) must be the block-causal model's ({sizes[0]})")
+        if self.turns and not all(each.section.takes_turns for each in self.samplings):
+            raise ValueError("this sampler writes one text of a fixed length. Remove it, or the `turns` section")
         return self
 
     @property

@@ -67,7 +67,8 @@ def _check(recipe: Recipe, verb: Verb) -> None:
 
 def _check_rl(recipe: Recipe) -> None:
     sampling, objective, batches_ahead = recipe.sampling, recipe.rl, recipe.training.batches_ahead
-    if not recipe.rewards:
+    turns = recipe.turns
+    if not recipe.rewards and not (turns and turns.environments):
         raise ValueError("RL needs a reward. List at least one under `rewards`, or run `rl-dlm sft`.")
     if sampling.temperature == 0:
         raise ValueError(
@@ -80,6 +81,14 @@ def _check_rl(recipe: Recipe) -> None:
         raise ValueError("dynamic_sampling needs each round's rewards before the next: remove it, or batches_ahead")
     if batches_ahead and objective.name in ("spg", "wd1"):
         raise ValueError(f"{objective.name} has no ratio to correct for a lag: remove batches_ahead, or use grpo")
+    if batches_ahead and turns and turns.environments:
+        raise ValueError(
+            "an environment must last until its episode is graded, and cannot be saved: remove batches_ahead"
+        )
+    if batches_ahead and turns and sampling.section.is_remote and not turns.thread_safe:
+        raise ValueError(
+            "a server's later batches are answered off the main thread: remove batches_ahead, or thread_safe"
+        )
     recipe.estimator.check_sampling(sampling)
     if objective.sampler_correction and sampling.method:
         raise ValueError("objective.sampler_correction is for the block sampler and vLLM, and not for a method's")

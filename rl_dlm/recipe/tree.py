@@ -20,7 +20,10 @@ MODEL_KEYS = [f"objective.{key}" for section in OBJECTIVES for key in section.mo
 # Keys whose values are input paths; * stands for any index of a list.
 _SOURCE = r"data\.(mix\.\d+\.)?(train|eval)(\.name)?"
 _MODEL = "|".join([r"model(\.name|\.base)?", r"eval\.perplexity_model", *map(re.escape, MODEL_KEYS)])
-_FUNCTION = r"(rewards\.\d+|estimator|objective)(\.name)?|objective\.advantage|(eval\.)?sampling\.order"
+_FUNCTION = (
+    r"(rewards\.\d+|estimator|objective)(\.name)?|objective\.advantage|(eval\.)?sampling\.order"
+    r"|turns\.(respond|tools|environment)(\..+)?"
+)
 
 
 class _Loader(yaml.SafeLoader):

@@ -1,6 +1,6 @@
 """The rows that are being decoded."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.transfers import upload
+from rl_dlm.randomness import Key
 from rl_dlm.rollout.buckets import Buckets
 from rl_dlm.rollout.cache import KVCache
 from rl_dlm.rollout.sampler import Request
@@ -23,6 +24,7 @@ PROGRESS = np.dtype(
             "prompt_length",
             "canvas_end",
             "cached",  # positions whose keys and values are final
+            "reused",  # those of them that the episode's last turn left
             "start",  # of the open block
             "end",
             "masks",  # left in the open block
@@ -87,11 +89,29 @@ class DecodeBatch:
             steps[offset, len(prompt) : canvas_end] = MASKED
             start = self.spec.first_block_start(len(prompt), self.block_size)
             end = min(start + self.block_size, canvas_end)
-            self._progress[rows[offset]] = (index, len(prompt), canvas_end, 0, start, end, end - len(prompt), 0, 0)
+            self._progress[rows[offset]] = (index, len(prompt), canvas_end, 0, 0, start, end, end - len(prompt), 0, 0)
         self.tokens[self.live : self.live + len(rows)] = self.to_device(tokens)
         self.reveal_steps[self.live : self.live + len(rows)] = self.to_device(steps)
         self.live += len(rows)
         return rows
+
+    def take_over(self, earlier: "DecodeBatch", kept: Mapping[tuple[Key, int], int]) -> None:
+        """Gives each live row the keys that its episode's last turn left in `earlier`, which has the same cache.
+
+        `kept` counts each episode's tokens that its next prompt starts with.
+        """
+        ended = earlier._progress[: len(earlier.requests)]
+        rows = {earlier.requests[index].episode: row for row, index in enumerate(ended["request"])}
+        progress, episodes = self.progress, [self.requests[index].episode for index in self.progress["request"]]
+        sources = np.array([rows[episode] for episode in episodes])
+        for row, (episode, before) in enumerate(zip(episodes, ended[sources], strict=True)):
+            # The prompt's last token runs again, since the first prediction may be read from it.
+            common = min(before["cached"], kept[episode], progress["prompt_length"][row] - 1)
+            lengths = before["prompt_length"], progress["prompt_length"][row]
+            progress["reused"][row] = self.spec.reusable_length(common, lengths, self.block_size)
+        progress["cached"] = progress["reused"]
+        assert self.cache is not None
+        self.cache.copy_rows(self.to_device(sources), self.to_device(np.arange(self.live)))
 
     def open_next_block(self, rows: np.ndarray) -> None:
         progress = self.progress
@@ -100,12 +120,14 @@ class DecodeBatch:
         progress["masks"][rows] = (progress["end"] - progress["start"])[rows]
         progress["block_step"][rows] = 0
 
-    def remove(self, rows: np.ndarray) -> None:
-        """Takes these rows out, and fills the gaps with the last live rows."""
+    def remove(self, rows: np.ndarray, keep: bool) -> None:
+        """Takes these rows out, and fills the gaps with the last live rows. To `keep` them, the two change places."""
         staying = self.live - len(rows)
         gaps, movers = rows[rows < staying], np.setdiff1d(np.arange(staying, self.live), rows)
         self.live = staying
         if len(gaps):
+            if keep:
+                gaps, movers = np.concatenate([gaps, movers]), np.concatenate([movers, gaps])
             self._progress[gaps] = self._progress[movers]
             targets, sources = self.to_device(gaps), self.to_device(movers)
             for tensor in self.records:

@@ -2,24 +2,30 @@
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rl_dlm.randomness import Key
 from rl_dlm.rollout.batch import MASKED, DecodeBatch
 from rl_dlm.rollout.buckets import Buckets, NoBuckets
 from rl_dlm.rollout.cache import KVCache
-from rl_dlm.rollout.compiled import compiled_denoise, lasting_cache
+from rl_dlm.rollout.compiled import compiled_denoise, lasting_cache, marked
 from rl_dlm.rollout.passes import Body, plan_pass, prefill, share_first_refresh
 from rl_dlm.rollout.rollout import Rollout
-from rl_dlm.rollout.sampler import Request, Sampler
+from rl_dlm.rollout.sampler import Follow, Request, Sampler
 from rl_dlm.rollout.step import Window, chooses_before_drawing, denoise
 from rl_dlm.rollout.unmasking import Draw, step_count
 
 
 class BlockSampler(Sampler):
     """Unmasks each response block by block."""
+
+    _keeps_cache = False
+    _last_turn: tuple[DecodeBatch, dict[tuple[Key, int], int]] | None = None
+    """The batch whose cache is kept, and where each episode's completion ended in it."""
 
     @property
     def steps_per_block(self) -> int:
@@ -32,11 +38,19 @@ class BlockSampler(Sampler):
             return 2 * self.block_size
         return (self.block_size if self.config.cache == "dual" else self.config.max_new_tokens) + self.spec.logit_shift
 
-    def decode(self, requests: Sequence[Request], group_size: int) -> list[Rollout]:
-        rollouts = self._decode_batched(requests, group_size) if requests else []
-        while self._announce_pass(False):
+    def decode_turns(self, requests: Sequence[Request], group_size: int, follow: Follow | None) -> list[list[Rollout]]:
+        """A block-causal episode keeps its row of the cache, so only `batch_size` of them are under way at once."""
+        self._keeps_cache, size = follow is not None and self.spec.block_causal, self.config.batch_size
+        size = (size - size % group_size or size) if self._keeps_cache else max(1, len(requests))
+        turns = []
+        for first in range(0, len(requests), size):
+            try:
+                turns += super().decode_turns(requests[first : first + size], group_size, follow)
+            finally:
+                self._last_turn = None
+        while self._announce_pass(False):  # other ranks may have more turns, or longer ones
             self.model.token_logits(self.model.idle_states())
-        return rollouts
+        return turns
 
     def _announce_pass(self, needed: bool = True) -> bool:
         """Tells the ranks that share the weights whether this one needs a pass. Returns whether any of them does."""
@@ -44,6 +58,10 @@ class BlockSampler(Sampler):
 
     def _new_batch(self, requests: Sequence[Request]) -> DecodeBatch:
         config, size = self.config, min(self.config.batch_size, len(requests))
+        if self._last_turn and (cache := (earlier := self._last_turn[0]).cache) is not None:
+            cache.lengthen(earlier.buckets.length(max(request.canvas_end for request in requests)))
+            cache = marked(cache) if config.compile else cache
+            return DecodeBatch(self.model, requests, self.block_size, earlier.buckets, cache)
         pads = config.compile or self.model.device.type != "cpu"
         buckets, cache = (Buckets if pads else NoBuckets)(size, self.usual_width), None
         if self.spec.block_causal or config.cache != "exact":
@@ -51,7 +69,7 @@ class BlockSampler(Sampler):
             cache = (lasting_cache if config.compile else KVCache.allocate)(self.model, buckets.rows(size), length)
         return DecodeBatch(self.model, requests, self.block_size, buckets, cache)
 
-    def _decode_batched(self, requests: Sequence[Request], group_size: int) -> list[Rollout]:
+    def decode(self, requests: Sequence[Request], group_size: int) -> list[Rollout]:
         batch = self._new_batch(requests)
         waiting = deque(range(len(requests)))
         finished: dict[int, Rollout] = {}
@@ -63,11 +81,17 @@ class BlockSampler(Sampler):
             self._denoise(batch)
             if len(done := self._close_blocks(batch)):
                 finished |= self._finish(batch, done)
-        return [finished[index] for index in range(len(requests))]
+        rollouts = [finished[index] for index in range(len(requests))]
+        if self._keeps_cache:
+            ends = (len(rollout.prompt_ids) + len(rollout.completion_ids) for rollout in rollouts)
+            self._last_turn = batch, {request.episode: end for request, end in zip(requests, ends, strict=True)}
+        return rollouts
 
     def _start(self, batch: DecodeBatch, indices: list[int]) -> None:
         rows = batch.add(indices)
-        if self.spec.block_causal:
+        if self._last_turn:  # what is new in the prompts joins the first step
+            batch.take_over(*self._last_turn)
+        elif self.spec.block_causal:
             sharded = self._announce_pass()
             states = prefill(self.model, batch, rows)
             if sharded:  # the other ranks count on one call of the body and one of the head
@@ -148,8 +172,7 @@ class BlockSampler(Sampler):
         for state, *record in zip(batch.progress[rows], *records, strict=True):
             request = batch.requests[state["request"]]
             ids, steps, log_probs, *more = (values[len(request.prompt_ids) : state["end"]] for values in record)
-            finished[int(state["request"])] = self.make_rollout(
-                request, ids, steps, log_probs, int(state["step"]), *more
-            )
-        batch.remove(rows)
+            rollout = self.make_rollout(request, ids, steps, log_probs, int(state["step"]), *more)
+            finished[int(state["request"])] = replace(rollout, reused=int(state["reused"]))
+        batch.remove(rows, self._keeps_cache)
         return finished

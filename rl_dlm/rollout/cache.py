@@ -61,6 +61,12 @@ class KVCache(NamedTuple):
         for stored in (*self.keys, *self.values):
             stored[:, targets] = stored[:, sources]
 
+    def lengthen(self, length: int) -> None:
+        """Makes room for `length` positions, a layer at a time, so that the cache is never held twice."""
+        for layers in self if (missing := length - self.length) > 0 else ():
+            for layer, stored in enumerate(layers):
+                layers[layer] = torch.cat([stored, stored.new_zeros(missing, *stored.shape[1:])])
+
     def recording(self, attend: Attend, tokens: Tensor, rows: Tensor, positions: Tensor) -> Attend:
         """Wraps `attend` to store the pass's `tokens` at `rows` and `positions`. One token may go to many rows."""
 

@@ -93,6 +93,19 @@ class ChatTemplate:
             )
         return prompt, text
 
+    def after_reply(self, reply: Message, messages: Chat, variables: Variables) -> str:
+        """Renders what follows a reply's last text, through these messages to the next generation prompt.
+
+        The earlier turns take no part, since a template may rewrite them, and the model has read them as they were.
+        """
+        calls = [call | {"function": call["function"] | {"arguments": {}}} for call in reply.get("tool_calls", ())]
+        stand_in: Message = {"role": "assistant", "content": "" if calls else _ANSWER}
+        if calls:
+            calls[-1]["function"]["arguments"], stand_in["tool_calls"] = {"text": _ANSWER}, calls
+        chat, variables = [*_PROBE, stand_in, *messages], {**self.variables, **variables}
+        self._check(chat, variables)
+        return self._render(chat, variables, add_generation_prompt=True).partition(_ANSWER)[2]
+
     def _after_opening(self, prompt: str, context: Chat, reply: Message, variables: Variables) -> tuple[str, str]:
         """Joins a generation prompt that opens the reply, as with `<think>`, to a reply that is rendered otherwise."""
         layout = self._layout(context, variables)

@@ -39,11 +39,15 @@ def lasting_cache(model: DiffusionLM, rows: int, length: int) -> KVCache:
                 tensor.zero_()
             return _caches.setdefault(model, kept)
         rows, length, kept = max(rows, kept.rows), max(length, kept.length), None
-    new = _caches[model] = KVCache.allocate(model, rows, length)
-    for tensor in (*new.keys, *new.values):
+    return _caches.setdefault(model, marked(KVCache.allocate(model, rows, length)))
+
+
+def marked(cache: KVCache) -> KVCache:
+    """Tells the compiler that the cache stays at its address, and that its sizes may change."""
+    for tensor in (*cache.keys, *cache.values):
         mark_static_address(tensor, guard=False)
         mark_dynamic(tensor, (0, 1))
-    return new
+    return cache
 
 
 def _takes_cuda_graphs(model: DiffusionLM) -> bool:

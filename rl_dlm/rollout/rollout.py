@@ -34,6 +34,8 @@ class Rollout:
     """For each response token, the entropy of the distribution that it was drawn from, if the sampler records it."""
     fallbacks: list[bool] = field(default_factory=list, compare=False)
     """Under a threshold, whether each response token was revealed without passing it, if the sampler records it."""
+    reused: int = field(default=0, compare=False)
+    """The prompt positions whose keys the sampler still held from the episode's last turn."""
 
     @property
     def tokens_per_pass(self) -> float:

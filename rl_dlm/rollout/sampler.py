@@ -15,7 +15,7 @@ import torch
 from rl_dlm.background import already
 from rl_dlm.errors import UserError
 from rl_dlm.models.diffusion_lm import DiffusionLM
-from rl_dlm.randomness import Key, generator
+from rl_dlm.randomness import Key, generator, in_turn
 from rl_dlm.rollout.config import BaseSamplingConfig, block_size_for, check_sampling
 from rl_dlm.rollout.rollout import Rollout
 
@@ -28,12 +28,42 @@ class Request(NamedTuple):
     key: Key
     sample: int
     rng: np.random.Generator
+    max_new_tokens: int
+    turn: int
+
+    @property
+    def episode(self) -> tuple[Key, int]:
+        """What all turns of one episode have in common."""
+        return self.key, self.sample
+
+
+Follow = Callable[[Sequence[Request], Sequence[Rollout]], Sequence[Request | None]]
+"""Takes some episodes' latest turns, and returns the request for each one's next, or None where it has ended."""
+
+
+def take_turns(
+    decode: Callable[[Sequence[Request], int], list[Rollout]],
+    requests: Sequence[Request],
+    group_size: int,
+    follow: Follow | None,
+) -> list[list[Rollout]]:
+    """Returns the turns of each request's episode. The episodes that are still going are decoded together."""
+    turns: list[list[Rollout]] = [[] for _ in requests]
+    going = dict(enumerate(requests))
+    while True:
+        rollouts = decode(latest := list(going.values()), group_size)
+        for index, rollout in zip(going, rollouts, strict=True):
+            turns[index].append(rollout)
+        following = zip(going, follow(latest, rollouts), strict=True) if follow else ()
+        going, group_size = {index: request for index, request in following if request}, 1
+        if not going:
+            return turns
 
 
 class Started(NamedTuple):
-    """Holds the rollouts that a sampler has begun to draw."""
+    """Holds the episodes that a sampler has begun to draw."""
 
-    rollouts: Future[list[Rollout]]
+    turns: Future[list[list[Rollout]]]
     finish: Callable[[], None]
     """Waits for every rank's rollouts, and deletes the weights' copy. Call it on each rank's main thread."""
 
@@ -56,29 +86,42 @@ class Sampler:
         if self.config.stop and self.model.tokenizer is None:
             raise UserError("sampling.stop needs a tokenizer, and this model has none. Remove it.")
 
-    @torch.no_grad()
     def sample(self, prompts: Sequence[list[int]], keys: Sequence[Key], samples: int) -> list[Rollout]:
         """Draws `samples` rollouts for each prompt, from the random streams of its key. They are prompt-major."""
+        return [only for (only,) in self.sample_turns(self.requests(prompts, keys, samples), samples)]
+
+    @torch.no_grad()
+    def sample_turns(
+        self, requests: Sequence[Request], group_size: int, follow: Follow | None = None
+    ) -> list[list[Rollout]]:
+        """Draws each request's rollout, and then those that `follow` asks for. Call it on every rank."""
         model, config = self.model, self.config
         # Sharded weights are gathered by the modules' hooks, and a compiled step or a server fuses by itself.
         freezes = not (self.max_over_ranks or config.compile or config.section.is_remote)
         weights = model.with_frozen_weights() if freezes else nullcontext()
         with model.without_dropout(), model.without_checkpointing(), weights:
-            return self.decode(self.requests(prompts, keys, samples), samples)
+            return self.decode_turns(requests, group_size, follow)
 
-    def start(self, prompts: Sequence[list[int]], keys: Sequence[Key], samples: int) -> Started:
+    def start(self, requests: Sequence[Request], group_size: int, follow: Follow | None) -> Started:
         """Begins to sample. A remote sampler returns at once, and any other only when it is done."""
-        return Started(already(self.sample(prompts, keys, samples)), lambda: None)
+        return Started(already(self.sample_turns(requests, group_size, follow)), lambda: None)
+
+    def request(self, prompt: list[int], key: Key, sample: int, turn: int = 0, limit: int | None = None) -> Request:
+        """Asks for one turn of one sample, of at most `limit` tokens if that is below `max_new_tokens`."""
+        length = min(self.config.max_new_tokens, limit or self.config.max_new_tokens)
+        rng = generator("rollout", key, in_turn(sample, turn))
+        return Request(prompt, self.canvas_end(len(prompt), length), key, sample, rng, length, turn)
 
     def requests(self, prompts: Sequence[list[int]], keys: Sequence[Key], samples: int) -> list[Request]:
-        return [
-            Request(prompt, self.canvas_end(len(prompt)), key, sample, generator("rollout", key, sample))
-            for prompt, key in zip(prompts, keys, strict=True)
-            for sample in range(samples)
-        ]
+        pairs = zip(prompts, keys, strict=True)
+        return [self.request(prompt, key, sample) for prompt, key in pairs for sample in range(samples)]
+
+    def decode_turns(self, requests: Sequence[Request], group_size: int, follow: Follow | None) -> list[list[Rollout]]:
+        """Decodes all turns. A subclass overrides it to keep something from one turn to the next."""
+        return take_turns(self.decode, requests, group_size, follow)
 
     def decode(self, requests: Sequence[Request], group_size: int) -> list[Rollout]:
-        """Returns a rollout for each request. It is called on every rank, also on one that has no requests."""
+        """Returns a rollout for each request."""
         raise NotImplementedError
 
     @property
@@ -90,9 +133,16 @@ class Sampler:
         """Adds to a dry run's made-up rollout whatever else this sampler's estimators need."""
         return rollout
 
-    def canvas_end(self, prompt_length: int) -> int:
+    def room_after(self, prompt_length: int) -> int:
+        """Counts the tokens that the model has positions for after a prompt of this length."""
+        limit = self.model.max_positions
+        if self.spec.block_causal:
+            limit -= (limit - self.spec.origin(prompt_length)) % self.block_size
+        return limit - prompt_length
+
+    def canvas_end(self, prompt_length: int, max_new_tokens: int | None = None) -> int:
         """Returns the first position that a response to a prompt of this length cannot fill."""
-        end = prompt_length + self.config.max_new_tokens
+        end = prompt_length + (max_new_tokens or self.config.max_new_tokens)
         if self.spec.block_causal:
             end = self.spec.block_end(prompt_length, self.block_size, end - 1)
         self.model.check_length(end)
@@ -129,7 +179,6 @@ class Sampler:
 
     def _completion(self, ids: list[int]) -> tuple[list[int], str, bool]:
         """Cuts a response at its first stop token or stop text. Returns the ids, the text, and whether it has one."""
-        ids = ids[: self.config.max_new_tokens]
         stops = [index for index, token in enumerate(ids) if token in self.spec.stop_ids and self.config.stop_at_eos]
         ids = ids[: stops[0] + 1] if stops else ids
         text = self.text_of(ids)
@@ -151,7 +200,7 @@ class Sampler:
         """Builds the rollout of a decoded response, which may go on after its completion."""
         if not np.isfinite(log_probs).all():
             raise UserError("The model's logits are not finite. Check its weights, or lower training.learning_rate.")
-        completion, text, stopped = self._completion(ids)
+        completion, text, stopped = self._completion(ids[: request.max_new_tokens])
         threshold = self.config.threshold
         return Rollout(
             prompt_ids=list(request.prompt_ids),

@@ -22,6 +22,8 @@ class SamplerSection(Section):
     """Whether the sampler can run while ZeRO-3 keeps the weights sharded."""
     draws_noise: ClassVar[bool] = False
     """Whether a prompt's samples differ even at temperature 0."""
+    takes_turns: ClassVar[bool] = True
+    """Whether the sampler can write the turns of an episode."""
     needs_mask: ClassVar[bool] = True
     """False for the sampler of models that have no mask token. It is their default, and suits no other model."""
 

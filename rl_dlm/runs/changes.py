@@ -19,6 +19,7 @@ Changes = dict[str, tuple[Any, Any]]
 # These change how a run is paced, split up or watched, and not what a step computes.
 _MAY_CHANGE = re.compile(
     r"eval\..*|sampling\.(batch_size|compile|engine|vllm\..*)|model\.(base|device)"
+    r"|turns\.(timeout|thread_safe|sandbox\..*)"
     r"|data\.(mix\.\d+\.)?(decimal_comma|prefill|columns\.prompt)"  # the rows' fingerprint is checked
     r"|training\.(output_dir|max_steps|save_steps|save_total_limit|eval_steps|report_to|on_reward_error"
     r"|gradient_accumulation_steps|activation_checkpointing|positions_per_pass|gather_for_rollouts|merge_for_rollouts"
@@ -27,11 +28,13 @@ _MAY_CHANGE = re.compile(
     r"|rewards\.\d+\.(timeout|thread_safe|options\.(workers|memory_mb|processes|output_mb|sandbox|batch_size|device|truncate))"
 )
 # A script passes objects, and these keys only say where they could be found again.
-_WHERE_FOUND = re.compile(r"model\.name|data\.(eval|prefill)|rewards\.\d+\.(name|options\..*)")
+_WHERE_FOUND = re.compile(
+    r"model\.name|data\.(eval|prefill)|rewards\.\d+\.(name|options\..*)|turns\.(respond|tools|environment).*"
+)
 
 
 def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if key in ("rewards", "data.mix") and isinstance(value, list):
+    if key in ("rewards", "data.mix", "turns.tools") and isinstance(value, list):
         value = dict(enumerate(value))
     if isinstance(value, dict):
         for name, inner in value.items():

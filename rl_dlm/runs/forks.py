@@ -20,13 +20,17 @@ _FIXED = r"model\.(?!base|device).*|lora\.(?!dropout).*|training\.(deepspeed|off
 _FIXED_IF_SUPERVISED = r"|objective\..*"  # a method's keys shape its extra weights
 _FIXED_IF_TINY = r"|data\.(?!task_).*|training\.seed"  # it is made from the rows and the seed
 
-_ONLY_SPEED = re.compile(r"(eval\.)?sampling\.(batch_size|compile|engine|vllm\..*)|rewards\.\d+\.(timeout|thread_safe)")
+_ONLY_SPEED = re.compile(
+    r"(eval\.)?sampling\.(batch_size|compile|engine|vllm\..*)|(rewards\.\d+|turns)\.(timeout|thread_safe)"
+)
 _OF_BATCHES = re.compile(
-    r"(rewards|files|sampling|estimator|objective)\..*|training\.(seed|prompts_per_step|batches_ahead)"
+    r"(rewards|files|sampling|turns|estimator|objective)\..*|training\.(seed|prompts_per_step|batches_ahead)"
     r"|data\.(?!held_out_rows|(mix\.\d+\.)?(max_)?eval).*"
 )
 # A script holds its settings beside its rewards, so an edit may or may not change those. Its batches are kept.
-_OF_EVALUATION = re.compile(r"(rewards|files|script|sampling)\..*|eval\.sampl.*|data\.(held_out_rows|prompts|chat.*)")
+_OF_EVALUATION = re.compile(
+    r"(rewards|files|script|sampling|turns)\..*|eval\.sampl.*|data\.(held_out_rows|prompts|chat.*)"
+)
 _FINGERPRINTS = {"train": "data.training_rows", "eval": "data.held_out_rows", "prompts": "data.prompts"}
 
 

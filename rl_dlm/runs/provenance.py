@@ -43,7 +43,11 @@ def _source_files(functions: Iterable[Any]) -> Iterator[Path]:
         if not isinstance(function, str):
             with suppress(TypeError):  # compiled code has no file
                 function = getattr(function, "func", function)
-                yield Path(inspect.getfile(function if inspect.isroutine(function) else type(function)))
+                yield Path(
+                    inspect.getfile(
+                        function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
+                    )
+                )
         elif match := re.fullmatch(r"(.+):[^:]+", function):
             yield Path(getattr(sys.modules.get(match[1]), "__file__", None) or match[1]).expanduser()
 

@@ -46,7 +46,7 @@ class MicroBatch(NamedTuple):
 class Algorithm:
     """Makes a run's steps. Its methods are called on every rank, also on one that has nothing to score.
 
-    An item is what a loss is a sum over: a turn in RL, and a response or a pair with its random key otherwise.
+    An item is what a loss is a sum over: an episode's turns in RL, or else a response or a pair with its key.
     """
 
     dropout: ClassVar[bool] = False  # it would move a ratio or a margin at equal weights

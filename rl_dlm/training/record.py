@@ -38,7 +38,7 @@ def _models(recipe: Recipe) -> Iterator[tuple[str, ModelConfig]]:
 def run_record(recipe: Recipe, rows: Rows, resume_from: Path | None = None) -> RunRecord:
     """Describes a run as far as it can be without loading a model. It reads all of the models' files."""
     functions = [*(each.name for each in recipe.rewards), *(each.order for each in recipe.samplings)]
-    functions.append(recipe.estimator.name)
+    functions += [recipe.estimator.name, *(recipe.turns.functions if recipe.turns else ())]
     if isinstance(recipe.objective, ObjectiveConfig):
         functions += [recipe.objective.name, recipe.objective.advantage]
     stored, models = recipe.resolved(), {}

@@ -11,7 +11,10 @@ from transformers import TrainerState, TrainingArguments, enable_full_determinis
 
 from rl_dlm.data.task_names import tasks_of
 from rl_dlm.distributed import ranks
-from rl_dlm.episodes.examples import Example, encode_rows
+from rl_dlm.episodes.dialogue import episode_source
+from rl_dlm.episodes.examples import Example
+from rl_dlm.episodes.sampling import EpisodeSource
+from rl_dlm.episodes.toolbox import toolbox_and_grader
 from rl_dlm.errors import UserError
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.lora import add_lora, lora_config
@@ -56,6 +59,7 @@ class Setup:
     """None if there are no rewards."""
     reference: Reference | None
     meter: UsageMeter
+    source: EpisodeSource
     train_examples: list[Example]
     eval_sets: dict[str, list[Example]]
 
@@ -113,7 +117,9 @@ def set_up(recipe: Recipe, verb: Verb, rows: Rows, runtime: Runtime, dropout: bo
     """
     config = recipe.training
     _check_rows(recipe, rows)
-    grader = Grader(recipe.rewards, config.on_reward_error) if recipe.rewards else None
+    toolbox, grader = toolbox_and_grader(recipe)
+    if verb == "train" and not grader:
+        raise UserError("RL needs a reward. List one under `rewards`, or give the environment a method `get_reward`.")
     require_verdicts(grader, recipe)
     if grader:
         for graded in filter(None, [rows.train if verb == "train" else (), rows.held_out]):
@@ -123,8 +129,9 @@ def set_up(recipe: Recipe, verb: Verb, rows: Rows, runtime: Runtime, dropout: bo
     args = runtime.arguments(recipe, evaluates=bool(rows.held_out))
     policy = runtime.policy()
     recipe = for_model(recipe, verb, policy.spec)
-    train = encode_rows(rows.train, policy.tokenizer, recipe.data)
-    eval_sets = {name: encode_rows(each, policy.tokenizer, recipe.data) for name, each in rows.eval_sets.items()}
+    source = episode_source(policy, recipe.data, toolbox)
+    train = source.examples(rows.train)
+    eval_sets = {name: source.examples(each) for name, each in rows.eval_sets.items()}
     for sampling, examples in zip(recipe.samplings, (train, chain(*eval_sets.values())), strict=True):
         sampler = make_sampler(policy, sampling)
         for length in {len(example.prompt_ids) for example in examples}:
@@ -143,5 +150,5 @@ def set_up(recipe: Recipe, verb: Verb, rows: Rows, runtime: Runtime, dropout: bo
     is_first = ranks.rank() == 0  # a lone process on cuda:N has the local rank N
     state = TrainerState(is_world_process_zero=is_first, is_local_process_zero=is_first or not args.local_process_index)
     meter = UsageMeter(FlopCounter(policy, config, backend.merges_adapter, dropout), trains_backbone)
-    worker = RolloutWorker(backend, grader, state, meter) if grader else None
-    return Setup(recipe, backend, args, state, worker, reference, meter, train, eval_sets)
+    worker = RolloutWorker(backend, source, grader, state, meter) if grader else None
+    return Setup(recipe, backend, args, state, worker, reference, meter, source, train, eval_sets)

@@ -58,7 +58,7 @@ class Supervised(Algorithm):
         self.eval_scorer = Scorer(backend.policy, 1.0, recipe.training.positions_per_pass, backend.max_over_ranks)
         super().__init__(setup, self.eval_scorer)
         self.sampler = make_sampler(backend.policy, recipe.sampling)
-        self.responses = Targets(self.sampler, recipe.data).responses
+        self.responses = Targets(self.sampler, setup.source).responses
         self.targets, self.tasks = self._fitting(setup.train_examples)
         self.held_out, self.held_out_tasks = self._fitting(setup.held_out, "held-out ")
         self.order, self._drawn = DataOrder(self.tasks, recipe), dict[Key, int]()

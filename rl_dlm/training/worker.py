@@ -11,10 +11,11 @@ from typing import TypeVar
 import numpy as np
 from transformers import TrainerState
 
-from rl_dlm.background import already
+from rl_dlm.background import already, in_background
 from rl_dlm.distributed import ranks
-from rl_dlm.episodes.episode import EpisodeMetrics, Group, grade, groups_of, summarise
+from rl_dlm.episodes.episode import EpisodeMetrics, Group, grade, summarise
 from rl_dlm.episodes.examples import Example
+from rl_dlm.episodes.sampling import EpisodeSource
 from rl_dlm.logs import of_task
 from rl_dlm.randomness import Key
 from rl_dlm.recipe.sampling import SamplingConfig
@@ -68,6 +69,7 @@ class RolloutWorker:
     """Samples and grades. Its methods are called on every rank, also on one that has no prompts."""
 
     backend: Backend
+    source: EpisodeSource
     grader: Grader
     state: TrainerState
     """Rewards are given it as `trainer_state`."""
@@ -81,15 +83,18 @@ class RolloutWorker:
 
     def sample(self, config: SamplingConfig, examples: Mapping[Key, Example], count: int, grouped: bool) -> list[Group]:
         """Draws a group of `count` episodes for each example."""
-        prompts = [example.prompt_ids for example in examples.values()]
-        rollouts = self._with_sampler(lambda sampler: sampler.sample(prompts, list(examples), count), config, grouped)
-        self.meter.add_rollouts(rollouts, config)
-        return groups_of(examples, rollouts)
+        episodes = ranks.sync_errors(partial(self.source.begin, examples, count))
+        turns = self._with_sampler(episodes.sample, config, grouped)
+        self.meter.add_rollouts(list(chain(*turns)), config)
+        return ranks.sync_errors(partial(episodes.groups, turns))
 
-    def start(self, config: SamplingConfig, examples: Mapping[Key, Example], count: int) -> Started:
-        """Begins to draw the rollouts of groups for training. Only a server does so in the background."""
-        prompts = [example.prompt_ids for example in examples.values()]
-        return self._with_sampler(lambda sampler: sampler.start(prompts, list(examples), count), config, grouped=True)
+    def start(
+        self, config: SamplingConfig, examples: Mapping[Key, Example], count: int
+    ) -> tuple[Started, Future[list[Group]]]:
+        """Begins to draw groups for training. Only a server does so in the background."""
+        episodes = ranks.sync_errors(partial(self.source.begin, examples, count))
+        started = self._with_sampler(episodes.start, config, grouped=True)
+        return started, in_background(lambda: episodes.groups(started.turns.result()))
 
     def reward(self, groups: Sequence[Group], grading: Future[dict[str, float]] | None = None) -> Summary:
         """Grades the groups, or waits for their `grading`, and tells all ranks their metrics or their failure."""

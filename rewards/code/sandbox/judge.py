@@ -13,6 +13,7 @@ from .frameworks import BrokenTests, TestsFailed, run_pytest, run_unittest
 from .link import OPERATIONS, Link
 
 _TESTS = "tests"  # the name of their module and file
+_ERROR_LENGTH = 400  # characters
 
 
 class Judge(Link):
@@ -22,6 +23,8 @@ class Judge(Link):
         self._stdout, self._requests = sys.stdout, 0
 
     def run(self, job: dict[str, Any]) -> NoReturn:
+        if "script" in job:
+            self._run_for_output(job["script"])
         if job["cases"]:
             self._run_cases(job["sources"], job["cases"])
         elif job["calls"]:
@@ -29,6 +32,14 @@ class Judge(Link):
         else:
             self._run_tests(job)
         self._finish("passed", None)
+
+    def _run_for_output(self, sources: list[str]) -> NoReturn:
+        """Runs a program that has no tests. The verdict's detail is what it printed, or its end on a failure."""
+        self.send(["script", sources, "", None])
+        status, output = self.receive()[1], self._new_output()
+        if status != 0:
+            self.abort(output[-_ERROR_LENGTH:].strip() or "the program ended with an error")
+        self._finish("passed", output)
 
     def _run_cases(self, sources: list[str], cases: list[list[str]]) -> None:
         for number, (stdin, expected) in enumerate(cases, 1):
@@ -133,7 +144,8 @@ class Judge(Link):
         return data.decode(errors="replace")
 
     def _finish(self, verdict: str, detail: str | None) -> NoReturn:
-        os.write(self._verdict, json.dumps({"verdict": verdict, "detail": detail}).encode())
+        with open(self._verdict, "wb") as pipe:  # noqa: PTH123 (it is a descriptor)
+            pipe.write(json.dumps({"verdict": verdict, "detail": detail}).encode() + b"\n")
         os._exit(0)
 
 

@@ -154,14 +154,17 @@ def _lower_limit(limit: int, value: int) -> None:
 def _wait(result: int, children: list[int], settings: dict[str, Any]) -> dict[str, Any]:
     """Waits for the judge's verdict. Time queued for a core is not counted, so a busy machine fails no right answer."""
     start, timeout = time.monotonic(), settings["timeout"]
-    left = timeout
+    left, reply = timeout, b""
     events = select.poll()
     events.register(result, select.POLLIN)
     events.register(0, 0)  # only its closing: the grader has gone
     while left > 0:
         if ready := dict(events.poll(_DISK_CHECK_SECONDS * 1000)):
-            reply = os.read(result, 4096) if result in ready else b""
-            return json.loads(reply) if reply else {"verdict": "failed", "detail": "the tests did not finish"}
+            reply += (part := os.read(result, 65536) if result in ready else b"")
+            if reply.endswith(b"\n"):
+                return json.loads(reply)
+            if not part:
+                return {"verdict": "failed", "detail": "the tests did not finish"}
         if not _within_disk_limit(settings, is_running=True):
             return _OVER_DISK_LIMIT
         elapsed = time.monotonic() - start

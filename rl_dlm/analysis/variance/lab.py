@@ -16,8 +16,8 @@ from rl_dlm.analysis.variance.estimators import (
     measure_estimators,
 )
 from rl_dlm.data.load import load_rows
-from rl_dlm.episodes.episode import grade, groups_of
-from rl_dlm.episodes.examples import encode_rows
+from rl_dlm.episodes.episode import grade
+from rl_dlm.episodes.sampling import EpisodeSource
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.scorer import make_scorer
@@ -68,6 +68,8 @@ def run_lab(recipe: Recipe, estimators: Sequence[Any] | None, repeats: int, fres
         raise UserError(
             "An Euler rollout's density is exact, so there are no estimators to compare. Remove sampling.sde."
         )
+    if recipe.turns:
+        raise UserError("Estimators are compared on completions of one turn. Set turns=null.")
     seed, size = config.seed, recipe.rl.group_size
     named = list(map(EstimatorConfig.model_validate, estimators or ()))  # a mistake shows before the model loads
     rows = load_rows(recipe.data, "train")
@@ -82,7 +84,7 @@ def run_lab(recipe: Recipe, estimators: Sequence[Any] | None, repeats: int, fres
         if config.activation_checkpointing:
             checkpoint_activations(model.backbone)
             model.train().switch_dropout_off()
-        examples = encode_rows(rows, model.tokenizer, recipe.data)[: config.prompts_per_step]
+        examples = (source := EpisodeSource(model, recipe.data)).examples(rows)[: config.prompts_per_step]
         sampler = make_sampler(model, recipe.sampling, grouped=True)
         scorer = make_scorer(model, recipe.sampling, config.positions_per_pass)
         rollout_seconds = []
@@ -91,9 +93,10 @@ def run_lab(recipe: Recipe, estimators: Sequence[Any] | None, repeats: int, fres
             keys = [(seed, number + 1, index) for index in range(len(examples))]
             started = clock(model.device)
             with lora_merged(model):
-                rollouts = sampler.sample([example.prompt_ids for example in examples], keys, size)
+                groups = source.sample(sampler, dict(zip(keys, examples, strict=True)), size)
             rollout_seconds.append(clock(model.device) - started)
-            grade(grader, groups := groups_of(dict(zip(keys, examples, strict=True)), rollouts))
+            grade(grader, groups)
+            rollouts = [episode.reply for group in groups for episode in group]
             rewards = [episode.reward for group in groups for episode in group]
             return GradedRollouts(scorer, rollouts, np.array(rewards, dtype=float), recipe.rl)
 

@@ -1,5 +1,6 @@
 """The built-in tasks, by the name that a recipe gives as `data.task`."""
 
+from rl_dlm.data.tasks.arithmetic import Arithmetic
 from rl_dlm.data.tasks.base import GeneratedTask, Task
 from rl_dlm.data.tasks.code import Code
 from rl_dlm.data.tasks.countdown import Countdown
@@ -24,6 +25,7 @@ TASKS: dict[str, type[Task]] = {
     "preference": Preference,
     "running_sum": RunningSum,
     "sorting": Sorting,
+    "arithmetic": Arithmetic,
     "grammar": Grammar,
     "motif": Motif,
     "reasoning_gym": ReasoningGym,

@@ -28,6 +28,10 @@ class Packing(Protocol):
 
     def cost(self, plan: Plan) -> Cost: ...
 
+    def inherited(self, plan: Plan, previous: Plan) -> int:
+        """Counts those of the plan's shared positions that a pass has already run for the plan before it."""
+        return 0
+
     def split(self, plan: Plan, limit: int) -> Iterator[Sequence[View]]:
         """Divides the plan's views, in order, into runs of about `limit` positions or fewer."""
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_dlm.estimators.packing.base import Cost, states_at
+from rl_dlm.estimators.packing.base import Cost, Packing, states_at
 from rl_dlm.estimators.packing.row import CONTEXT, TILE_QUERIES, Row
 from rl_dlm.estimators.packing.tiled import Tiled
 from rl_dlm.estimators.plan import Plan, Response, View
@@ -26,6 +26,19 @@ def prompt_key(plan: Plan) -> tuple[bytes, int]:
     return response.tokens[: shared_length(plan)].tobytes(), response.first_block_start % response.block_size
 
 
+def inherited_length(plan: Plan, previous: Plan) -> int:
+    """Counts the clean tokens that a later turn's prompt has in common with the plan of the turn before it."""
+    later, earlier = plan.response, previous.response
+    length = min(later.prompt_length, len(earlier.tokens))
+    if length <= earlier.prompt_length:
+        return 0
+    common = int(np.cumprod(later.tokens[:length] == earlier.tokens[:length]).sum())
+    if common <= earlier.prompt_length:
+        return 0
+    common = min(common, shared_length(plan), max(view.start for view in previous.views))
+    return later.spec.reusable_length(common, (earlier.prompt_length, later.prompt_length), later.block_size)
+
+
 def _as_sampled(response: Response, view: View) -> np.ndarray:
     """Returns a view's ids. A first token that is drawn in a step of its own is there before any other is predicted."""
     if not response.spec.first_token_from_prefix or view.start < response.prompt_length:
@@ -36,6 +49,7 @@ def _as_sampled(response: Response, view: View) -> np.ndarray:
 class PackedRow(Row):
     """A row that holds each prompt once, then each completion's clean blocks and views, with repeated position ids.
 
+    The prompt of a later turn starts from the clean blocks of the turn before it.
     With `merges_equal`, a block or view that is already there after the same text is not added again.
     """
 
@@ -46,6 +60,8 @@ class PackedRow(Row):
         self.segment_places: dict[Hashable, np.ndarray] = {}
         self.views: list[tuple[Response, View, np.ndarray]] = []
         """The views in the row, each with its positions there."""
+        self.previous: tuple[Plan, np.ndarray] | None = None
+        """The last plan that was added, with the places of its clean text."""
 
     def _place(self, ids: np.ndarray, before: np.ndarray, is_view: bool, border: int) -> np.ndarray:
         """Returns the places of a segment that follows the clean places `before`, whose last identifies them all."""
@@ -64,9 +80,11 @@ class PackedRow(Row):
         """Appends a plan. Returns, for each view, where in the row its scored tokens are predicted."""
         response, key, border = plan.response, prompt_key(plan), plan.response.first_block_start
         if key not in self.prompts:
-            prompt = self.prompts[key] = self.append(response.tokens[: shared_length(plan)], 0, False, border)
-            if len(prompt):
-                self.tiles.append((prompt, prompt))
+            kept = self.previous[1][: inherited_length(plan, self.previous[0])] if self.previous else np.arange(0)
+            new = self.append(response.tokens[len(kept) : shared_length(plan)], len(kept), False, border)
+            self.prompts[key] = np.concatenate([kept, new])
+            if len(new):
+                self.tiles.append((new, self.prompts[key]))
         clean = self.prompts[key]
         sources = {}
         tile_start, noisy = self.length, []
@@ -82,6 +100,7 @@ class PackedRow(Row):
                 keys = np.concatenate([clean, np.unique(np.concatenate(noisy))])
                 self.tiles.append((np.arange(tile_start, self.length), keys))
                 tile_start, noisy = self.length, []
+        self.previous = plan, clean
         return [sources[index] for index in range(len(plan.views))]
 
     def sources(self, response: Response, view: View, clean: np.ndarray, noisy: np.ndarray) -> np.ndarray:
@@ -117,7 +136,9 @@ class PackedRow(Row):
         return model.packed_states(inputs, upload(position, model.device).long(), attend, needed)
 
 
-class BlockCausalPacking:
+class BlockCausalPacking(Packing):
+    inherited = staticmethod(inherited_length)
+
     def cost(self, plan: Plan) -> Cost:
         clean = max(view.start for view in plan.views)
         pairs = clean**2 / 2 + sum(len(view.ids) * (view.start + len(view.ids)) for view in plan.views)

@@ -14,7 +14,7 @@ from itertools import groupby
 import numpy as np
 from torch import Tensor
 
-from rl_dlm.estimators.packing.base import Cost, states_at
+from rl_dlm.estimators.packing.base import Cost, Packing, states_at
 from rl_dlm.estimators.packing.row import CONTEXT, TILE_QUERIES, Row
 from rl_dlm.estimators.packing.tiled import Tiled
 from rl_dlm.estimators.plan import Plan, Response, View
@@ -90,7 +90,7 @@ def _by_block(plan: Plan) -> Iterator[list[View]]:
     return (list(views) for _, views in groupby(plan.views, key=lambda view: view.start))
 
 
-class CachedPacking:
+class CachedPacking(Packing):
     def cost(self, plan: Plan) -> Cost:
         response, positions = plan.response, 0
         for views in _by_block(plan):

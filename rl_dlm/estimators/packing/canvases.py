@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from rl_dlm.estimators.packing.base import Cost, states_at
+from rl_dlm.estimators.packing.base import Cost, Packing, states_at
 from rl_dlm.estimators.plan import Plan, View
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.transfers import upload
@@ -29,7 +29,7 @@ def canvas_rows(model: DiffusionLM, plans: Sequence[Plan]) -> tuple[Tensor, np.n
     return upload(ids, model.device), lengths, np.concatenate(sources)
 
 
-class CanvasPacking:
+class CanvasPacking(Packing):
     def cost(self, plan: Plan) -> Cost:
         positions = len(plan.views) * plan.response.canvas_end
         return Cost(positions, positions * plan.response.canvas_end)

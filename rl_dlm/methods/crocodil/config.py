@@ -17,6 +17,7 @@ class LatentConfig(SamplerSection):
     unused_keys = ("cache", "compile", "sub_block_size")
     draws_noise = True
     runs_sharded = False
+    takes_turns = False
 
     prior_steps: PositiveInt = 32
     refresh_after: tuple[PositiveInt, ...] = ()

@@ -25,6 +25,7 @@ class SdeConfig(SamplerSection):
     )
     draws_noise = True
     runs_sharded = False
+    takes_turns = False
 
     solver: Literal["heun", "euler"] = "heun"
     passes: int = Field(17, ge=3)

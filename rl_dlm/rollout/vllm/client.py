@@ -24,9 +24,9 @@ from rl_dlm.distributed import ranks
 from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.for_vllm import require_servable, write_merged_weights
 from rl_dlm.models.spec import DiffusionSpec
-from rl_dlm.randomness import Key
+from rl_dlm.randomness import in_turn
 from rl_dlm.rollout.rollout import Rollout
-from rl_dlm.rollout.sampler import Request, Sampler, Started
+from rl_dlm.rollout.sampler import Follow, Request, Sampler, Started, take_turns
 from rl_dlm.rollout.vllm.key import HEADER, KEY_VARIABLE, key_for
 from rl_dlm.rollout.vllm.protocol import ARGUMENT, RULES, Extras, cached_length, shape_of
 
@@ -49,27 +49,30 @@ class VllmSampler(Sampler):
         require_servable(self.model)
         self.server = self.config.vllm
 
-    def canvas_end(self, prompt_length: int) -> int:
+    def canvas_end(self, prompt_length: int, max_new_tokens: int | None = None) -> int:
         if cached_length(prompt_length, self.block_size, self.spec.logit_shift) <= 0:
             raise UserError(
                 f"vLLM needs prompts longer than a block of {self.block_size}, and one has {prompt_length} tokens."
             )
-        return super().canvas_end(prompt_length)
+        return super().canvas_end(prompt_length, max_new_tokens)
 
-    def decode(self, requests: Sequence[Request], group_size: int) -> list[Rollout]:
+    def decode_turns(self, requests: Sequence[Request], group_size: int, follow: Follow | None) -> list[list[Rollout]]:
         with self._published() as weights:
-            return self._with_retries(requests, *weights)
+            return self._turns(requests, follow, *weights)
 
-    def start(self, prompts: Sequence[list[int]], keys: Sequence[Key], samples: int) -> Started:
+    def start(self, requests: Sequence[Request], group_size: int, follow: Follow | None) -> Started:
         """Writes the weights as they are now, and then samples from them in the background."""
-        stack, requests = ExitStack(), self.requests(prompts, keys, samples)
-        rollouts = in_background(partial(self._with_retries, requests, *stack.enter_context(self._published())))
+        stack = ExitStack()
+        turns = in_background(partial(self._turns, requests, follow, *stack.enter_context(self._published())))
 
         def finish() -> None:
             with stack:
-                rollouts.result()
+                turns.result()
 
-        return Started(rollouts, finish)
+        return Started(turns, finish)
+
+    def _turns(self, first: Sequence[Request], follow: Follow | None, folder: str, version: str) -> list[list[Rollout]]:
+        return take_turns(lambda requests, _: self._with_retries(requests, folder, version), first, 1, follow)
 
     def _with_retries(self, requests: Sequence[Request], folder: str, version: str) -> list[Rollout]:
         for attempt in range(self.server.retries + 1):
@@ -138,7 +141,8 @@ class VllmSampler(Sampler):
         if (longest := max((request.canvas_end for request in requests), default=0)) > served["max_model_len"]:
             raise UserError(f"A rollout takes {longest} positions. Serve with --max-model-len {longest} or more.")
         self._call("load", folder, version)
-        self._post("/reset_prefix_cache", {})
+        if not any(request.turn for request in requests):  # later turns find their earlier blocks there
+            self._post("/reset_prefix_cache", {})
         tags = [uuid.uuid4().hex for _ in requests]
         with ThreadPoolExecutor(self.config.batch_size) as pool:
             list(pool.map(self._complete, requests, tags, [version] * len(tags)))
@@ -161,7 +165,7 @@ class VllmSampler(Sampler):
 
     def _complete(self, request: Request, tag: str, version: str) -> None:
         config = self.config
-        rules = config.model_dump(include=RULES)
+        rules, sample = config.model_dump(include=RULES), in_turn(request.sample, request.turn)
         body = {
             "prompt": request.prompt_ids,
             "max_tokens": request.canvas_end - len(request.prompt_ids),
@@ -174,8 +178,6 @@ class VllmSampler(Sampler):
             "skip_special_tokens": False,
             # The reset can miss blocks that another rank's requests hold; salted ones never match older ones.
             "cache_salt": version,
-            "vllm_xargs": {
-                ARGUMENT: Extras(**rules, key=request.key, sample=request.sample, tag=tag).model_dump_json()
-            },
+            "vllm_xargs": {ARGUMENT: Extras(**rules, key=request.key, sample=sample, tag=tag).model_dump_json()},
         }
         self._post("/v1/completions", body)

@@ -36,8 +36,8 @@ def _weights_a_position(module: nn.Module, experts_a_token: int) -> int:
     return sum(experts_a_token * prod(shape[1:]) for shape in shapes if len(shape) == 3)
 
 
-def _group(rollout: Rollout) -> tuple[tuple[int, ...], int, int]:
-    return tuple(rollout.prompt_ids), rollout.block_size, rollout.canvas_length
+def _group(rollout: Rollout) -> tuple[tuple[int, ...], int, int, int]:
+    return tuple(rollout.prompt_ids), rollout.block_size, rollout.canvas_length, rollout.reused
 
 
 @dataclass
@@ -95,10 +95,10 @@ class FlopCounter:
             return 0.0
         spec, body = self.policy.spec, self.body.forward(not self.merges)
         flops = sum(self._of_decoding(rollout, sampling, body) for rollout in rollouts if rollout.response_ids)
-        for (prompt, size, canvas_length), count in Counter(map(_group, rollouts)).items():
+        for (prompt, size, canvas_length, reused), count in Counter(map(_group, rollouts)).items():
             if spec.block_causal:
-                cached = max(0, spec.first_block_start(len(prompt), size))
-                flops += cached * (body + self.pair * cached / 2)
+                cached = max(reused, spec.first_block_start(len(prompt), size))
+                flops += (cached - reused) * (body + self.pair * (cached + reused) / 2)
             elif not self.policy.is_encoder and not sampling.method:  # one first pass serves the group
                 canvas = len(prompt) + canvas_length
                 flops -= (count - 1) * canvas * (body + self.pair * canvas)

@@ -1,16 +1,18 @@
 """Evens out an update's work between ranks, since all wait for the fullest, and groups with no spread are skipped.
 
-A turn belongs to the rank that sampled it, and is only lent for one update. The loans follow from the batch alone, so
-a resumed run makes the same ones.
+An episode belongs to the rank that sampled it, and is only lent for one update. The loans follow from the batch alone,
+so a resumed run makes the same ones.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from torch import Tensor
+
 from rl_dlm.distributed import ranks
-from rl_dlm.episodes.episode import Turn
-from rl_dlm.estimators.packing.table import cost_of
+from rl_dlm.episodes.episode import Turns, plans_of
+from rl_dlm.estimators.chunking import count_positions
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.training.rl.batch_file import Stored, restored_turn, stored_turn
 
@@ -20,13 +22,13 @@ LEAST_SAVING = 0.05
 
 class Loan(NamedTuple):
     owner: int
-    turn: int
-    """Its place among the owner's turns."""
+    episode: int
+    """Its place among the owner's episodes."""
     borrower: int
 
 
 def plan_loans(positions: Sequence[Sequence[int]]) -> list[Loan]:
-    """Moves the fullest rank's last turn to the emptiest, while that helps. Takes the sizes of each rank's turns."""
+    """Moves the fullest rank's last episode to the emptiest, while that helps. Takes each rank's episodes' sizes."""
     loads, kept, loans = list(map(sum, positions)), list(map(len, positions)), list[Loan]()
     before = max(loads)
     while True:
@@ -39,26 +41,30 @@ def plan_loans(positions: Sequence[Sequence[int]]) -> list[Loan]:
         loans.append(Loan(owner, kept[owner], borrower))
 
 
-@contextmanager
-def balanced(turns: Sequence[Turn], model: DiffusionLM) -> Iterator[Sequence[Turn]]:
-    """Yields the turns that this rank is to score. A lent turn then gets the scores that its borrower has kept."""
-    rank, sizes = ranks.rank(), (cost_of(turn.plan).positions if turn.plan else 0 for turn in turns)
-    if ranks.world_size() == 1 or not (loans := plan_loans(ranks.gather(list(sizes)))):
-        yield turns
-        return
-    lent, parcels = [loan for loan in loans if loan.owner == rank], [list[Stored]() for _ in range(ranks.world_size())]
-    for loan in lent:
-        parcels[loan.borrower].append(stored_turn(turns[loan.turn]))
-    owners = sorted({loan.owner for loan in loans})
-    borrowed = [restored_turn(stored, model) for owner in owners for stored in ranks.scatter(parcels, owner)]
-    yield [*turns[: len(turns) - len(lent)], *borrowed]
+def _kept_scores(turns: Turns) -> list[dict[str, Tensor]]:
     # Cloned, since a slice would be sent with all of its micro-batch's scores.
-    scores = [
+    return [
         {name: each.cpu().clone() for name in ("old", "reference") if (each := getattr(turn, name)) is not None}
-        for turn in borrowed
+        for turn in turns
     ]
-    returned = list(map(iter, ranks.gather(scores)))
+
+
+@contextmanager
+def balanced(episodes: Sequence[Turns], model: DiffusionLM) -> Iterator[Sequence[Turns]]:
+    """Yields the episodes that this rank is to score. A lent one then gets the scores that its borrower has kept."""
+    rank, sizes = ranks.rank(), (count_positions(plans_of(turns)) for turns in episodes)
+    if ranks.world_size() == 1 or not (loans := plan_loans(ranks.gather(list(sizes)))):
+        yield episodes
+        return
+    lent = [loan for loan in loans if loan.owner == rank]
+    parcels: list[list[list[Stored]]] = [[] for _ in range(ranks.world_size())]
+    for loan in lent:
+        parcels[loan.borrower].append(list(map(stored_turn, episodes[loan.episode])))
+    received = (each for owner in sorted({loan.owner for loan in loans}) for each in ranks.scatter(parcels, owner))
+    borrowed = [[restored_turn(stored, model) for stored in episode] for episode in received]
+    yield [*episodes[: len(episodes) - len(lent)], *borrowed]
+    returned = list(map(iter, ranks.gather(list(map(_kept_scores, borrowed)))))
     for loan in loans:
-        for name, each in next(returned[loan.borrower]).items():
-            if loan.owner == rank:
-                setattr(turns[loan.turn], name, each.to(model.device))
+        scores = next(returned[loan.borrower])
+        for turn, kept in zip(episodes[loan.episode], scores, strict=True) if loan.owner == rank else ():
+            vars(turn).update({name: each.to(model.device) for name, each in kept.items()})

@@ -95,7 +95,8 @@ def restored_turn(stored: Stored, model: DiffusionLM) -> Turn:
 
 
 def _stored_episode(episode: Episode) -> Stored:
-    grades = {name: getattr(episode, name) for name in ("reward", "rewards", "correct", "note", "extras")}
+    names = ("messages", "counts", "reward", "rewards", "correct", "note", "extras")
+    grades = {name: getattr(episode, name) for name in names}
     # What rewards have logged can be any object. It only ever reaches samples.jsonl.
     return json.loads(json_line(grades)) | {"turns": list(map(stored_turn, episode.turns))}
 

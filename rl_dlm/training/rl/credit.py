@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rl_dlm.distributed import ranks
-from rl_dlm.episodes.episode import Episode, Turn
+from rl_dlm.episodes.episode import Episode, Turn, turns_of
 from rl_dlm.objectives.advantages import batch_advantages
 from rl_dlm.objectives.config import ObjectiveConfig
 from rl_dlm.recipe.config import Recipe
@@ -30,19 +30,20 @@ def _mark_high_entropy(turns: Sequence[Turn], fraction: float) -> None:
 def assign_advantages(batch: Batch, recipe: Recipe) -> None:
     """Sets the advantages of this rank's turns, and counts the completions and tokens in the global batch's loss."""
     objective, rewards, kept = recipe.rl, batch.summary.rewards, batch.kept(recipe)
-    advantages, in_loss = np.zeros(rewards.shape), list[Turn]()
+    advantages, in_loss = np.zeros(rewards.shape), list[Episode]()
     advantages[kept] = ranks.sync_errors(lambda: batch_advantages(rewards[kept], objective))
     for group in batch.groups:
         index = batch.summary.keys.index(group[0].key)
         for episode, advantage in zip(group, advantages[index], strict=True):
             counts = kept[index] and _in_loss(episode, objective)
-            in_loss += episode.turns if counts else []
+            in_loss += [episode] if counts else []
             for turn in episode.turns:
                 turn.advantages = np.full(len(turn.rollout.response_ids), advantage)
                 turn.is_trained = bool(counts and (advantage or not objective.skips_zero_advantages))
-    sums = ranks.add_up({"completions": len(in_loss), "tokens": sum(len(turn.advantages) for turn in in_loss)})
+    turns = turns_of(in_loss)
+    sums = ranks.add_up({"completions": len(in_loss), "tokens": sum(len(turn.advantages) for turn in turns)})
     batch.counts = Counts(*(max(1, int(count)) for count in sums.values()))
     if any(batch.summary.tasks):
-        batch.task_counts = {t: int(n) for t, n in ranks.add_up(Counter(str(turn.task) for turn in in_loss)).items()}
+        batch.task_counts = {t: int(n) for t, n in ranks.add_up(Counter(str(each.task) for each in in_loss)).items()}
     if objective.top_entropy_quantile < 1:
-        _mark_high_entropy(in_loss, objective.top_entropy_quantile)
+        _mark_high_entropy(turns, objective.top_entropy_quantile)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rl_dlm.distributed import ranks
+from rl_dlm.episodes.episode import FAILURES
 from rl_dlm.episodes.records import sample_record
 from rl_dlm.logs import task_metric
 from rl_dlm.objectives.advantages import deviation, has_spread
@@ -48,6 +49,7 @@ class BatchMonitor:
     batches: int = 0
     dropped: int = 0
     ungraded: int = 0
+    has_told_of_tools: bool = False
     values: dict[str, set[float | None]] = field(default_factory=dict)
     """By metric, what each reward has paid in the run's first batches."""
 
@@ -81,6 +83,7 @@ class BatchMonitor:
         metrics |= _entropies(batch)
         self._warn_if_all_dropped(metrics["truncated_share"])
         self._warn_if_constant(batch)
+        self._warn_if_tools_fail(metrics)
         records = [
             sample_record(episode, "train", tokenizer) | {"advantage": episode.turns[-1].advantage}
             for episode in chain(*batch.groups[:1])
@@ -100,6 +103,15 @@ class BatchMonitor:
                 if name in grader.functions and any(is_chat(group[0].row["prompt"]) for group in batch.groups):
                     advice = "The prompts are chats, so it gets messages: a text is `completion[0]['content']`."
                 ranks.warn(f"The reward {name} has never varied: it has paid every sample {numbers.pop():g}. {advice}")
+
+    def _warn_if_tools_fail(self, metrics: Mapping[str, float]) -> None:
+        """Tells of a tool that cannot work at all, whose errors only the model would see."""
+        if metrics.get(FAILURES) == 1 and not self.has_told_of_tools:
+            self.has_told_of_tools = True
+            ranks.warn(
+                "Every call of a tool failed in this batch. samples.jsonl has the errors that the model got. A tool "
+                "that uses signals, or objects bound to the main thread, needs turns.thread_safe=false."
+            )
 
     def _warn_if_all_dropped(self, truncated_share: float) -> None:
         self.dropped = self.dropped + 1 if self.recipe.rl.drop_truncated and truncated_share == 1 else 0

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from rl_dlm.distributed import ranks
-from rl_dlm.episodes.episode import Group, Turn, turns_of
+from rl_dlm.episodes.episode import Group, Turns, plans_of, turns_of
 from rl_dlm.episodes.examples import Example
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.plan import Plan, Response
@@ -66,12 +67,13 @@ class PolicyGradient(Algorithm):
             batch.gaps = batch.gaps or self.sampler_gap(batch.groups)
             logged = self.monitor.describe(batch)
         self.scores_reference = not earlier_updates
-        with balanced([turn for turn in self.batch.turns if turn.is_trained], self.backend.policy) as turns:
+        trained = [episode.turns for episode in chain(*self.batch.groups) if episode.turns[0].is_trained]
+        with balanced(trained, self.backend.policy) as episodes:
             # It calls `loss` on each micro-batch.
-            update = self.update(turns, self.batch.counts.completions, self.batch.task_counts, step, notify)
+            update = self.update(episodes, self.batch.counts.completions, self.batch.task_counts, step, notify)
         return Step(logged.metrics | seconds | update, logged.records)
 
-    def loss(self, items: Sequence[Turn]) -> Loss:
+    def loss(self, items: Sequence[Turns]) -> Loss:
         inputs = self.score(items)
         try:
             return Loss.summed(*self.policy_loss(inputs))
@@ -91,16 +93,18 @@ class PolicyGradient(Algorithm):
 
         def plan_all() -> None:
             for group in (group for group in groups if group[0].turns[0].plan is None):
-                turns, spec = turns_of(group), self.backend.policy.spec
-                responses = [Response.from_rollout(spec, turn.rollout) for turn in turns]
-                for turn, plan in zip(turns, plan_group(self.recipe.estimator, responses, group[0].key), strict=True):
-                    turn.plan = plan
+                for number in range(max(len(episode.turns) for episode in group)):
+                    turns = [episode.turns[number] for episode in group if number < len(episode.turns)]
+                    responses = [Response.from_rollout(self.backend.policy.spec, turn.rollout) for turn in turns]
+                    plans = plan_group(self.recipe.estimator, responses, group[0].key, number)
+                    for turn, plan in zip(turns, plans, strict=True):
+                        turn.plan = plan
 
         ranks.sync_errors(plan_all)
 
-    def score(self, turns: Sequence[Turn]) -> LossInputs:
-        """Scores the turns' plans. A batch's first update also keeps their old and reference scores."""
-        plans = [plan for turn in turns for plan in self.plans_of(turn)]
+    def score(self, episodes: Sequence[Turns]) -> LossInputs:
+        """Scores the plans of all turns. A batch's first update also keeps their old and reference scores."""
+        plans = plans_of(turns := list(chain(*episodes)))
         if self.setup.reference and self.scores_reference:
             for turn, log_probs in zip(turns, by_plan(self.setup.reference.scores(self.scorer, plans)), strict=True):
                 turn.reference = log_probs
@@ -108,14 +112,13 @@ class PolicyGradient(Algorithm):
         if any(turn.old is None for turn in turns):  # the weights are still those that sampled
             for turn, log_probs in zip(turns, by_plan(new), strict=True):
                 turn.old = log_probs
-        return loss_inputs(new, turns, self.batch.counts, self.recipe.rl)
+        return loss_inputs(new, episodes, self.batch.counts, self.recipe.rl)
 
-    def plans_of(self, item: Turn) -> list[Plan]:
-        assert item.plan is not None
-        return [item.plan]
+    def plans_of(self, item: Turns) -> list[Plan]:
+        return plans_of(item)
 
-    def task_of(self, item: Turn) -> str | None:
-        return item.task
+    def task_of(self, item: Turns) -> str | None:
+        return item[0].task
 
     def draw(self, batch: Batch, indices: range) -> dict[Key, Example]:
         """Chooses the rows at these indices of the global batch, and returns this rank's."""

@@ -18,7 +18,7 @@ from torch import Tensor
 from rl_dlm.background import already, in_background
 from rl_dlm.distributed import ranks
 from rl_dlm.distributed.preemption import OutOfTime, countdown
-from rl_dlm.episodes.episode import Group, grade, groups_of
+from rl_dlm.episodes.episode import Group, grade, plans_of
 from rl_dlm.estimators.chunking import chunk_whole
 from rl_dlm.estimators.plan import Plan
 from rl_dlm.rollout.sampler import Started
@@ -75,12 +75,11 @@ class PrefetchingPolicyGradient(PolicyGradient):
     def _start(self, number: int, indices: range) -> None:
         self.before_update()  # a server holds one version of the weights at a time
         examples = self.draw(batch := Batch(number), indices)
-        started = self.worker.start(self.recipe.sampling, examples, self.recipe.rl.group_size)
-        groups = in_background(lambda: groups_of(examples, started.rollouts.result()))
+        started, groups = self.worker.start(self.recipe.sampling, examples, self.recipe.rl.group_size)
         self._batches[number], self._unscored = batch, (batch, started, groups)
         self._start_grading(batch, groups)
         if not self.recipe.sampling.section.is_remote:
-            self.setup.meter.add_rollouts(started.rollouts.result(), self.recipe.sampling)
+            self.setup.meter.add_rollouts(list(chain(*started.turns.result())), self.recipe.sampling)
             self.before_update()
 
     def _start_grading(self, batch: Batch, groups: Future[list[Group]]) -> None:
@@ -110,11 +109,11 @@ class PrefetchingPolicyGradient(PolicyGradient):
             return
         (batch, started, groups), self._unscored = self._unscored, None
         ranks.sync_errors(started.finish)
-        batch.groups = groups.result()
+        batch.groups = ranks.sync_errors(groups.result)
         batch.gaps = self.sampler_gap(batch.groups)
         if batch.number:  # the first is trained on at once, and gets its old scores from that
             self.plan(batch.groups)
-            passes = chunk_whole(chain(*map(self.plans_of, batch.turns)), self.scorer.positions_per_pass)
+            passes = chunk_whole(plans_of(batch.turns), self.scorer.positions_per_pass)
             passes += [[]] * (ranks.maximum(len(passes)) - len(passes))
             for turn, log_probs in zip(batch.turns, chain(*map(self._old_scores, passes)), strict=True):
                 turn.old = log_probs

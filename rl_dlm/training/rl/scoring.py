@@ -1,13 +1,14 @@
-"""Scores turns under the new, old and reference policies, as the inputs of a loss."""
+"""Scores episodes under the new, old and reference policies, as the inputs of a loss."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rl_dlm.episodes.episode import Turn
+from rl_dlm.episodes.episode import Turn, Turns
 from rl_dlm.estimators.scorer import Scores
 from rl_dlm.models.transfers import upload
 from rl_dlm.objectives.config import ObjectiveConfig
@@ -15,10 +16,11 @@ from rl_dlm.objectives.inputs import LossInputs
 from rl_dlm.training.rl.batch import Counts
 
 
-def _padded(like: Scores, rows: Sequence[Any]) -> Tensor:
-    """Pads each turn's [response] values into [completions, length]."""
-    padded = np.zeros((len(rows), like.longest), np.float32)
-    for target, row in zip(padded, rows, strict=True):
+def _padded(like: Scores, episodes: Sequence[Turns], values: Callable[[Turn], Any]) -> Tensor:
+    """Joins the [response] values of each episode's turns, and pads them into [completions, length]."""
+    padded = np.zeros((len(episodes), like.longest), np.float32)
+    for target, turns in zip(padded, episodes, strict=True):
+        row = np.concatenate(list(map(values, turns)))
         target[: len(row)] = row
     return upload(padded, like.log_probs.device)
 
@@ -32,16 +34,17 @@ def by_plan(scores: Scores) -> Sequence[Tensor]:
     return scores.split_by_plan(scores.log_probs.detach())
 
 
-def loss_inputs(new: Scores, turns: Sequence[Turn], counts: Counts, objective: ObjectiveConfig) -> LossInputs:
-    """Lays what the turns hold out beside their `new` scores."""
+def loss_inputs(new: Scores, episodes: Sequence[Turns], counts: Counts, objective: ObjectiveConfig) -> LossInputs:
+    """Lays what the turns hold out beside their `new` scores. To a loss, an episode's turns are one completion."""
     corrects, filters = objective.sampler_correction is not None, objective.top_entropy_quantile < 1
+    new = new.joined([[len(turn.plan.response) for turn in turns if turn.plan] for turns in episodes])
     return LossInputs(
         new=new,
-        old=_joined(new, [turn.old for turn in turns]),
-        reference=_joined(new, [turn.reference for turn in turns]) if objective.needs_reference else None,
-        advantages=upload(np.array([turn.advantage for turn in turns], np.float32), new.log_probs.device),
+        old=_joined(new, [turn.old for turn in chain(*episodes)]),
+        reference=_joined(new, [turn.reference for turn in chain(*episodes)]) if objective.needs_reference else None,
+        advantages=upload(np.array([turns[0].advantage for turns in episodes], np.float32), new.log_probs.device),
         completion_count=counts.completions,
         token_count=counts.tokens,
-        sampler_log_probs=_padded(new, [turn.rollout.log_probs for turn in turns]) if corrects else None,
-        high_entropy=_padded(new, [turn.high_entropy for turn in turns]) if filters else None,
+        sampler_log_probs=_padded(new, episodes, lambda turn: turn.rollout.log_probs) if corrects else None,
+        high_entropy=_padded(new, episodes, lambda turn: turn.high_entropy) if filters else None,
     )
