@@ -11,7 +11,7 @@ from pathlib import Path
 
 from experiments._harness import Experiment, Row, over_seeds, pick, start, training_seconds
 
-RECIPE, RATES = "smollm2-calculator", (5e-4, 1e-3)
+RECIPE, RATES = "smollm2-calculator", (2.5e-4, 5e-4)
 ARMS = {"calculator": [], "unaided": ["turns=null", "data.options.completion=answer"]}
 NO_EVALUATION = "data.max_eval_rows=0"
 

@@ -12,9 +12,9 @@ objective: {name: grpo, group_size: 4}
 training:
   output_dir: runs/smollm2-calculator
   prompts_per_step: 8
-  learning_rate: 1e-3
+  learning_rate: 5e-4
   lr_scheduler_type: linear
   warmup_steps: 2
-  max_steps: 30
-  save_steps: 5
+  max_steps: 64
+  save_steps: 8
   save_total_limit: 1

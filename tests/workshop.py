@@ -18,6 +18,16 @@ def ids(completion_ids, **_):
 def dice(completions, **_):
     return [random.random() for _ in completions]
 
+def said(completions, **_):
+    return [sum(int(c) for m in chat if m["role"] == "assistant" for c in m["content"]) / 10 for chat in completions]
+
+def echo(messages, prompt, **_):
+    """Goes on for a number of turns that depends on the row and on what the model wrote."""
+    text = messages[-1]["content"]
+    if os.environ.get("BROKEN_ROW") == prompt:
+        raise KeyError("boom")
+    return None if len(prompt) < 3 or text.startswith(("1", "2")) else [{"role": "user", "content": text[:3] + "7"}]
+
 def faulty(completions, trainer_state, step, fault, **_):
     """Misbehaves once `step` updates are done, on the last rank, unless HEALTHY is set."""
     last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1

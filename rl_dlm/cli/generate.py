@@ -1,6 +1,7 @@
 """`rl-dlm generate`."""
 
-from typing import Annotated, Any
+from itertools import chain
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -9,6 +10,9 @@ from rich.text import Text
 from rl_dlm.cli.common import AsJson, RecipeOrModel, print_json, quiet_stdout
 from rl_dlm.errors import UserError, printable
 from rl_dlm.rollout.rollout import Rollout
+
+if TYPE_CHECKING:
+    from rl_dlm.episodes.episode import Episode
 
 
 def show_steps(rollout: Rollout, model: Any) -> None:
@@ -27,6 +31,27 @@ def show_steps(rollout: Rollout, model: Any) -> None:
         console.print(line)
 
 
+def _record(episode: "Episode") -> dict[str, Any]:
+    """Describes an episode for --json. If it can have several turns, each has its ids in `turns`."""
+    turns = [
+        {"completion_ids": each.completion_ids, "reveal_steps": each.reveal_steps}
+        for each in (turn.rollout for turn in episode.turns)
+    ]
+    ids = {"turns": turns} if episode.messages else turns[0]
+    completion = episode.messages or episode.text
+    return {"prompt": episode.row["prompt"], "completion": completion, **ids, "passes": episode.passes}
+
+
+def _show(episode: "Episode", model: Any, steps: bool) -> None:
+    rollouts = (turn.rollout for turn in episode.turns)
+    for message in episode.messages or [{"role": "assistant"}]:
+        rollout = next(rollouts) if message["role"] == "assistant" else None
+        if rollout and steps:
+            show_steps(rollout, model)
+        speaker = f"{message['role']}: " if episode.messages else ""
+        print(printable(speaker + (rollout.text if rollout else message["content"])))
+
+
 def generate(
     source: RecipeOrModel,
     overrides: Annotated[
@@ -38,31 +63,28 @@ def generate(
     steps: Annotated[bool, typer.Option("--show-steps", help="Show how each block was denoised.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Complete prompts, with the recipe's `model`, `sampling`, `data.chat` and `data.chat_template_kwargs`."""
+    """Complete prompts, with the recipe's `model`, `sampling`, `turns`, `data.chat` and `data.chat_template_kwargs`."""
     from rl_dlm.recipe.load import load_recipe_or_model
 
     if steps and as_json:
         raise UserError("--show-steps cannot go with --json, whose `reveal_steps` says the same.")
-    recipe, prompt = load_recipe_or_model(source, overrides or ()), prompt or [""]
+    recipe, rows = load_recipe_or_model(source, overrides or ()), [{"prompt": text} for text in prompt or [""]]
     with quiet_stdout():
-        from rl_dlm.episodes.examples import PromptEncoder
-        from rl_dlm.episodes.generate import generate
+        from rl_dlm.episodes.dialogue import episode_source
+        from rl_dlm.episodes.examples import Example
+        from rl_dlm.episodes.toolbox import Toolbox
         from rl_dlm.models.checkpoints.load import load_model
+        from rl_dlm.rollout.sampler import make_sampler
 
+        toolbox = Toolbox(recipe.turns) if recipe.turns else None
         model = load_model(**recipe.model.model_dump())
-        prompts = PromptEncoder(model.tokenizer, recipe.data).ids([{"prompt": text} for text in prompt])
-        rollouts = generate(model, prompts, recipe.sampling, samples, seed)
-    for index, rollout in enumerate(rollouts):
+        episodes = episode_source(model, recipe.data, toolbox)
+        examples = {(seed, 0, at): Example(rows[at], ids) for at, ids in enumerate(episodes.prompts.ids(rows))}
+        groups = episodes.sample(make_sampler(model, recipe.sampling), examples, samples)
+    for index, episode in enumerate(chain(*groups)):
         if as_json:
-            ids = {
-                "completion_ids": rollout.completion_ids,
-                "reveal_steps": rollout.reveal_steps,
-                "passes": rollout.passes + rollout.extra_passes,
-            }
-            print_json([{"prompt": prompt[index // samples], "completion": rollout.text, **ids}])
+            print_json([_record(episode)])
             continue
         if index:
             print("-" * 40)
-        if steps:
-            show_steps(rollout, model)
-        print(printable(rollout.text))
+        _show(episode, model, steps)

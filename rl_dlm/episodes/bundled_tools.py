@@ -6,16 +6,20 @@ import re
 from collections.abc import Callable
 from decimal import Context, Decimal
 from fractions import Fraction
-from functools import partial
+from functools import partial, wraps
+from threading import Semaphore
 from typing import Any
 
+from rl_dlm.background import in_background
 from rl_dlm.data.chats import Chat
+from rl_dlm.episodes.calling import Running
 from rl_dlm.errors import UserError
 from rl_dlm.rewards.code.sandbox.launch import start_worker
 from rl_dlm.rewards.config import CodeOptions
 from rl_dlm.rewards.workers import Pool, cores
 
 MAX_EXPRESSION, MAX_BITS, DIGITS = 500, 1000, 12
+_KILL_AFTER = 5  # times the timeout, in case a program has stopped the worker that enforces it
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -82,8 +86,9 @@ class Sandbox:
     """Runs the programs of the tool `python`, each in a fresh process with an empty folder."""
 
     def __init__(self, options: CodeOptions, timeout: float) -> None:
-        self._timeout = timeout
-        self._pool = Pool(partial(start_worker, options, timeout), options.workers or cores())
+        workers = options.workers or cores()
+        self._timeout, self._free = timeout, Semaphore(workers)
+        self._pool = Pool(partial(start_worker, options, timeout), workers)
         try:
             self.python("pass")
         except UserError as error:
@@ -96,7 +101,18 @@ class Sandbox:
         Args:
             code: The program.
         """
-        (reply,) = self._pool.map([{"script": [_REPORT_ERRORS, str(code)]}], 5 * self._timeout)
+        with self._free:
+            (reply,) = self._pool.map([{"script": [_REPORT_ERRORS, str(code)]}], _KILL_AFTER * self._timeout + 5)
         if reply is None or reply["verdict"] != "passed":
             raise RuntimeError(reply["detail"] if reply else "the program ended its sandbox")
         return reply["detail"]
+
+    @property
+    def tool(self) -> Callable[..., Running]:
+        """The tool `python`, which returns at once and runs the program when a worker is free."""
+
+        @wraps(self.python)
+        def start(code: str) -> Running:
+            return Running(in_background(partial(self.python, code)))
+
+        return start

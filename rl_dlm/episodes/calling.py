@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from functools import partial
 from threading import Semaphore
 from typing import Any, NamedTuple
@@ -26,6 +26,12 @@ class Failed(NamedTuple):
     hung: bool = False
 
 
+class Running(NamedTuple):
+    """Is returned by a tool that enforces the timeout itself, so that its time in a queue does not count."""
+
+    future: Future[Any]
+
+
 def _caught(call: Call, timeout: float) -> Any:
     try:
         return call()
@@ -40,6 +46,8 @@ def _caught(call: Call, timeout: float) -> Any:
 def _begin(call: Call, timeout: float) -> Call:
     """Runs a function, or starts a coroutine. Returns a function that waits for the result."""
     result = _caught(partial(call_with_timeout, call, timeout), timeout)
+    if isinstance(result, Running):
+        return partial(_caught, result.future.result, timeout)
     if inspect.isawaitable(result):
         return partial(_caught, start_coroutine(result, timeout), timeout)
     return lambda: result

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from rl_dlm.data.chats import Chat, for_template, text_of
+from rl_dlm.data.chats import CHAT_COLUMNS, Chat, as_chat, for_template, text_of
 from rl_dlm.data.config import DataConfig
 from rl_dlm.episodes.appending import Appender
 from rl_dlm.episodes.calling import Failed, call_all, on_row, with_columns
@@ -30,6 +30,19 @@ MALFORMED, MAX_TURNS, MAX_TOKENS = "tools/malformed_frequency", "max_turns_share
 LONGEST_TOKEN = 200  # characters, so that a huge result is refused without being encoded
 
 
+def _from_first_turn(row: Row) -> Row:
+    """Splits a whole chat before the model's first turn, and not its last, since the chat records an episode."""
+    prompt, completion = row.get("prompt"), row.get("completion")
+    if not (is_chat(prompt) and completion and any(map(row.get, CHAT_COLUMNS))):
+        return row
+    roles = [message["role"] for message in as_chat(prompt)]
+    first = next((at for at, role in enumerate(roles) if role == "assistant" and "user" in roles[:at]), None)
+    if first is None or roles[-1] == "assistant":
+        return row
+    last = completion if is_chat(completion) else [{"role": "assistant", "content": completion}]
+    return row | {"prompt": row["prompt"][:first], "completion": [*row["prompt"][first:], *last]}
+
+
 class Dialogue(EpisodeSource):
     """Begins episodes that go on for as long as the model is answered."""
 
@@ -40,6 +53,9 @@ class Dialogue(EpisodeSource):
         self.toolbox, self.prompts.tools = toolbox, toolbox.schemas_for
         self.appender = Appender(self.prompts.template, model.spec.stop_ids)
         self.parser = CallParser(self.appender) if any(toolbox.schemas.values()) else None
+
+    def examples(self, rows: Sequence[Row]) -> list[Example]:
+        return super().examples(list(map(_from_first_turn, rows)))
 
     def begin(self, examples: Mapping[Key, Example], count: int) -> Episodes:
         return _Conversations(examples, count, self)

@@ -26,7 +26,7 @@ def _methods(environment: Any) -> list[Function]:
 
 
 def _schemas(tools: Iterable[Function]) -> list[Schema]:
-    schemas = {}
+    schemas: dict[str, Schema] = {}
     for tool in tools:
         try:
             schema = get_json_schema(tool)
@@ -59,8 +59,7 @@ class Toolbox:
 
     def __init__(self, config: TurnsConfig) -> None:
         self.config = config
-        # A program's own time limit comes first, so that its process is ended and the model is told why.
-        self._sandbox = Sandbox(config.sandbox, config.timeout / 4) if "python" in config.tools else None
+        self._sandbox = Sandbox(config.sandbox, config.timeout) if "python" in config.tools else None
         self._tools = list(map(self._tool, config.tools))
         self.respond = None if config.respond is None else self._responder(config.respond)
         self._instances = {name: [self._new(name)] for name in config.environments}
@@ -73,7 +72,7 @@ class Toolbox:
 
     def _tool(self, choice: Choice) -> Function:
         if choice == "python" and self._sandbox:
-            return self._sandbox.python
+            return self._sandbox.tool
         return calculator if choice == "calculator" else function_of(choice)
 
     def _responder(self, choice: Choice) -> Function:

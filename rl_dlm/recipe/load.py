@@ -120,12 +120,18 @@ def _without_training(tree: dict[str, Any], overrides: Sequence[str]) -> dict[st
 def load_recipe_to_evaluate(name: str, overrides: Sequence[str]) -> Recipe:
     """Loads a recipe for a command that does not train. That may be the one of a run that a script started."""
     from_script = is_from_script(tree := _read(_find(name), is_continued=True))
-    recipe = _build(_without_training(tree, overrides), (), name)
+    if f"{SCRIPT}:" in str(_without_training(tree, overrides).get("turns")):
+        raise UserError(
+            f"{name} is of a run from Python whose tools another process cannot load. Put them in a file of their "
+            "own, and add turns.tools='[file.py:function]', or the same for turns.respond or turns.environment."
+        )
+    recipe = _build(tree, (), name)
     if not from_script:
         return recipe
     if recipe.data.train == SCRIPT and not (recipe.data.eval or recipe.data.task):
         raise UserError(f"{name} is of a run from Python that stored no held-out rows. Add data.eval=FILE.")
-    if not recipe.rewards or any(str(reward.name).startswith(SCRIPT) for reward in recipe.rewards):
+    has_rewards = recipe.rewards or (recipe.turns and recipe.turns.environments)
+    if not has_rewards or any(str(reward.name).startswith(SCRIPT) for reward in recipe.rewards):
         raise UserError(
             f"{name} is of a run from Python whose reward functions another process cannot load. "
             "Put them in a file of their own, or a reward model in a folder, and add rewards='[file.py:function]'."

@@ -17,6 +17,7 @@ from rl_dlm.recipe.evaluation import EvalConfig
 from rl_dlm.recipe.resolve import resolve
 from rl_dlm.recipe.sampling import SamplingConfig
 from rl_dlm.recipe.training import TrainingConfig
+from rl_dlm.recipe.turns import TurnsConfig
 from rl_dlm.rewards.config import RewardConfig
 from rl_dlm.runs.layout import SCRIPT
 from rl_dlm.section import explain, validated
@@ -35,6 +36,8 @@ class DiffusionGRPOConfig(TrainingConfig, PromptConfig, DrawingConfig):
     chat: bool | None = False
     """As in TRL, a string is given to the model as it stands, unless this is true."""
     sampling: SamplingConfig = SamplingConfig()
+    turns: dict[str, Any] = {}
+    """Keys of the `turns` section. The trainer's `tools` and `environment_factory` join them."""
     estimator: EstimatorConfig = EstimatorConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     eval: EvalConfig = EvalConfig()
@@ -82,7 +85,25 @@ class DiffusionGRPOConfig(TrainingConfig, PromptConfig, DrawingConfig):
         dtype = str(given.get("dtype", "auto")).removeprefix("torch.")
         return validated(ModelConfig, given | {"name": name, "dtype": dtype}, "model_init_kwargs: ")
 
-    def recipe(self, model: ModelConfig, rewards: list[RewardConfig], lora: LoraSettings | None, rows: int) -> Recipe:
+    def turns_section(self, tools: Any, environment_factory: Any) -> TurnsConfig | None:
+        """Returns the `turns` section. The trainer's arguments bring TRL's limits and its order of calls."""
+        given = {key: value for key, value in (("tools", tools), ("environment", environment_factory)) if value}
+        if twice := given.keys() & self.turns.keys():
+            raise UserError(f"The trainer has an argument for turns.{min(twice)}, which is set too. Keep one.")
+        if not given and not self.turns:
+            return None
+        trls = {"max_turns": None, "max_tokens": self.sampling.max_new_tokens, "thread_safe": False}
+        trls["max_result_tokens"] = self.turns.get("max_tokens") or self.sampling.max_new_tokens
+        return validated(TurnsConfig, (trls if given else {}) | given | self.turns, "turns: ")
+
+    def recipe(
+        self,
+        model: ModelConfig,
+        rewards: list[RewardConfig],
+        lora: LoraSettings | None,
+        rows: int,
+        turns: TurnsConfig | None = None,
+    ) -> Recipe:
         """Returns the recipe of a run with these settings on so many rows, which the script holds."""
         training = {key: getattr(self, key) for key in TrainingConfig.model_fields}
         training["merge_for_rollouts"] = self.merge_for_rollouts or lora is None  # a recipe has no other way to say so
@@ -94,7 +115,9 @@ class DiffusionGRPOConfig(TrainingConfig, PromptConfig, DrawingConfig):
         data = {key: getattr(self, key) for key in PromptConfig.model_fields | DrawingConfig.model_fields} | {
             "train": SCRIPT
         }
-        sections = {name: getattr(self, name) for name in ("sampling", "estimator", "objective", "eval")}
+        sections = {name: getattr(self, name) for name in ("sampling", "estimator", "objective", "eval")} | {
+            "turns": turns
+        }
         return validated(
             Recipe, {"model": model, "lora": lora, "data": data, "rewards": rewards, "training": training} | sections
         )

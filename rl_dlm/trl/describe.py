@@ -13,6 +13,7 @@ from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.identity import content_id
 from rl_dlm.models.config import ModelConfig
 from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.recipe.turns import TurnsConfig
 from rl_dlm.rewards.config import RewardConfig
 from rl_dlm.runs.guard import RunRecord
 from rl_dlm.runs.layout import EVAL_ROWS, FINAL, SCRIPT
@@ -65,6 +66,13 @@ def _reward_entry(reward: RewardConfig) -> dict[str, Any]:
     return dict(reward) | {"name": name, "options": to_jsonable_python(options, fallback=name_of)}
 
 
+def _turns_section(turns: TurnsConfig) -> dict[str, Any]:
+    def named(function: Any) -> str:
+        return function if isinstance(function, str) else _reference(function) or f"{SCRIPT}:{name_of(function)}"
+
+    return to_jsonable_python(dict(turns), fallback=named)
+
+
 def with_objects_described(record: RunRecord, setup: Setup, start: str | None) -> RunRecord:
     """Puts names in place of a script's model, rewards and held-out rows, so that `rl-dlm eval` can read the run.
 
@@ -74,6 +82,7 @@ def with_objects_described(record: RunRecord, setup: Setup, start: str | None) -
     described = {
         "model": _model_section(policy, str(setup.backend.dtype).removeprefix("torch."), start),
         "rewards": list(map(_reward_entry, setup.recipe.rewards)),
+        "turns": setup.recipe.turns and _turns_section(setup.recipe.turns),
         "data": record.recipe["data"] | ({"eval": f"./{EVAL_ROWS}", "prefill": True} if setup.held_out else {}),
     }
     if start is not None:

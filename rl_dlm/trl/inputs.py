@@ -36,7 +36,7 @@ def _is_reward_model(reward: Any) -> bool:
 
 def reward_entries(reward_funcs: Any, tokenizers: Any, weights: Sequence[float] | None) -> list[RewardConfig]:
     """Turns TRL's `reward_funcs`, which may hold reward models and their names, into a recipe's `rewards`."""
-    rewards = _listed(reward_funcs)
+    rewards = [] if reward_funcs is None else _listed(reward_funcs)
     tokenizers = [None] * len(rewards) if tokenizers is None else _listed(tokenizers)
     if len(tokenizers) != len(rewards):
         raise UserError(

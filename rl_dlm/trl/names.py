@@ -35,6 +35,7 @@ MOVED = {
     },
     "max_completion_length": "sampling.max_new_tokens",
     **{name: f"sampling.{name}" for name in ("temperature", "top_p", "top_k")},
+    "max_tool_calling_iterations": "turns.max_turns",
     "use_vllm": "sampling.engine",
     "vllm_server_base_url": "sampling.vllm.url",
     "num_generations_eval": "eval.samples",
@@ -78,7 +79,6 @@ REFUSED = {
     "per_device_train_batch_size|generation_batch_size|steps_per_generation": _BATCH,
     "auto_find_batch_size": "Lower positions_per_pass, which bounds memory and does not change the update.",
     "max_prompt_length": "Set max_prompt_tokens. Longer prompts are dropped and counted, and never cut.",
-    "max_tool_calling_iterations": "Remove it: rollouts have one turn.",
     "warmup_ratio": "Set warmup_steps.",
     "data_seed": "Set seed.",
     "logging_dir": "TensorBoard's events go to tensorboard/ in output_dir.",
@@ -138,6 +138,8 @@ def _respelt(settings: Mapping[str, Any]) -> dict[str, Any]:
         given[name] = next((ours for theirs, ours in _SPELLINGS[name] if given[name] == theirs), given[name])
         if given[name] is None:
             del given[name]
+    if isinstance(rounds := given.get("max_tool_calling_iterations"), int):
+        given["max_tool_calling_iterations"] = rounds + 1  # each round of calls lies between two turns
     if "max_steps" in given:
         given.pop("num_train_epochs", None)  # as in TRL
     if given.get("eval_strategy") == "steps" and not given.get("eval_steps"):

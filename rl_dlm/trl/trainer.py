@@ -1,7 +1,7 @@
 """The RL trainer in the manner of TRL's `GRPOTrainer`, which builds a recipe and runs it."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ INSTEAD = {
     "tokenizer": "Pass it as processing_class.",
     "optimizers": "Assign trainer.optimizer and trainer.lr_scheduler before train().",
     "quantization_config": "Set model_init_kwargs={'load_in_4bit': True}.",
-    **dict.fromkeys(("tools", "rollout_func", "environment_factory"), "Rollouts have one turn, from our samplers."),
+    "rollout_func": "Rollouts come from our samplers. To answer their turns, set turns={'respond': function}.",
 }
 
 
@@ -46,35 +46,40 @@ class DiffusionGRPOTrainer(Trainer):
 
     `model` is a hub id, a folder, a `DiffusionLM` or a `PreTrainedModel`. `reward_funcs` are functions and reward
     models in TRL's convention, or a recipe's `rewards` entries. A data set is a sequence of rows with a `prompt`
-    column, and `eval_dataset` may be a dict of them. `train()` writes a run folder, and `policy` is the model being
-    trained.
+    column, and `eval_dataset` may be a dict of them. `tools` and `environment_factory` are as in TRL. `train()` writes
+    a run folder, and `policy` is the model being trained.
     """
 
     def __init__(
         self,
         model: DiffusionLM | PreTrainedModel | str | Path,
-        reward_funcs: Any,
+        reward_funcs: Any = None,
         args: DiffusionGRPOConfig | None = None,
-        train_dataset: Iterable[Row] = (),
+        train_dataset: Iterable[Row] | None = None,
         eval_dataset: Iterable[Row] | Mapping[str, Iterable[Row]] | None = None,
         processing_class: Any = None,
         callbacks: list[TrainerCallback] | None = None,
         peft_config: peft.LoraConfig | None = None,
         *,
         reward_processing_classes: Any = None,
+        tools: Sequence[Callable[..., Any] | str] | None = None,
+        environment_factory: Callable[[], Any] | dict[str, Callable[[], Any]] | None = None,
         **others: Any,
     ) -> None:
         if name := next(iter(others), None):
             raise UserError(f"The trainer has no argument {name}. {INSTEAD.get(name, 'Settings go in `args`.')}")
         if not isinstance(config := args or DiffusionGRPOConfig(), DiffusionGRPOConfig):
             raise UserError(f"`args` is a {type(args).__name__}. Pass an rl_dlm.DiffusionGRPOConfig.")
+        turns = config.turns_section(tools, environment_factory)
+        if train_dataset is None and turns and None in turns.environments:  # its `reset` gives the prompt
+            train_dataset = [{"prompt": [{"role": "user", "content": ""}]}] * config.prompts_per_step
         rows = Rows(rows_of("train_dataset", train_dataset), eval_sets_of(eval_dataset))
         if config.eval_strategy == "no" and rows.held_out:
             raise UserError("eval_strategy is 'no', but a run with an eval_dataset evaluates. Remove one of the two.")
         rewards = reward_entries(reward_funcs, reward_processing_classes, config.reward_weights)
         loaded = loaded_model(model, config.model_init_kwargs or {}, processing_class)
         section = config.model_section(str(model) if loaded is None else SCRIPT)
-        self._given = config.recipe(section, rewards, lora_section(peft_config), len(rows.train))
+        self._given = config.recipe(section, rewards, lora_section(peft_config), len(rows.train), turns)
 
         recipe = resolve(self._given, "train")
         recipe.training.export_hub_token()

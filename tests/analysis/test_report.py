@@ -54,6 +54,8 @@ def test_ten_thousand_samples_open_in_a_browser_and_markup_stays_text(cli, run):
     samples = [real[index % len(real)] for index in range(9998)]
     samples += [hostile | {"denoising": denoising, "rewards": {HOSTILE: 1, "b": None}}]
     samples += [hostile | {"denoising": None, "completion": HOSTILE, "reward": None}]
+    chat = [{"role": "assistant", "content": ""}, {"role": "tool", "name": HOSTILE, "content": HOSTILE}] * 2
+    samples[0] = hostile | {"step": 2.5, "completion": chat[:3], "denoising": [denoising, None]}
     (run / "samples.jsonl").write_text("".join(json.dumps(sample) + "\n" for sample in samples) + '{"step": 4, "spl')
     with (run / "recipe.yaml").open("a") as recipe:
         recipe.write(f"note: {HOSTILE.partition('<img')[0]}\n")
@@ -71,6 +73,13 @@ def test_ten_thousand_samples_open_in_a_browser_and_markup_stays_text(cli, run):
         ("3", "50", r"\x1b[2J"),
     ]
     assert plain == escape(HOSTILE, quote=False)
+    turns = page.split("<article>")[3]
+    assert re.findall('<div class="role">(.*?)</div><pre class="(.*?)">', turns) == [
+        ("assistant", "completion"),
+        (f"tool {plain}", "result"),
+        ("assistant", "completion"),
+    ]
+    assert f'<pre class="result">{plain}</pre>' in turns and turns.count("denoising step") == 3
     assert plain.partition("&lt;img")[0] in page.partition('id="recipe"')[2]
 
 

@@ -67,6 +67,7 @@ UNIFORM = ["model={gemma}", "sampling={{max_new_tokens: 8, uniform: {{max_denois
 UNIFORM += ["rewards=[{workshop}/rewards.py:ids]", "training.max_steps=2"]
 CHECKPOINTED, SHARDED = "training.activation_checkpointing=true", "training.gather_for_rollouts=false"
 CURRICULUM = ["data.task_column=completion", "data.curriculum=pass_rate", "rewards.0.verdict=true"]
+TURNS = ["turns={{respond: '{workshop}/rewards.py:echo', max_turns: 3}}", "rewards=[{workshop}/rewards.py:said]"]
 # The verb, the settings of both runs, and those of the run on two processes.
 UNDER_ZERO = {
     "zero1-offload": ("train", ["lora=null"], ["training.deepspeed=zero1", "training.offload_optimizer=true"]),
@@ -79,6 +80,7 @@ UNDER_ZERO = {
     "zero3-sharded": ("train", ["lora=null", "sampling.batch_size=3"], [ZERO3, SHARDED]),
     "zero3-bidirectional": ("train", [*BIDIRECTIONAL, "objective.kl_weight=0"], ["training.deepspeed=zero3"]),
     "zero3-cached": ("train", [*BIDIRECTIONAL, *CACHED], [ZERO3, SHARDED]),
+    "zero3-sharded-turns": ("train", [*TURNS, "sampling.batch_size=3", "training.max_steps=2"], [ZERO3, SHARDED]),
     "zero3-sft": ("sft", ["objective=multi_tf"], [ZERO3, ACCUMULATED]),
     "zero3-dsl": ("sft", [BIDIRECTIONAL[0], "objective=dsl", IDLE_RANK], [ZERO3]),
     "zero3-uniform": ("train", [*UNIFORM, "estimator=trajectory", IDLE_RANK], [ZERO3]),
@@ -180,6 +182,14 @@ def test_own_functions_and_dynamic_sampling_on_two_processes(workshop, tmp_path)
             assert metrics(tmp_path / name) == [pytest.approx(line, rel=1e-3, abs=1e-5) for line in metrics(one)]
 
 
+def test_under_sharded_weights_a_respond_that_fails_on_one_rank_stops_all_with_its_row(workshop, tmp_path, zero3):
+    settings = [text.format(workshop=workshop, zero3=zero3) for text in (*TURNS, ZERO3, SHARDED, "data.eval=null")]
+    process = launch(workshop, tmp_path, *settings, "training.max_steps=99", "--processes=2", env={"BROKEN_ROW": "314"})
+    _, errors = finish(process, 1)
+    assert "turns.respond (echo) failed: KeyError: 'boom'. The row: {'prompt': '314'" in errors
+    assert "Traceback" not in errors
+
+
 def test_under_zero3_a_loss_that_fails_on_one_rank_stops_all_and_saves(workshop, tmp_path, zero3):
     (tmp_path / "late.py").write_text(
         "import os\n"
@@ -208,9 +218,10 @@ def test_bfloat16_under_zero_keeps_updates_below_its_resolution(workshop, tmp_pa
     assert torch.allclose(first, last, atol=1e-6)
 
 
-@pytest.mark.parametrize(("processes", "spread"), [(1, []), (2, [AHEAD, ZERO3])], ids=["one", "zero3-ahead"])
-def test_killed_runs_resume_bit_for_bit(workshop, tmp_path, zero3, processes, spread):
-    arguments = ["training.max_steps=14", "training.save_steps=3", *(text.format(zero3=zero3) for text in spread)]
+@pytest.mark.parametrize(("processes", "spread"), [(1, TURNS), (2, [*TURNS, AHEAD, ZERO3])], ids=["one", "zero3-ahead"])
+def test_killed_runs_of_several_turns_resume_bit_for_bit(workshop, tmp_path, zero3, processes, spread):
+    arguments = ["training.max_steps=14", "training.save_steps=3"]
+    arguments += [text.format(workshop=workshop, zero3=zero3) for text in spread]
     folder, rng = tmp_path / "broken", random.Random(0)
     for in_save in (False, True):
         process = launch(workshop, folder, *arguments, f"--processes={processes}", "--resume")
@@ -230,6 +241,7 @@ def test_killed_runs_resume_bit_for_bit(workshop, tmp_path, zero3, processes, sp
     both = (folder, tmp_path / "unbroken")
     continue_runs(processes, [[workshop / "recipe.yaml", f"training.output_dir={each}", *arguments] for each in both])
     assert_same_run(*both)
+    assert {len(sample["completion"]) for sample in lines(folder / "samples.jsonl")} == {1, 3, 5}
 
 
 @pytest.mark.parametrize(("fault", "message"), [("raise", "boom"), ("SIGKILL", "Process 1 was killed by SIGKILL")])

@@ -18,6 +18,7 @@ from rl_dlm.data.load import load_rows
 from rl_dlm.episodes.episode import Episode, Turn
 from rl_dlm.episodes.examples import encode_rows
 from rl_dlm.episodes.records import sample_record
+from rl_dlm.episodes.sampling import EpisodeSource
 from rl_dlm.episodes.targets import Targets
 from rl_dlm.errors import UserError
 from rl_dlm.rewards.grader import Grader
@@ -75,7 +76,7 @@ def lay_out(model, tmp_path, monkeypatch):
             parquet.write_table(Table.from_pylist(rows), tmp_path / "rows.parquet")
         (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         config = DataConfig(train=str(tmp_path / f"rows.{suffix}"), **{"max_prompt_tokens": 5000} | keys)
-        targets = Targets(make_sampler(model, SamplingConfig(max_new_tokens=512)), config)
+        targets = Targets(make_sampler(model, SamplingConfig(max_new_tokens=512)), EpisodeSource(model, config))
         return [
             (
                 example.prompt_ids,

@@ -16,6 +16,9 @@ def test_a_compiled_run_samples_what_an_eager_one_does(workshop, tmp_path, devic
     place = device if on_gpu else "cpu"
     settings = [f"model={{name: {workshop / kind}, device: '{place}', dtype: float32}}", f"sampling.cache={cache}"]
     settings += ["data.eval=null", "objective.updates_per_batch=1", "training.extra.adam_epsilon=1e-4"]
+    if kind == "block_causal":  # its cache is kept between turns, and grows
+        settings += [f"turns={{respond: '{workshop}/rewards.py:echo', max_turns: 3}}"]
+        settings += [f"rewards=[{workshop}/rewards.py:said]"]
     eager = train(workshop, tmp_path / "eager", *settings)
     compiled = train(workshop, tmp_path / "compiled", *settings, "sampling.compile=true")
 

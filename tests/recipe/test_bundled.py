@@ -1,6 +1,9 @@
 """Every bundled recipe, for two steps, with a tiny model, a short canvas and local rows in place of the hub's."""
 
 import json
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +32,7 @@ ROWS = {
     "preference": lambda n: {"prompt": f"{n}+1?", "chosen": f"{n + 1}", "rejected": f"{n}"},
     "text": lambda n: {"text": "ab", "content": f"x = {n}"},
 }
+TEMPLATE = "chat_template.jinja"
 SHORT = ["training.max_steps=2", "training.prompts_per_step=2", "training.deepspeed=null", "training.warmup_steps=0"]
 
 
@@ -54,6 +58,11 @@ def shrunk(name, folder, data=None):
             "model.mask_token=null",
             "model.dtype=float32",
         ]
+    if recipe.turns and recipe.turns.tools:  # the published model has Qwen3's template, and the tiny one no tools
+        shutil.copy(
+            Path(find_spec("trl").origin).with_name("chat_templates") / "qwen3.jinja", folder / family / TEMPLATE
+        )
+        overrides += ["data.max_prompt_tokens=2000", "turns.max_tokens=80"]
     if "tiny" not in name:
         overrides += ["sampling.max_new_tokens=32", "eval.sampling.max_new_tokens=32"]
     if data:

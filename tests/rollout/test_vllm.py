@@ -28,7 +28,7 @@ from rl_dlm.rollout.vllm.client import VllmSampler
 from rl_dlm.rollout.vllm.key import HEADER, key_for
 from rl_dlm.rollout.vllm.protocol import shape_of
 from rl_dlm.training.backends.base import Backend
-from runs import COMMAND, metrics, train, weights
+from runs import COMMAND, lines, metrics, train, weights
 
 # Aligned, ending mid-block, with a stop token in the tail, and long enough for the prefix cache.
 PROMPTS = [[3, 1, 4, 1, 5, 9, 2, 6], [2, 7, 1, 8, 2], [1, 6, 1, 8, 0, STOP, 3], [1, 4, 1, 4, 2] * 8 + [7]]
@@ -176,6 +176,21 @@ def test_three_grpo_steps_equal_the_built_in_engines(served, workshop, tmp_path)
     remote = train(workshop, tmp_path / "vllm", *settings, "sampling.engine=vllm", f"sampling.vllm.url={served[1]}")
     assert [line["reward"] for line in metrics(remote)] == [line["reward"] for line in metrics(builtin)]
     torch.testing.assert_close(weights(remote / "final"), weights(builtin / "final"))
+
+
+@real
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_episodes_of_several_turns_equal_the_built_in_engines(served, workshop, tmp_path, ahead):
+    settings = [f"model.name={served[0]}", "data.template='0000{prompt}'", "data.eval=null", "training.max_steps=2"]
+    settings += ["objective.updates_per_batch=1", f"training.batches_ahead={ahead}", "training.extra.adam_epsilon=1e-4"]
+    settings += [f"turns={{respond: '{workshop}/rewards.py:echo', max_turns: 4}}", "sampling.max_new_tokens=70"]
+    settings += [f"rewards=[{workshop}/rewards.py:said]", "sampling.stop_at_eos=false", "sampling.stop=['12', '99']"]
+    builtin = train(workshop, tmp_path / "builtin", *settings)
+    remote = train(workshop, tmp_path / "vllm", *settings, "sampling.engine=vllm", f"sampling.vllm.url={served[1]}")
+    ours, theirs = ([sample["completion"] for sample in lines(run / "samples.jsonl")] for run in (builtin, remote))
+    assert theirs == ours and max(map(len, ours)) == 7
+    assert max(line["sampler_gap"] for line in metrics(remote)) < 1e-3
+    torch.testing.assert_close(weights(remote / "final"), weights(builtin / "final"), atol=2e-5, rtol=0)
 
 
 @real

@@ -75,16 +75,33 @@ def _prompt(prompt: Any) -> str:
     return _text(prompt, MAX_PROMPT)
 
 
+def _tokens(text: Any, denoising: Any) -> dict[str, Any]:
+    match denoising:
+        case {"tokens": list(tokens), "reveal_steps": list(steps)}:
+            return {"tokens": list(map(_text, tokens)), "steps": steps}
+    return {"tokens": [_text(text)]}
+
+
+def _messages(completion: Any, denoising: Any) -> Iterator[dict[str, Any]]:
+    """Yields a completion's tokens, or those of each of its messages with the speaker."""
+    if not is_chat(completion):
+        yield _tokens(completion, denoising)
+        return
+    turns = iter(denoising if isinstance(denoising, list) else ())
+    for message in completion:
+        if (role := message.get("role")) == "assistant":
+            yield {"role": role, **_tokens(_message(message).removeprefix("assistant: "), next(turns, None))}
+        else:
+            speaker = _text(f"{role} {message.get('name', '')}".strip(), MAX_CELL)
+            yield {"role": speaker, "tokens": [_text(message.get("content"), MAX_PROMPT)]}
+
+
 def _for_page(sample: Mapping[str, Any], prompts: dict[str, int]) -> dict[str, Any]:
     """Reduces a line of samples.jsonl to what the page shows. A group's samples share one entry of `prompts`."""
     shown = {
         key: sample.get(key) for key in ("step", "reward", "advantage", "split", "correct", "truncated", "rewards")
     }
-    match sample.get("denoising"):
-        case {"tokens": list(tokens), "reveal_steps": list(steps)}:
-            shown |= {"tokens": list(map(_text, tokens)), "steps": steps}
-        case _:
-            shown["tokens"] = [_text(sample.get("completion", ""))]
+    shown["messages"] = list(_messages(sample.get("completion", ""), sample.get("denoising")))
     shown["task"] = sample.get("by_task") and _text(sample["by_task"])
     shown["prompt"] = prompts.setdefault(_prompt(sample.get("prompt", "")), len(prompts))
     shown["note"] = sample.get("note") and _text(sample["note"], MAX_CELL)

@@ -46,26 +46,39 @@ function addFacts(article, sample) {
   return facts;
 }
 
-// Shades each token by the step that revealed it, and adds a slider that replays those steps.
-function addTokens(completion, facts, sample) {
-  const last = sample.steps.reduce((a, b) => Math.max(a, b), 0);
-  const spans = sample.tokens.map((token, index) => {
-    const span = add(completion, "span", token);
-    span.title = `denoising step ${sample.steps[index] + 1}`;
-    span.style.setProperty("--late", `${(100 * sample.steps[index]) / (last || 1)}%`);
-    return span;
-  });
-  const slider = Object.assign(add(facts, "input"), { type: "range", min: 0, max: last + 1, value: last + 1 });
+// Shades each of the model's tokens by the step that revealed it. Returns each with its step, counted across turns.
+function addMessages(article, sample) {
+  const tokens = [];
+  let earlierSteps = 0;
+  for (const { role, tokens: texts, steps } of sample.messages) {
+    if (role) add(article, "div", role, "role");
+    const kind = role && role !== "assistant" ? "result" : "completion";
+    const body = add(article, "pre", steps ? "" : texts.join(""), kind);
+    const last = (steps ?? []).reduce((a, b) => Math.max(a, b), -1);
+    steps?.forEach((step, index) => {
+      const span = add(body, "span", texts[index]);
+      span.title = `denoising step ${step + 1}`;
+      span.style.setProperty("--late", `${(100 * step) / (last || 1)}%`);
+      tokens.push([span, earlierSteps + step]);
+    });
+    earlierSteps += last + 1;
+  }
+  return tokens;
+}
+
+function addReplay(facts, tokens) {
+  const steps = tokens.reduce((most, [, step]) => Math.max(most, step + 1), 0);
+  const slider = Object.assign(add(facts, "input"), { type: "range", min: 0, max: steps, value: steps });
   slider.title = slider.ariaLabel = "Replay the denoising";
-  slider.oninput = () => spans.forEach((span, at) => span.classList.toggle("masked", sample.steps[at] >= slider.value));
+  slider.oninput = () => tokens.forEach(([span, step]) => span.classList.toggle("masked", step >= slider.value));
 }
 
 function addSample(sample) {
   const article = add(byId("list"), "article");
   const facts = addFacts(article, sample);
   add(article, "pre", prompts[sample.prompt], "prompt");
-  const completion = add(article, "pre", sample.steps ? "" : sample.text, "completion");
-  if (sample.steps?.length) addTokens(completion, facts, sample);
+  const tokens = addMessages(article, sample);
+  if (tokens.length) addReplay(facts, tokens);
   const short = add(article, "div", "", "facts");
   for (const [name, cell] of sample.cells) {
     if (cell.length <= SHORT_CELL) {
@@ -111,12 +124,12 @@ function turnPage(by) {
   byId("samples").scrollIntoView();
 }
 
-samples.forEach((sample) => (sample.text = sample.tokens.join("")));
+samples.forEach((sample) => (sample.text = sample.messages.map(({ tokens }) => tokens.join("")).join("\n")));
 for (const name of ["split", "task"]) {
   const values = new Set(samples.map((sample) => sample[name]).filter(Boolean));
   values.forEach((value) => (add(filters[name], "option", value).value = value));
 }
-if (!samples.some((sample) => sample.steps)) byId("legend").textContent = "This run logged no denoising steps.";
+if (!samples.some((sample) => sample.messages.some(({ steps }) => steps))) byId("legend").textContent = "This run logged no denoising steps.";
 byId("filters").oninput = applyFilters;
 byId("filters").onsubmit = (event) => event.preventDefault();
 byId("previous").onclick = () => turnPage(-PAGE);

@@ -23,9 +23,11 @@ def placeholder_recipe(recipe: Recipe) -> Recipe:
     evaluation = {key: value for key, value in recipe.eval.sampling.items() if key != "stop"}
     changes: dict[str, Any] = {
         "data": recipe.data.model_copy(update=dict.fromkeys(DrawingConfig.model_fields)),
-        "rewards": [RewardConfig(name="format")] if recipe.rewards else [],
+        "rewards": [RewardConfig(name="format")] if recipe.rewards or recipe.turns else [],
         "eval": recipe.eval.model_copy(update={"stop_at_accuracy": None, "sampling": evaluation}),
     }
+    if recipe.turns:  # only its limits count, and tools would need the chat template
+        changes["turns"] = recipe.turns.model_copy(update={"respond": "calculator", "tools": [], "environment": None})
     is_rl = isinstance(recipe.objective, ObjectiveConfig)
     stops = is_rl and bool(recipe.sampling.stop_at_eos or recipe.sampling.stop)  # a stop text needs the tokenizer
     changes["sampling"] = recipe.sampling.model_copy(update={"stop_at_eos": stops, "stop": None})

@@ -14,11 +14,11 @@ from typing import Any
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from rl_dlm.data.load import load_rows
+from rl_dlm.episodes.toolbox import toolbox_and_grader
 from rl_dlm.errors import UserError
 from rl_dlm.recipe.config import Recipe
 from rl_dlm.recipe.resolve import Verb
 from rl_dlm.recipe.tree import MODEL_KEYS
-from rl_dlm.rewards.grader import Grader
 from rl_dlm.runs.folder import RunFolder
 from rl_dlm.training.algorithm import Algorithm
 from rl_dlm.training.build import build_algorithm
@@ -107,7 +107,7 @@ def _rows(recipe: Recipe, not_checked: list[str]) -> Rows | None:
             not_checked.append(f"The data: {str(error).splitlines()[0]}")
     if len(splits) == 2:
         return Rows(splits[0], {UNNAMED: splits[1]})
-    with Grader(recipe.rewards) if recipe.rewards else nullcontext() as grader:
+    with toolbox_and_grader(recipe)[1] or nullcontext() as grader:
         if grader:
             grader.check([])
         require_verdicts(grader, recipe)
@@ -148,6 +148,8 @@ def _rough(recipe: Recipe, setup: Setup) -> list[str]:
         notes.append("sampling.compile: the time to compile, and the host's time in rollouts, are left out.")
     if any(reward.name == "reward_model" for reward in recipe.rewards):
         notes.append("The reward model: its weights are counted, and its activations and FLOPs are left out.")
+    if recipe.turns and samplings:
+        notes.append("Turns: each episode is as long as the limits allow, and the time of its answers is left out.")
     if getattr(recipe.objective, "dynamic_sampling", False):
         notes.append("Dynamic sampling: its further rounds are left out of the time.")
     return notes

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from math import ceil
 from typing import TypeVar
 
 import numpy as np
 
+from rl_dlm.recipe.turns import TurnsConfig
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.rollout.sampler import Sampler
 from rl_dlm.rollout.unmasking import step_count
@@ -46,9 +48,26 @@ def typical(rows: Sequence[T], length: Callable[[T], int], count: int = TYPICAL_
     return [ordered[(2 * index + 1) * len(ordered) // (2 * count)] for index in range(count)]
 
 
-def longest_rollout(sampler: Sampler, prompt: list[int]) -> Rollout:
+def longest_episode(sampler: Sampler, prompt: list[int], turns: TurnsConfig | None) -> list[Rollout]:
+    """Makes up an episode whose turns fill their canvases, and whose results are as long as the limits then allow."""
+    if turns is None:
+        return [longest_rollout(sampler, prompt)]
+    room, each = sampler.room_after(len(prompt)) - sampler.block_size, sampler.config.max_new_tokens
+    end = len(prompt) + (budget := max(1, min(room, turns.max_tokens or room)))
+    count = min(turns.max_turns or budget, ceil(budget / each))
+    result = [prompt[-1]] * min(turns.max_result_tokens, max(0, budget - count * each) // max(1, count - 1))
+    rollouts: list[Rollout] = []
+    for _ in range(count):
+        rollout = longest_rollout(sampler, prompt, length := min(each, end - len(prompt)))
+        cached = sampler.spec.first_block_start(len(prompt) - len(result) - 1, sampler.block_size)
+        rollouts.append(replace(rollout, reused=max(0, cached) if rollouts and sampler.spec.block_causal else 0))
+        prompt = prompt + rollout.completion_ids[:length] + result
+    return rollouts
+
+
+def longest_rollout(sampler: Sampler, prompt: list[int], length: int | None = None) -> Rollout:
     """Makes up a rollout that fills its canvas, and takes every denoising step that the block sampler may."""
-    size, canvas_end = sampler.block_size, sampler.canvas_end(len(prompt))
+    size, canvas_end = sampler.block_size, sampler.canvas_end(len(prompt), length)
     per_block, steps = np.arange(sampler.config.steps_per_block or size), [-1]
     for start in range(sampler.spec.first_block_start(len(prompt), size), canvas_end, size):
         end = min(start + size, canvas_end)

@@ -19,9 +19,10 @@ from rl_dlm.objectives.inputs import LossInputs, Metrics
 from rl_dlm.objectives.supervised import Item
 from rl_dlm.recipe.sampling import SamplingConfig
 from rl_dlm.recipe.training import TrainingConfig
+from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.rollout.sampler import make_sampler
 from rl_dlm.training.algorithm import Algorithm
-from rl_dlm.training.dry_run.row_choice import TYPICAL_ROWS, dealt, heaviest, longest_rollout, shards, typical
+from rl_dlm.training.dry_run.row_choice import TYPICAL_ROWS, dealt, heaviest, longest_episode, shards, typical
 from rl_dlm.training.rl.policy_gradient import PolicyGradient
 
 Shards = Sequence[Sequence[Any]]
@@ -68,7 +69,7 @@ def _turn(plan: Plan) -> Turn:
 
 
 def _of_plans(plans: list[Plan]) -> Pass:
-    return Pass(list(map(_turn, plans)), plans, is_alone=False)
+    return Pass([[_turn(plan)] for plan in plans], plans, is_alone=False)
 
 
 def _cut(plan: Plan, positions: int) -> list[Plan]:
@@ -121,7 +122,22 @@ class Workload:
     def eval_prompts(self) -> list[list[int]]:
         """Returns the heaviest held-out prompts that are decoded at once."""
         at_once = ceil(self.recipe.eval_sampling.batch_size / self.recipe.eval.samples)
-        return heaviest(dealt(self.held_out, self.processes), at_once, len)
+        return self._in_last_turn(
+            self.recipe.eval_sampling, heaviest(dealt(self.held_out, self.processes), at_once, len)
+        )
+
+    def _episode(self, sampling: SamplingConfig, prompt: list[int]) -> list[Rollout]:
+        return longest_episode(make_sampler(self.policy, sampling), prompt, self.recipe.turns)
+
+    def _in_last_turn(self, sampling: SamplingConfig, prompts: list[list[int]]) -> list[list[int]]:
+        """Lengthens each prompt, so that its canvas ends where that of its episode's last turn does."""
+        if self.recipe.turns is None:
+            return prompts
+        lasts = [self._episode(sampling, prompt)[-1] for prompt in prompts]
+        return [
+            (last.prompt_ids + last.response_ids)[: -sampling.max_new_tokens] or prompt
+            for prompt, last in zip(prompts, lasts, strict=True)
+        ]
 
     def eval_items(self) -> list[Item]:
         """Returns the heaviest held-out responses whose loss is taken at once, up to a few passes' worth."""
@@ -188,9 +204,7 @@ class Workload:
         if not prompts or sampling.section.is_remote:
             return 0
         (prompt,) = typical(prompts, len, 1)
-        return (
-            ceil(rollouts / sampling.batch_size) * longest_rollout(make_sampler(self.policy, sampling), prompt).passes
-        )
+        return ceil(rollouts / sampling.batch_size) * sum(turn.passes for turn in self._episode(sampling, prompt))
 
     def _step_flops(self) -> tuple[float, float]:
         items = _keyed(typical(self.rows, _length))
@@ -207,9 +221,11 @@ class Workload:
         return losses + sampling * len(self.held_out)
 
     def _flops_a_prompt(self, sampling: SamplingConfig, prompts: Sequence[list[int]], samples: int) -> float:
-        sampler, chosen = make_sampler(self.policy, sampling), typical(prompts, len)
-        groups = ([longest_rollout(sampler, prompt)] * samples for prompt in chosen)
-        return sum(self.counter.of_rollouts(group, sampling) for group in groups) / max(1, len(chosen))
+        flops, chosen = 0.0, typical(prompts, len)
+        for first, *later in (self._episode(sampling, prompt) for prompt in chosen):  # a group shares only its prompt
+            flops += self.counter.of_rollouts([first] * samples, sampling)
+            flops += samples * self.counter.of_rollouts(later, sampling)
+        return flops / max(1, len(chosen))
 
 
 class RlWorkload(Workload):
@@ -218,7 +234,7 @@ class RlWorkload(Workload):
     def __post_init__(self) -> None:
         super().__post_init__()
         objective = self.recipe.rl
-        self.group_size, self.sampler = objective.group_size, make_sampler(self.policy, self.recipe.sampling)
+        self.group_size = objective.group_size
         self.rows = [example.prompt_ids for example in self.algorithm.setup.train_examples]
         self.updates_per_batch = min(objective.updates_per_batch, self.config.max_steps)
         # A method's scorer needs what its own sampler recorded, which a made-up rollout lacks.
@@ -227,7 +243,8 @@ class RlWorkload(Workload):
         self.algorithm.recipe = self.recipe.model_copy(update={"objective": plain})
 
     def rollout_prompts(self, batches: Shards) -> list[list[int]]:
-        return heaviest(batches, ceil(self.recipe.sampling.batch_size / self.group_size), len)
+        at_once = ceil(self.recipe.sampling.batch_size / self.group_size)
+        return self._in_last_turn(self.recipe.sampling, heaviest(batches, at_once, len))
 
     def _rollout_passes(self, prompts: int) -> float:
         return self._passes(self.recipe.sampling, self.rows, prompts * self.group_size) / self.updates_per_batch
@@ -248,16 +265,21 @@ class RlWorkload(Workload):
         return largest
 
     def _items(self, rows: Sequence[Any]) -> list[Any]:
-        return list(map(_turn, self._plans(rows)))
-
-    def _plans(self, prompts: Sequence[list[int]]) -> list[Plan]:
-        responses = [Response.from_rollout(self.policy.spec, longest_rollout(self.sampler, each)) for each in prompts]
-        groups = (plan_group(self.recipe.estimator, [each] * self.group_size, key) for each, key in _keyed(responses))
-        return [plan for group in groups for plan in group]
+        items: list[Any] = []
+        for index, prompt in enumerate(rows):
+            responses = (
+                Response.from_rollout(self.policy.spec, t) for t in self._episode(self.recipe.sampling, prompt)
+            )
+            by_turn = [
+                plan_group(self.recipe.estimator, [response] * self.group_size, (0, 1, index), turn)
+                for turn, response in enumerate(responses)
+            ]
+            items += [list(map(_turn, plans)) for plans in zip(*by_turn, strict=True)]
+        return items
 
     def _step_flops(self) -> tuple[float, float]:
         prompts, count = typical(self.rows, len), self.config.prompts_per_step
-        plans, updates = self._plans(prompts), self.updates_per_batch
+        plans, updates = self._plans_of(self._items(prompts)), self.updates_per_batch
         reference = self.reference_passes * self.counter.of_scoring(plans) / updates
         rollout = self._flops_a_prompt(self.recipe.sampling, self.rows, self.group_size) * count / updates
         if self.config.batches_ahead:

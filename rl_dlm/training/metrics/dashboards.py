@@ -19,9 +19,10 @@ COLUMNS = ["split", "by_task", "prompt", "completion", "reward", "correct", "adv
 
 
 def _cells(record: Mapping[str, Any]) -> list[Any]:
-    prompt = record["prompt"]
-    text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str)
-    return [text if column == "prompt" else record.get(column) for column in COLUMNS]
+    def as_text(value: Any) -> str:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+    return [as_text(record.get(name)) if name in ("prompt", "completion") else record.get(name) for name in COLUMNS]
 
 
 class Dashboard:

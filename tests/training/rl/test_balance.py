@@ -21,7 +21,7 @@ def test_no_rank_ends_more_than_a_turn_above_the_mean(seed):
         assert max(loads) <= max(map(sum, positions))
         assert (1 - LEAST_SAVING) * max(loads) <= np.mean(loads) + 900
         for owner, own in enumerate(positions):  # each lends its last turns, and each of those once
-            lent = [loan.turn for loan in loans if loan.owner == owner]
+            lent = [loan.episode for loan in loans if loan.owner == owner]
             assert lent == list(range(len(own) - len(lent), len(own)))
 
 
