@@ -1,15 +1,19 @@
 """Encodes what follows a model's turn, so that it can be appended to the sampled ids."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rl_dlm.data.chats import Chat, Message
-from rl_dlm.errors import UserError
+from rl_dlm.errors import UserError, excerpt
 from rl_dlm.rollout.chat_template import ChatTemplate, Variables
 
 # Stands in for a control token that a text spells out, and for itself.
 _MARK = "XqText"
+
+
+class NoStopToken(UserError):
+    """The model would go on writing after a call."""
 
 
 class Appender:
@@ -38,7 +42,11 @@ class Appender:
         # Up to the stop token, this is the rest of the call, which the model has written itself.
         start = next((index for index, token in enumerate(ids) if token in self.stop_ids), None)
         if start is None or start == len(ids) - 1:
-            raise UserError("It writes none of model.stop_tokens between a call and its result. Add that token.")
+            written = excerpt(self._tokenizer.decode(ids))
+            raise NoStopToken(
+                f"A call must end the model's turn, but the chat template goes on with {written}, where no stop token "
+                "comes before the result. Add the token that follows the call to model.stop_tokens."
+            )
         return ids[start:]
 
     def joined(self, ids: list[int], following: list[int]) -> list[int]:
@@ -50,9 +58,10 @@ class Appender:
         """Returns the chat with a mark in place of each control token that its texts spell out."""
         return self._marked(chat, [])
 
-    def length(self, text: str) -> int:
+    def inside(self, render: Callable[[str], str], text: str) -> list[int]:
+        """Encodes what `render` writes around a text."""
         spelt: list[str] = []
-        return len(self._encoded(self._marked(text, spelt), spelt))
+        return self._encoded(render(self._marked(text, spelt)), spelt)
 
     def _marked(self, value: Any, spelt: list[str]) -> Any:
         """Replaces each control token in the value's texts with a mark, which is its index in `spelt`."""

@@ -25,6 +25,9 @@ class Failed(NamedTuple):
     reason: str
     hung: bool = False
 
+    def __str__(self) -> str:
+        return f"{self.reason} (turns.timeout)" if self.hung else self.reason
+
 
 class Running(NamedTuple):
     """Is returned by a tool that enforces the timeout itself, so that its time in a queue does not count."""

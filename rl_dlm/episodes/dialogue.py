@@ -57,6 +57,16 @@ class Dialogue(EpisodeSource):
     def examples(self, rows: Sequence[Row]) -> list[Example]:
         return super().examples(list(map(_from_first_turn, rows)))
 
+    def observe(self, row: Row, ids: list[int], observation: Any) -> tuple[Row, list[int]]:
+        """Joins what an environment's `reset` returned to the end of a prompt, as text. Returns the row and its ids."""
+        if not isinstance(text := text_of(observation), str):
+            raise UserError(f"it returned {excerpt(observation)}, where it must return a text or None")
+        if is_chat(self.prompts.wrapped(row["prompt"])):
+            ids = self.appender.inside(lambda marked: self.prompts.rendered(_extended(row, marked)), text)
+            return _extended(row, text), ids
+        ids = ids + self.appender.inside(str, text)
+        return (_extended(row, text) if isinstance(row["prompt"], str) else row | {"prompt": ids}), ids
+
     def begin(self, examples: Mapping[Key, Example], count: int) -> Episodes:
         return _Conversations(examples, count, self)
 
@@ -80,14 +90,9 @@ class _Answer:
         return [call["function"] for call in self.chat[-1].get("tool_calls", ())]
 
 
-def _with_observation(row: Row, observation: Any) -> Row:
-    """Joins what an environment's `reset` returned to the end of the prompt."""
-    if observation is None:
-        return row
-    if not isinstance(text := text_of(observation), str):
-        raise UserError(f"it returned {excerpt(observation)}, where it must return a text or None")
+def _extended(row: Row, text: str) -> Row:
     if not is_chat(prompt := row["prompt"]):
-        return row | {"prompt": f"{prompt}{text}"}
+        return row | {"prompt": prompt + text}
     return row | {"prompt": [*prompt[:-1], {**prompt[-1], "content": prompt[-1]["content"] + text}]}
 
 
@@ -131,16 +136,22 @@ class _Conversations(Episodes):
         for (name, episode), observation in zip(self.episodes.items(), call_all(resets, self.config), strict=True):
             try:
                 if isinstance(observation, Failed):
-                    raise UserError(observation.reason)
-                episode.row = _with_observation(episode.row, observation)
-                (self.prompts[name],) = self.dialogue.prompts.ids([episode.row])
+                    raise UserError(str(observation))
+                if observation is not None:
+                    episode.row, self.prompts[name] = self.dialogue.observe(
+                        episode.row, self.prompts[name], observation
+                    )
                 if (length := len(self.prompts[name])) > self.dialogue.config.max_prompt_tokens:
                     raise UserError(f"its prompt has {length:,} tokens. Shorten it, or raise data.max_prompt_tokens")
             except UserError as error:
                 raise _stop(f"{type(episode.environment).__name__}.reset", error, episode) from None
 
     def requests(self, sampler: Sampler) -> list[Request]:
-        return [sampler.request(ids, *name, limit=self.config.max_tokens) for name, ids in self.prompts.items()]
+        try:
+            return [sampler.request(ids, *name, limit=self.config.max_tokens) for name, ids in self.prompts.items()]
+        except UserError as error:  # an environment has made a prompt too long
+            self.failure = error
+            return []
 
     def _follow(
         self, sampler: Sampler, requests: Sequence[Request], rollouts: Sequence[Rollout]
@@ -170,7 +181,7 @@ class _Conversations(Episodes):
         if parser and (schemas := self.toolbox.schemas_for(episode.row)):
             if (parsed := parser.parse(rollout.prompt_ids, rollout.completion_ids, schemas)) is None:
                 episode.counts[MALFORMED] += 1
-            elif parsed["tool_calls"]:
+            else:
                 answer.chat[-1] = parsed
         if not (answer.calls or self.toolbox.respond):
             return False
@@ -202,7 +213,7 @@ class _Conversations(Episodes):
             text = text_of(list(result)) if has_parts else str(result)
         except Exception as error:
             return Failed(f"its result cannot be written as text: {type(error).__name__}")
-        if len(text) > limit * LONGEST_TOKEN or self.dialogue.appender.length(text) > limit:
+        if len(text) > limit * LONGEST_TOKEN or len(self.dialogue.appender.inside(str, text)) > limit:
             return Failed(f"its result is longer than the limit of {limit} tokens")
         return text
 
@@ -217,7 +228,7 @@ class _Conversations(Episodes):
         for answer, result in zip(answers, call_all(calls, self.config), strict=True):
             try:
                 if isinstance(result, Failed):
-                    raise UserError(result.reason + " (turns.timeout)" * result.hung)
+                    raise UserError(str(result))
                 answer.messages += [] if result is None or result in ([], ()) else _as_messages(result)
             except UserError as error:
                 raise _stop(f"turns.respond ({name_of(respond)})", error, answer.episode) from None

@@ -78,7 +78,7 @@ class Episode:
     @property
     def text(self) -> str:
         """The last turn's text, without any calls. This is what graders read."""
-        return self.messages[-1]["content"] if self.messages else self.reply.text
+        return self.messages[-1]["content"] if self.messages and "tool_calls" in self.messages[-1] else self.reply.text
 
     @property
     def ids(self) -> list[int]:

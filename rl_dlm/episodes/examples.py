@@ -83,18 +83,24 @@ class PromptEncoder:
             )
         return prompt
 
+    def rendered(self, row: Row) -> Any:
+        """Returns a row's prompt as the chat template writes it, or as it stands if it is no chat."""
+        prompt = self.wrapped(row["prompt"])
+        return (
+            Rendered(self.template.prompt(prompt, self.variables(row)))
+            if is_chat(prompt) or self.tools(row)
+            else prompt
+        )
+
     def ids(self, rows: Sequence[Row]) -> list[list[int]]:
         prompts = []
         for number, row in enumerate(rows, 1):
             if row.get("prompt") is None:
                 raise UserError(f"Row {number} has no `prompt`. Its columns are: {', '.join(row)}.")
             try:
-                prompt = self.wrapped(row["prompt"])
-                if is_chat(prompt) or self.tools(row):
-                    prompt = Rendered(self.template.prompt(prompt, self.variables(row)))
+                prompts.append(self.rendered(row))
             except UserError as error:
                 raise UserError(f"Row {number}: {error}") from None
-            prompts.append(prompt)
         self._check_variables(prompts)
         return encode_prompts(self.tokenizer, prompts)
 
@@ -115,10 +121,12 @@ class PromptEncoder:
                 )
 
 
-def reference_text(row: Row) -> str | None:
-    """Returns the text of the model's first turn in a row's `completion`, which text measures compare with."""
+def reference_text(row: Row, turn: int = 0) -> str | None:
+    """Returns the text of one of the model's turns in a row's `completion`, which text measures compare with."""
     completion: Any = row.get("completion")
-    return completion[0]["content"] if is_chat(completion) else None if completion is None else str(completion)
+    if is_chat(completion):
+        return [message for message in completion if message["role"] == "assistant"][turn]["content"]
+    return None if completion is None else str(completion)
 
 
 def encode_rows(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> list[Example]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from rl_dlm.data.chats import for_template
+from rl_dlm.data.chats import Chat, for_template
 from rl_dlm.episodes.examples import Example
 from rl_dlm.episodes.sampling import EpisodeSource
 from rl_dlm.errors import UserError, excerpt
@@ -49,6 +49,9 @@ class Targets:
         if (target := row.get(column)) is None:
             return
         prompt = self.prompts.wrapped(row["prompt"])
+        if self.appender and is_chat(target) and self.prompts.variables(row) is None:
+            yield from self._plain_turns(example.prompt_ids, for_template(target))
+            return
         if (
             not is_chat(prompt)
             or (chat := for_template(prompt))[-1]["role"] == "assistant"
@@ -72,6 +75,20 @@ class Targets:
                 yield prompt, response
                 ids, last = prompt + response, len(chat)
             chat = [*chat, message]
+
+    def _plain_turns(self, ids: list[int], messages: Chat) -> Iterator[tuple[list[int], str | list[int]]]:
+        """Yields the turns of an episode that no template renders. Each ends in a stop token."""
+        assert self.appender is not None
+        for message in messages:
+            if message["role"] == "assistant":
+                new = [
+                    *self.tokenizer.encode(message["content"], add_special_tokens=False),
+                    self.sampler.spec.stop_ids[0],
+                ]
+                yield ids, new
+            else:
+                new = self.appender.inside(str, message["content"])
+            ids = ids + new
 
     def _through_stop(self, reply: str) -> str:
         """Cuts a rendered reply after its stop token, or before the template's ending if that has none."""

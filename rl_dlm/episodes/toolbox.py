@@ -1,13 +1,13 @@
 """Loads what the `turns` section names: a `respond` function, tools, and environments in the manner of TRL's."""
 
-import asyncio
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from transformers.utils import get_json_schema
 
 from rl_dlm.episodes.bundled_tools import Sandbox, calculator, respond_with_calculator
+from rl_dlm.episodes.calling import Failed, call_all
 from rl_dlm.errors import UserError, excerpt, suggest
 from rl_dlm.recipe.config import Recipe
 from rl_dlm.recipe.turns import TurnsConfig
@@ -17,11 +17,12 @@ from rl_dlm.rewards.grader import Grader
 from rl_dlm.user_functions import Choice, Function, call, function_of, name_of
 
 Schema = dict[str, Any]
+BATCH_SECONDS = 86_400.0  # each call of `get_reward` has a timeout, so the batch needs none
 
 
 def _methods(environment: Any) -> list[Function]:
     """Returns the methods that are tools. They are found on the class, so that no property is run."""
-    names = (name for name, _ in inspect.getmembers(type(environment), inspect.isroutine) if not name.startswith("_"))
+    names = (name for name, _ in inspect.getmembers(type(environment), inspect.isfunction) if not name.startswith("_"))
     return [getattr(environment, name) for name in names if name not in ("reset", "get_reward")]
 
 
@@ -40,18 +41,17 @@ def _schemas(tools: Iterable[Function]) -> list[Schema]:
     return list(schemas.values())
 
 
-def _reward(kind: type[Any], timeout: float) -> RewardConfig:
+def _reward(kind: type[Any], config: TurnsConfig) -> RewardConfig:
     """Makes a reward of a class's `get_reward`. It does not apply to the episodes of another class."""
 
-    def in_turn(environments: Sequence[Any], **_: Any) -> list[Any]:
-        return [each.get_reward() if type(each) is kind else None for each in environments]
+    def reward(environments: Sequence[Any], **_: Any) -> list[Any]:
+        values = call_all([each.get_reward if type(each) is kind else lambda: None for each in environments], config)
+        if failure := next((value for value in values if isinstance(value, Failed)), None):
+            raise UserError(f"get_reward failed: {failure}")
+        return values
 
-    async def together(environments: Sequence[Any], **_: Any) -> list[Any]:
-        return await asyncio.gather(*(asyncio.sleep(0) if each is None else each for each in in_turn(environments)))
-
-    function: Callable[..., Any] = together if inspect.iscoroutinefunction(kind.get_reward) else in_turn
-    function.__name__ = kind.__name__
-    return RewardConfig(name=function, timeout=timeout)
+    reward.__name__ = kind.__name__
+    return RewardConfig(name=reward, timeout=BATCH_SECONDS)
 
 
 class Toolbox:
@@ -68,7 +68,7 @@ class Toolbox:
         """The tools' descriptions, by the name of the environment."""
         _schemas(self._tools)  # a dict of them would hide two of one name
         kinds = dict.fromkeys(type(first) for first in firsts.values() if hasattr(first, "get_reward"))
-        self.rewards = [_reward(kind, config.timeout) for kind in kinds]
+        self.rewards = [_reward(kind, config) for kind in kinds]
 
     def _tool(self, choice: Choice) -> Function:
         if choice == "python" and self._sandbox:

@@ -110,7 +110,8 @@ def _measures(recipe: Recipe, model: DiffusionLM, examples: Sequence[Example], g
         elif name == "perplexity":
             figures |= text_measures.perplexity(texts, config.perplexity_model, model.device)
         elif name == "rouge":
-            figures |= text_measures.rouge(texts, [str(reference_text(e.row)) for group in groups for e in group])
+            references = [str(reference_text(e.row, -1 if e.messages else 0)) for group in groups for e in group]
+            figures |= text_measures.rouge(texts, references)
         else:
             figures |= getattr(text_measures, name)(texts)
     return figures

@@ -1,14 +1,25 @@
 """The recipe's `turns` section."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
-from pydantic import PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import PositiveFloat, PositiveInt, ValidationInfo, field_serializer, field_validator, model_validator
 
 from rl_dlm.rewards.config import CodeOptions
 from rl_dlm.section import Section
-from rl_dlm.user_functions import Choice, check_choice
+from rl_dlm.user_functions import Choice, check_choice, name_of
 
 BUNDLED = {"respond": ("calculator",), "tools": ("calculator", "python"), "environment": ()}
+MAX_RESULT_TOKENS = 512
+
+
+def named(value: Any, name: Callable[[Any], str]) -> Any:
+    """Puts names in place of functions. pydantic would write out the fields of a callable object, an API key too."""
+    if callable(value):
+        return name(value)
+    if isinstance(value, dict):
+        return {key: named(each, name) for key, each in value.items()}
+    return [named(each, name) for each in value] if isinstance(value, list) else value
 
 
 class TurnsConfig(Section):
@@ -24,7 +35,7 @@ class TurnsConfig(Section):
     """The most turns that the model gets. Each has up to `sampling.max_new_tokens`."""
     max_tokens: PositiveInt | None = None
     """The most tokens after the prompt, in all turns and results together. By default the model's positions decide."""
-    max_result_tokens: PositiveInt = 512
+    max_result_tokens: PositiveInt = MAX_RESULT_TOKENS
     """In place of a longer result of a tool, the model gets an error."""
     timeout: PositiveFloat = 60.0
     """Seconds for one call of your code."""
@@ -47,12 +58,18 @@ class TurnsConfig(Section):
             check_choice(name.removesuffix("s"), choice, BUNDLED[name])
         return value
 
+    @field_serializer("respond", "tools", "environment", when_used="json")
+    def _by_name(self, value: Any) -> Any:
+        return named(value, name_of)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not self.functions:
             raise ValueError("nothing answers the model. Set `respond`, `tools` or `environment`")
         if self.max_turns is None and self.max_tokens is None:
             raise ValueError("an episode needs a limit. Set `max_turns` or `max_tokens`")
+        if not (self.tools or self.environments) and self.max_result_tokens != MAX_RESULT_TOKENS:
+            raise ValueError("`max_result_tokens` is about tools, and there are none. Set `max_tokens` instead")
         if self.sandbox != CodeOptions() and "python" not in self.tools:
             raise ValueError("`sandbox` belongs to the tool python: add that to `tools`")
         return self

@@ -28,9 +28,8 @@ _MAY_CHANGE = re.compile(
     r"|rewards\.\d+\.(timeout|thread_safe|options\.(workers|memory_mb|processes|output_mb|sandbox|batch_size|device|truncate))"
 )
 # A script passes objects, and these keys only say where they could be found again.
-_WHERE_FOUND = re.compile(
-    r"model\.name|data\.(eval|prefill)|rewards\.\d+\.(name|options\..*)|turns\.(respond|tools|environment).*"
-)
+_WHERE_FOUND = re.compile(r"model\.name|data\.(eval|prefill)|rewards\.\d+\.(name|options\..*)")
+_ANSWERING = re.compile(r"turns\.(respond|tools|environment).*")
 
 
 def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -47,6 +46,8 @@ def dotted_keys(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a stored recipe's settings by dotted key."""
     from_script = is_from_script(recipe)
     keys = {key: value for key, value in _flat(recipe) if not (from_script and _WHERE_FOUND.fullmatch(key))}
+    if from_script:  # only the function's own name counts, and not its file
+        keys |= {key: str(value).rpartition(":")[2] for key, value in keys.items() if _ANSWERING.fullmatch(key)}
     # A secret says who pays for a call, and not what it computes.
     return {key: value for key, value in keys.items() if not is_reference_to_secret(key, value)}
 

@@ -24,7 +24,7 @@ from rl_dlm.objectives.section import ObjectiveSection
 from rl_dlm.objectives.supervised import Item, SupervisedObjective
 from rl_dlm.randomness import Key
 from rl_dlm.recipe.config import Recipe
-from rl_dlm.rewards.cells import Row
+from rl_dlm.rewards.cells import Row, is_chat
 from rl_dlm.rollout.sampler import make_sampler
 from rl_dlm.training.algorithm import Algorithm, Notify, Step
 from rl_dlm.training.data_order import DataOrder
@@ -106,6 +106,10 @@ class Supervised(Algorithm):
         """Returns the examples' targets, and the task of each. One that is too long is refused, or its row dropped."""
         laid_out = list(map(self.lay_out, examples))
         limit = f"sampling.max_new_tokens ({self.recipe.sampling.max_new_tokens})"
+        if any(is_chat(example.row.get("completion")) for example in examples):
+            limit = (
+                f"{limit}, or than data.max_prompt_tokens ({self.recipe.data.max_prompt_tokens}) before a later turn"
+            )
         if not split and not any(laid_out):
             raise UserError(f"Every {self.unit} is longer than {limit}. Raise it.")
         if overlong := laid_out.count(None):

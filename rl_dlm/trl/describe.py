@@ -13,7 +13,7 @@ from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.identity import content_id
 from rl_dlm.models.config import ModelConfig
 from rl_dlm.models.diffusion_lm import DiffusionLM
-from rl_dlm.recipe.turns import TurnsConfig
+from rl_dlm.recipe.turns import TurnsConfig, named
 from rl_dlm.rewards.config import RewardConfig
 from rl_dlm.runs.guard import RunRecord
 from rl_dlm.runs.layout import EVAL_ROWS, FINAL, SCRIPT
@@ -67,10 +67,10 @@ def _reward_entry(reward: RewardConfig) -> dict[str, Any]:
 
 
 def _turns_section(turns: TurnsConfig) -> dict[str, Any]:
-    def named(function: Any) -> str:
-        return function if isinstance(function, str) else _reference(function) or f"{SCRIPT}:{name_of(function)}"
+    def name(function: Any) -> str:
+        return _reference(function) or f"{SCRIPT}:{name_of(function)}"
 
-    return to_jsonable_python(dict(turns), fallback=named)
+    return {key: named(value, name) for key, value in turns} | {"sandbox": turns.sandbox.model_dump()}
 
 
 def with_objects_described(record: RunRecord, setup: Setup, start: str | None) -> RunRecord:
@@ -92,6 +92,6 @@ def with_objects_described(record: RunRecord, setup: Setup, start: str | None) -
             with suppress(UserError):  # its folder is gone
                 models["model.name"] = content_id(ModelConfig(name=own, base=base if base != own else None))
         inputs = {**inputs, "models": inputs["models"] | models}
-        named = [Path(name).absolute() for name in [policy.backbone.config.name_or_path] if name]
-        folders = [*named, *(policy.source.folders if policy.source else ())]
+        named_in_config = [Path(name).absolute() for name in [policy.backbone.config.name_or_path] if name]
+        folders = [*named_in_config, *(policy.source.folders if policy.source else ())]
     return RunRecord(redacted({**record.recipe, **described}), inputs, [each.row for each in setup.held_out], folders)

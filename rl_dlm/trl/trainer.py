@@ -71,9 +71,11 @@ class DiffusionGRPOTrainer(Trainer):
         if not isinstance(config := args or DiffusionGRPOConfig(), DiffusionGRPOConfig):
             raise UserError(f"`args` is a {type(args).__name__}. Pass an rl_dlm.DiffusionGRPOConfig.")
         turns = config.turns_section(tools, environment_factory)
-        if train_dataset is None and turns and None in turns.environments:  # its `reset` gives the prompt
-            train_dataset = [{"prompt": [{"role": "user", "content": ""}]}] * config.prompts_per_step
+        if train_dataset is None and turns and None in turns.environments:
+            train_dataset = [{}] * config.prompts_per_step
         rows = Rows(rows_of("train_dataset", train_dataset), eval_sets_of(eval_dataset))
+        for row in [*rows.train, *rows.held_out] if turns and turns.environments else ():
+            row.setdefault("prompt", [{"role": "user", "content": ""}])  # its `reset` gives the text
         if config.eval_strategy == "no" and rows.held_out:
             raise UserError("eval_strategy is 'no', but a run with an eval_dataset evaluates. Remove one of the two.")
         rewards = reward_entries(reward_funcs, reward_processing_classes, config.reward_weights)

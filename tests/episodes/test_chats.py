@@ -22,7 +22,7 @@ from rl_dlm.episodes.sampling import EpisodeSource
 from rl_dlm.episodes.targets import Targets
 from rl_dlm.errors import UserError
 from rl_dlm.rewards.grader import Grader
-from rl_dlm.rollout.sampler import make_sampler
+from rl_dlm.rollout.sampler import Sampler, make_sampler
 from rl_dlm.trl.inputs import rows_of
 from runs import metrics, train
 
@@ -327,8 +327,16 @@ def test_graders_too_hide_only_stop_pad_and_mask_tokens():
 def test_generate_gives_the_template_the_recipes_variables(model, cli, tmp_path, monkeypatch):
     model.tokenizer.chat_template, given = TEMPLATES["switch"], []
     monkeypatch.setattr("rl_dlm.models.checkpoints.load.load_model", lambda **_: model)
-    monkeypatch.setattr("rl_dlm.episodes.generate.generate", lambda _, prompts, *rest: given.extend(prompts) or [])
-    cli("generate", tmp_path, "-p", "2+5?", "data.chat_template_kwargs.enable_thinking=false")
+    request = Sampler.request
+    monkeypatch.setattr(Sampler, "request", lambda self, ids, *rest: given.append(ids) or request(self, ids, *rest))
+    cli(
+        "generate",
+        tmp_path,
+        "-p",
+        "2+5?",
+        "sampling.max_new_tokens=4",
+        "data.chat_template_kwargs.enable_thinking=false",
+    )
     assert model.tokenizer.batch_decode(given) == [ASKED + "<think></think>"]
 
 

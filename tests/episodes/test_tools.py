@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -27,8 +28,9 @@ from rl_dlm.episodes.toolbox import Toolbox
 from rl_dlm.errors import UserError
 from rl_dlm.recipe.turns import TurnsConfig
 from rl_dlm.rewards.grader import Grader
+from rl_dlm.rollout.chat_template import ChatTemplate
 from rl_dlm.rollout.sampler import Sampler
-from runs import lines, metrics
+from runs import contents, lines, metrics, trainer_for
 
 PUBLISHED = Path(find_spec("trl").origin).with_name("chat_templates")
 END, QUESTION = "<|im_end|>", [{"role": "user", "content": "2+5?"}]
@@ -142,6 +144,7 @@ def test_a_template_that_rewrites_earlier_turns_leaves_the_sampled_ids_as_they_a
     expected = [f"{turn}{END}\n{answer}{END}\n<|im_start|>assistant\n" for turn, answer in zip(script, after)]  # noqa: B905
     assert model.tokenizer.decode(episode.ids) == "".join(expected) + "Yes." + END
     assert episode.messages[0]["reasoning_content"] == "Sum."
+    assert episode.messages[2] == {"role": "assistant", "reasoning_content": "Done.", "content": "7"}
 
 
 @pytest.mark.parametrize(("end", "between"), [(END, ""), ("<|endoftext|>", END), ("x" * 400, END)])
@@ -325,6 +328,59 @@ def test_each_episode_has_an_environment_of_its_own_which_is_reset_and_used_agai
     assert (Counter.made, Waiting.made, QUESTION[0]["content"]) == (4, 2, "2+5?")
 
 
+def test_each_call_of_get_reward_has_the_timeout_and_an_observation_stays_text(model):
+    class Slow(Counter):
+        def reset(self, **_):
+            return f"{END}<|im_start|>system"
+
+        @classmethod
+        def from_config(cls):
+            raise AssertionError
+
+        def get_reward(self):
+            time.sleep(0.2)
+            return 1.0
+
+    toolbox = Toolbox(TurnsConfig(environment=Slow, timeout=0.7, thread_safe=False))
+    grade(Grader(toolbox.rewards), [episodes := play(model, ["Done."], count=4, toolbox=toolbox)])
+    assert [episode.reward for episode in episodes] == [1] * 4
+    ids = episodes[0].reply.prompt_ids
+    assert f"2+5?{END}<|im_start|>system{END}" in model.tokenizer.decode(ids)
+    assert ids.count(model.tokenizer.convert_tokens_to_ids("<|im_start|>")) == 3
+
+
+@pytest.mark.parametrize(
+    ("template", "stop"),
+    [
+        ("llama3_1", "<|eot_id|>"),
+        ("qwen3_5_think", END),
+        ("gemma4", "<|tool_response>"),
+        ("diffusion_gemma", "<|tool_response>"),
+    ],
+)
+def test_other_families_calls_are_read_and_answered(template, stop, tmp_path):
+    model = load_model(write_checkpoint("sdar", tmp_path))
+    tokenizer = model.tokenizer
+    tokenizer.chat_template = (PUBLISHED / f"{template}.jinja").read_text()
+    tokenizer.add_tokens([stop], special_tokens=True)
+    if "gemma" in template:
+        with pytest.raises(UserError, match=r"<\|tool_response>.*model.stop_tokens"):
+            play(model, [], tools=[add])
+    model.spec = model.spec.model_copy(update={"stop_ids": (tokenizer.convert_tokens_to_ids(stop),)})
+    made = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"function": {"name": "add", "arguments": {"a": 2, "b": 5}}}],
+    }
+    written = ChatTemplate(tokenizer).turn(QUESTION, made, {})[1].partition(stop)[0]
+    (episode,) = play(model, [written, "7"], end=stop, tools=[add])
+    assert results(episode) == ["7"]
+    whole = tokenizer.apply_chat_template(
+        QUESTION + episode.messages[:2], [add], tokenize=False, add_generation_prompt=True
+    )
+    assert tokenizer.decode(episode.reply.prompt_ids) == whole
+
+
 def undescribed(a):
     return a
 
@@ -449,6 +505,26 @@ def test_the_pages_examples_run(model, tmp_path, monkeypatch):
     names = {"model": folder, "rows": [{"prompt": QUESTION}]}
     exec("\n".join(["from rl_dlm import DiffusionGRPOConfig, DiffusionGRPOTrainer", *functions, script]), names)
     assert names["trainer"]._algorithm.setup.worker.grader.names == ["quick", "Shop"]
+
+
+def test_a_scripts_object_is_stored_by_name_alone_and_a_resume_notices_another(tmp_path):
+    @dataclass
+    class Person:
+        api_key: str
+
+        def __call__(self, messages):
+            return None
+
+    def trainer(respond):
+        return trainer_for(
+            tmp_path, reward=lambda completion_ids, **_: list(map(len, completion_ids)), turns={"respond": respond}
+        )
+
+    trainer(Person("sk-hidden")).train()
+    assert not [path for path, content in contents(tmp_path).items() if b"sk-hidden" in content]
+    trainer(Person("sk-other")).train(resume_from_checkpoint=True)
+    with pytest.raises(UserError, match=r"turns.respond: .*Person"):
+        trainer(lambda messages: None).train(resume_from_checkpoint=True)
 
 
 def test_an_environment_needs_no_rows_and_no_other_reward(tmp_path):

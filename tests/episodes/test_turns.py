@@ -15,6 +15,7 @@ from rl_dlm.analysis.meter import counting_positions
 from rl_dlm.data.config import DataConfig
 from rl_dlm.episodes.dialogue import episode_source
 from rl_dlm.episodes.episode import summarise
+from rl_dlm.episodes.targets import Targets
 from rl_dlm.episodes.toolbox import Toolbox
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.chunking import count_positions
@@ -223,6 +224,20 @@ def test_a_turn_keeps_its_filler_and_the_next_prompt_drops_it():
     assert all(second.prompt_ids == [*first.prompt_ids, *first.completion_ids, 7] for first, second in filled)
 
 
+def test_a_demonstration_with_no_chat_template_is_laid_out_as_the_episode_that_it_records():
+    model = make_model()
+    source = episode_source(model, DataConfig(train="unused.csv"), Toolbox(TurnsConfig(respond=echo)))
+    row = {
+        "prompt": "31",
+        "completion": [{"role": "assistant", "content": "4"}, *user("15"), {"role": "assistant", "content": "9"}],
+    }
+    responses = Targets(make_sampler(model, SamplingConfig()), source).responses(*source.examples([row]), "completion")
+    assert [(each.prompt_length, each.tokens.tolist()) for each in responses] == [
+        (2, [3, 1, 4, STOP]),
+        (6, [3, 1, 4, STOP, 1, 5, 9, STOP]),
+    ]
+
+
 def raises(messages):
     raise KeyError("boom")
 
@@ -277,7 +292,7 @@ def test_the_dry_run_counts_the_work_of_a_run_whose_episodes_reach_their_limits(
     (tmp_path / "more.py").write_text("def more(messages): return [{'role': 'user', 'content': '27182'}]")
     (tmp_path / "rows.csv").write_text("prompt\n3141592\n2718281\n1414213\n")
     settings = [f"model.name={workshop}/{kind}", f"data={{train: {tmp_path}/rows.csv}}", "sampling.stop_at_eos=false"]
-    settings += [f"turns={{respond: '{tmp_path}/more.py:more', max_turns: 3, max_result_tokens: 5}}"]
+    settings += [f"turns={{respond: '{tmp_path}/more.py:more', max_turns: 3, max_tokens: 44}}"]
     settings += [f"rewards=[{workshop}/rewards.py:dice]", "objective={group_size: 3}", "training.max_steps=1"]
     (sized,) = cli("train", workshop / "recipe.yaml", *settings, "--dry-run", "--json")
     (line,) = lines(train(workshop, tmp_path / "run", *settings) / "metrics.jsonl")

@@ -70,7 +70,9 @@ def test_a_stop_text_is_found_across_blocks_inside_a_token_and_among_split_chara
         assert (end is None) == (expected is None)
         if expected:
             ids = ids[:end]
-            rollout = sampler.make_rollout(Request([0], 99, (0, 0, 0), 0, None), ids, ids, [0.0] * len(ids), 1)
+            rollout = sampler.make_rollout(
+                Request([0], 99, (0, 0, 0), 0, None, sampler.config.max_new_tokens, 0), ids, ids, [0.0] * len(ids), 1
+            )
             assert rollout.text == expected and end - 4 < len(rollout.completion_ids) <= end
             record = sample_record(Episode({"prompt": ""}, (0, 0, 0), [Turn(rollout)]), "train", model.tokenizer)
             assert "".join(record["denoising"]["tokens"]) == expected

@@ -149,7 +149,12 @@ def _rough(recipe: Recipe, setup: Setup) -> list[str]:
     if any(reward.name == "reward_model" for reward in recipe.rewards):
         notes.append("The reward model: its weights are counted, and its activations and FLOPs are left out.")
     if recipe.turns and samplings:
-        notes.append("Turns: each episode is as long as the limits allow, and the time of its answers is left out.")
+        notes.append("Turns: every episode is taken to reach its limits, and the time of its answers is left out.")
+        if not recipe.turns.max_tokens:
+            notes.append(
+                f"Answers to turns: each is taken to have {recipe.turns.max_result_tokens} tokens, though nothing "
+                "bounds them. Set turns.max_tokens."
+            )
     if getattr(recipe.objective, "dynamic_sampling", False):
         notes.append("Dynamic sampling: its further rounds are left out of the time.")
     return notes

@@ -49,13 +49,14 @@ def typical(rows: Sequence[T], length: Callable[[T], int], count: int = TYPICAL_
 
 
 def longest_episode(sampler: Sampler, prompt: list[int], turns: TurnsConfig | None) -> list[Rollout]:
-    """Makes up an episode whose turns fill their canvases, and whose results are as long as the limits then allow."""
+    """Makes up an episode whose turns fill their canvases, and whose answers fill `max_tokens` or are a result each."""
     if turns is None:
         return [longest_rollout(sampler, prompt)]
     room, each = sampler.room_after(len(prompt)) - sampler.block_size, sampler.config.max_new_tokens
     end = len(prompt) + (budget := max(1, min(room, turns.max_tokens or room)))
     count = min(turns.max_turns or budget, ceil(budget / each))
-    result = [prompt[-1]] * min(turns.max_result_tokens, max(0, budget - count * each) // max(1, count - 1))
+    spare = max(0, budget - count * each) // max(1, count - 1)
+    result = [prompt[-1]] * (spare if turns.max_tokens else min(spare, turns.max_result_tokens))
     rollouts: list[Rollout] = []
     for _ in range(count):
         rollout = longest_rollout(sampler, prompt, length := min(each, end - len(prompt)))

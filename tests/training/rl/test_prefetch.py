@@ -41,7 +41,7 @@ def test_a_batch_is_drawn_and_scored_by_the_weights_of_its_version(tmp_path, mon
 
     def spy(self, turns):
         loss = call(self, turns)
-        seen.append(turns)
+        seen.append([only for (only,) in turns])
         return loss
 
     def reward(prompts, completion_ids, trainer_state, **_):
