@@ -36,7 +36,7 @@ ON_THE_CPU = {
     **{"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1"},
     **{"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "HF_HUB_OFFLINE": "1"},
 }
-OPTIONS = ["--enforce-eager", "--dtype=float32", "--max-model-len=128", "--max-num-seqs=8", "--block-size=32"]
+OPTIONS = ["--enforce-eager", "--dtype=float32", "--max-model-len=384", "--max-num-seqs=8", "--block-size=32"]
 OPTIONS += ["--distributed-executor-backend=uni", '--kernel-config={"enable_jit_warmup": false}']
 real = pytest.mark.skipif("RL_DLM_TEST_VLLM" not in os.environ, reason="needs `make test-vllm`")
 
