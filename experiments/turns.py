@@ -45,7 +45,8 @@ def one_step(experiment: Experiment, seed: int, tokens: int, turns: Row) -> Row:
 
 
 def both(experiment: Experiment, seed: int) -> Row:
-    four = one_step(experiment, seed, TURN_TOKENS, {"respond": respond, "max_turns": TURNS})
+    for _ in range(2):  # a process's first step also grows its heap
+        four = one_step(experiment, seed, TURN_TOKENS, {"respond": respond, "max_turns": TURNS})
     arms = {"four_turns": four}
     # The first has the episode's whole length, and the second only its sampled tokens.
     for name, tokens in (("same_length", four["length"]), ("same_sampled", TURNS * TURN_TOKENS)):

@@ -13,7 +13,7 @@ data:
   eval_split: validation
 rewards: [match]
 sampling: {max_new_tokens: 16}
-turns: {respond: calculator, max_turns: 2}  # SmolLM2's chat template has no place for tools
+turns: {respond: calculator, max_turns: 3}  # SmolLM2's chat template has no place for tools
 training:
   output_dir: runs/smollm2-calculator-sft
   prompts_per_step: 16

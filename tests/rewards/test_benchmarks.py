@@ -45,6 +45,7 @@ def with_bodies(source, body):
 
 
 @pytest.mark.parametrize(("file", "count"), [("humaneval/HumanEval.jsonl.gz", 164), ("mbpp/sanitized-mbpp.json", 427)])
+@pytest.mark.processes
 def test_references_pass_and_emptied_or_always_equal_bodies_fail(shared, file, count):
     rows = read_rows(shared / "data" / file)
     references = [row.get("code") or row["canonical_solution"] for row in rows]
