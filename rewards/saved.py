@@ -27,7 +27,9 @@ def grade_saved(rows: Sequence[Row], reward: Mapping[str, Any], source: str) -> 
         for start in range(0, len(rows), size):
             batch = rows[start : start + size]
             ids = [row["completion_ids"] for row in batch] if all(row.get("completion_ids") for row in batch) else None
-            messages = [row["completion"] if is_chat(row["completion"]) else None for row in batch]
+            messages = [
+                row["completion"] if "model_turns" in row and is_chat(row["completion"]) else None for row in batch
+            ]
             try:
                 grades = grader.grade(batch, texts[start : start + size], ids, messages=messages)
             except RewardError as error:

@@ -19,6 +19,7 @@ def generation_record(episode: Episode) -> dict[str, Any]:
         **{name: cell for name, cell in episode.row.items() if name not in episode.extras and name != "note"},
         **without_clashes(episode.extras, RESERVED_COLUMNS, "extra"),
         "completion": episode.messages or episode.text,
+        **({"model_turns": len(episode.turns)} if episode.messages else {}),
         "reward": episode.reward,
         "rewards": episode.rewards,
         "correct": episode.correct,

@@ -150,7 +150,7 @@ def test_the_policy_gradient_matches_enumeration(tmp_path):
         rng = SimpleNamespace(
             integers=lambda *_, **__: np.array(next(ids)), random=lambda *_: np.float32(next(numbers))
         )
-        return Request(prompt, 5, (0, 0, 0), 0, rng)
+        return Request(prompt, 5, (0, 0, 0), 0, rng, sampler.config.max_new_tokens, 0)
 
     with torch.no_grad():
         sampler = make_sampler(model, config.model_copy(update={"batch_size": len(paths)}), grouped=True)

@@ -128,4 +128,5 @@ def assert_resumed_as_released(stored, name, suffix="resumed"):
 def test_flags_arguments_recipes_and_keys_are_all_still_there(stored):
     now = public_surface()
     for kind, released in json.loads((stored / "public.json").read_text()).items():
-        assert set(released) - NO_LONGER_ARGUMENTS <= set(now[kind])
+        # No caller can depend on the place of `**others`.
+        assert {each for each in released if "(others at" not in each} - NO_LONGER_ARGUMENTS <= set(now[kind])
