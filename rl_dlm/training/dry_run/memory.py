@@ -148,6 +148,7 @@ class MemoryEstimate:
     def _sampling(self, phase: str, sampling: SamplingConfig, prompts: Sequence[list[int]], samples: int) -> float:
         if not prompts:
             return 0
+        sampling, prompts = self.workload.as_one_turn(sampling, prompts, samples)
         if is_custom(sampling.order):  # it may read values, which are not there
             sampling = sampling.model_copy(update={"order": "entropy"})
         sampler = make_sampler(self.policy, sampling)

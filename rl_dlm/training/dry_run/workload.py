@@ -122,22 +122,26 @@ class Workload:
     def eval_prompts(self) -> list[list[int]]:
         """Returns the heaviest held-out prompts that are decoded at once."""
         at_once = ceil(self.recipe.eval_sampling.batch_size / self.recipe.eval.samples)
-        return self._in_last_turn(
-            self.recipe.eval_sampling, heaviest(dealt(self.held_out, self.processes), at_once, len)
-        )
+        return heaviest(dealt(self.held_out, self.processes), at_once, len)
 
     def _episode(self, sampling: SamplingConfig, prompt: list[int]) -> list[Rollout]:
         return longest_episode(make_sampler(self.policy, sampling), prompt, self.recipe.turns)
 
-    def _in_last_turn(self, sampling: SamplingConfig, prompts: list[list[int]]) -> list[list[int]]:
-        """Lengthens each prompt, so that its canvas ends where that of its episode's last turn does."""
-        if self.recipe.turns is None:
-            return prompts
-        lasts = [self._episode(sampling, prompt)[-1] for prompt in prompts]
-        return [
-            (last.prompt_ids + last.response_ids)[: -sampling.max_new_tokens] or prompt
-            for prompt, last in zip(prompts, lasts, strict=True)
-        ]
+    def as_one_turn(
+        self, sampling: SamplingConfig, prompts: Sequence[list[int]], samples: int
+    ) -> tuple[SamplingConfig, Sequence[list[int]]]:
+        """Returns settings and prompts whose one turn takes as much memory as any turn of these prompts' episodes.
+
+        Its canvas ends where the last turn's does, and its prompt is at least as long as a group's answers to a turn.
+        """
+        if self.recipe.turns is None or not prompts:
+            return sampling, prompts
+        episode = self._episode(sampling, max(prompts, key=len))
+        first, end = episode[0], len(episode[-1].prompt_ids + episode[-1].response_ids)
+        answer = len(episode[1].prompt_ids) - len(first.prompt_ids) - sampling.max_new_tokens if episode[1:] else 0
+        length = min(samples * answer, end - sampling.max_new_tokens)
+        prompts = [prompt + prompt[-1:] * (length - len(prompt)) for prompt in prompts]
+        return sampling.model_copy(update={"max_new_tokens": end - max(map(len, prompts))}), prompts
 
     def eval_items(self) -> list[Item]:
         """Returns the heaviest held-out responses whose loss is taken at once, up to a few passes' worth."""
@@ -244,7 +248,7 @@ class RlWorkload(Workload):
 
     def rollout_prompts(self, batches: Shards) -> list[list[int]]:
         at_once = ceil(self.recipe.sampling.batch_size / self.group_size)
-        return self._in_last_turn(self.recipe.sampling, heaviest(batches, at_once, len))
+        return heaviest(batches, at_once, len)
 
     def _rollout_passes(self, prompts: int) -> float:
         return self._passes(self.recipe.sampling, self.rows, prompts * self.group_size) / self.updates_per_batch
