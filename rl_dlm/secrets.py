@@ -58,7 +58,9 @@ def redacted(tree: Any, variables: dict[str, str] | None = None, path: tuple[Any
     if isinstance(tree, list | tuple):
         return [redacted(value, variables, (*path, index)) for index, value in enumerate(tree)]
     names = [part for part in path if isinstance(part, str)]
-    if not (isinstance(tree, str) and {"options", "extra"} & set(names) and any(_is_secret(n, tree) for n in names)):
+    # A callable dataclass is stored with its fields, which are its options.
+    is_option = {"options", "extra"} & set(names) or {"name", "advantage", "order"} & set(names[:-1])
+    if not (isinstance(tree, str) and is_option and any(_is_secret(n, tree) for n in names)):
         return tree
     name = re.sub(r"[^A-Z0-9]", "_", "_".join(map(str, ["rl_dlm", *path])).upper()).replace("_OPTIONS", "", 1)
     if variables is not None:

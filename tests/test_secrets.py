@@ -1,4 +1,5 @@
 import json
+from dataclasses import dataclass
 from functools import partial
 
 import pytest
@@ -80,6 +81,14 @@ def test_nor_does_a_key_that_a_script_gives(tmp_path):
     def judge(completions, api_key, **_):
         return list(range(len(completions)))
 
+    @dataclass
+    class Advantage:
+        api_key: str
+
+        def __call__(self, rewards):
+            return rewards - rewards.mean()
+
     rewards = [partial(judge, api_key="FAKE-1"), {"name": judge, "options": {"api_key": "FAKE-2"}}]
-    trainer_for(tmp_path, reward=rewards).train()
+    trainer_for(tmp_path, reward=rewards, objective={"advantage": Advantage("FAKE-3")}).train()
+    trainer_for(tmp_path, reward=rewards, objective={"advantage": Advantage("FAKE-4")}, max_steps=2).train(True)
     assert not [path for path, content in contents(tmp_path).items() if b"FAKE" in content]
