@@ -11,10 +11,8 @@ from ..cells import Row
 from ..config import CodeOptions
 from ..workers import Pool, cores
 from .extraction import assemble, find_program
-from .sandbox.launch import start_worker
+from .sandbox.launch import kill_seconds, start_worker
 from .tests import Tests, read_tests
-
-_KILL_AFTER = 5  # times the timeout, in case a program has stopped the worker that enforces it
 
 
 class CodeGrader(TaskGrader[Tests]):
@@ -41,7 +39,7 @@ class CodeGrader(TaskGrader[Tests]):
             for tests, text in zip(problems, texts, strict=True)
         ]
         distinct = list(dict.fromkeys(pairs))
-        replies = self._pool.map([_job(*pair) for pair in distinct], _KILL_AFTER * self._timeout + 5)
+        replies = self._pool.map([_job(*pair) for pair in distinct], kill_seconds(self._timeout))
         outcomes = dict(zip(distinct, map(_outcome, replies), strict=True))
         return [outcomes[pair] for pair in pairs]
 

@@ -14,12 +14,11 @@ from rl_dlm.background import in_background
 from rl_dlm.data.chats import Chat
 from rl_dlm.episodes.calling import Running
 from rl_dlm.errors import UserError
-from rl_dlm.rewards.code.sandbox.launch import start_worker
+from rl_dlm.rewards.code.sandbox.launch import kill_seconds, start_worker
 from rl_dlm.rewards.config import CodeOptions
 from rl_dlm.rewards.workers import Pool, cores
 
 MAX_EXPRESSION, MAX_BITS, DIGITS = 500, 1000, 12
-_KILL_AFTER = 5  # times the timeout, in case a program has stopped the worker that enforces it
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -102,7 +101,7 @@ class Sandbox:
             code: The program.
         """
         with self._free:
-            (reply,) = self._pool.map([{"script": [_REPORT_ERRORS, str(code)]}], _KILL_AFTER * self._timeout + 5)
+            (reply,) = self._pool.map([{"script": [_REPORT_ERRORS, str(code)]}], kill_seconds(self._timeout))
         if reply is None or reply["verdict"] != "passed":
             raise RuntimeError(reply["detail"] if reply else "the program ended its sandbox")
         return reply["detail"]

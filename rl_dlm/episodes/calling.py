@@ -8,7 +8,6 @@ from threading import Semaphore
 from typing import Any, NamedTuple
 
 from rl_dlm.background import in_background
-from rl_dlm.errors import excerpt
 from rl_dlm.recipe.turns import TurnsConfig
 from rl_dlm.rewards.plugins.deadline import RewardTimeout, call_with_timeout, start_coroutine
 from rl_dlm.secrets import hide
@@ -81,8 +80,3 @@ def with_columns(function: Callable[..., Any], row: Mapping[str, Any], *inputs: 
     taken, named = {each.name for each in parameters[: len(inputs)]}, {each.name for each in parameters}
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
     return partial(function, *inputs, **{k: v for k, v in row.items() if k not in taken and (takes_all or k in named)})
-
-
-def on_row(row: Mapping[str, Any]) -> str:
-    """Words the end of an error about a row."""
-    return f"The row: {excerpt(dict(row), 400)}"

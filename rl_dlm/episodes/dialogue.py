@@ -12,7 +12,7 @@ from typing import Any
 from rl_dlm.data.chats import CHAT_COLUMNS, Chat, as_chat, for_template, text_of
 from rl_dlm.data.config import DataConfig
 from rl_dlm.episodes.appending import Appender
-from rl_dlm.episodes.calling import Failed, call_all, on_row, with_columns
+from rl_dlm.episodes.calling import Failed, call_all, with_columns
 from rl_dlm.episodes.episode import CALLS, FAILURES, Episode, Group
 from rl_dlm.episodes.examples import Example
 from rl_dlm.episodes.sampling import Episodes, EpisodeSource
@@ -255,7 +255,7 @@ class _Conversations(Episodes):
 
 
 def _stop(culprit: str, cause: UserError, episode: Episode) -> UserError:
-    return UserError(f"{culprit} failed: {str(cause).removesuffix('.')}. {on_row(episode.row)}")
+    return UserError(f"{culprit} failed: {str(cause).removesuffix('.')}. The row: {excerpt(dict(episode.row), 400)}")
 
 
 def episode_source(model: DiffusionLM, config: DataConfig, toolbox: Toolbox | None) -> EpisodeSource:

@@ -58,7 +58,7 @@ class Episode:
     counts: dict[str, int] = field(default_factory=dict)
     """Its calls, its failures and the limit that ended it, by the names of their metrics."""
     environment: Any = None
-    """Its instance of the user's environment, until it is graded."""
+    """Its instance of the user's environment. The next batch resets it."""
     reward: float | None = None
     """The weighted total, or None where no reward applied or one failed."""
     rewards: dict[str, float | None] = field(default_factory=dict)
@@ -128,7 +128,6 @@ def grade(grader: Grader, groups: Sequence[Group], trainer_state: Any = None) ->
     )
     grades = grader.grade(rows, texts, ids, trainer_state, speeds, messages, environments)
     for index, episode in enumerate(episodes):
-        episode.environment = None
         episode.reward, episode.correct, episode.note = grades.total[index], grades.correct[index], grades.notes[index]
         episode.rewards = {name: values[index] for name, values in grades.by_function.items()}
         episode.extras = {name: values[index] for name, values in grades.extras.items()}

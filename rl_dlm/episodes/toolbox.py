@@ -64,9 +64,8 @@ class Toolbox:
         self.respond = None if config.respond is None else self._responder(config.respond)
         self._instances = {name: [self._new(name)] for name in config.environments}
         firsts = {name: each[0] for name, each in self._instances.items()} or {None: None}
-        self.schemas = {name: _schemas(self.tools(first).values()) for name, first in firsts.items()}
+        self.schemas = {name: _schemas(self._functions(first)) for name, first in firsts.items()}
         """The tools' descriptions, by the name of the environment."""
-        _schemas(self._tools)  # a dict of them would hide two of one name
         kinds = dict.fromkeys(type(first) for first in firsts.values() if hasattr(first, "get_reward"))
         self.rewards = [_reward(kind, config) for kind in kinds]
 
@@ -82,13 +81,15 @@ class Toolbox:
         environment = call("environment", factory := self.config.environments[name])
         if not callable(getattr(environment, "reset", None)):
             raise UserError(f"The environment {name_of(factory)} has no method `reset(**row)`. Add one.")
-        _schemas([*self._tools, *_methods(environment)])
+        _schemas(self._functions(environment))
         return environment
+
+    def _functions(self, environment: Any) -> list[Function]:
+        return self._tools if environment is None else [*self._tools, *_methods(environment)]
 
     def tools(self, environment: Any) -> dict[str, Function]:
         """Returns the tools of an episode in this environment, which may be None, by name."""
-        tools = self._tools if environment is None else [*self._tools, *_methods(environment)]
-        return {getattr(tool, "__name__", name_of(tool)): tool for tool in tools}
+        return {tool.__name__: tool for tool in self._functions(environment)}
 
     def environment_name(self, row: Row) -> str | None:
         if not isinstance(self.config.environment, dict):
@@ -102,9 +103,7 @@ class Toolbox:
         return self.schemas[self.environment_name(row)]
 
     def environments(self, rows: Sequence[Row]) -> list[Any]:
-        """Returns an instance for each row's episode. Each is the last batch's no longer, and still needs its reset."""
-        if not self._instances:
-            return [None] * len(rows)
+        """Returns an instance for each row's episode. It may have served an earlier batch, so reset it."""
         unused = {name: [*each] for name, each in self._instances.items()}
         chosen = []
         for name in map(self.environment_name, rows):

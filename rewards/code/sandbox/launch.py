@@ -36,6 +36,11 @@ from _grader.worker import main
 main(settings)"""
 
 
+def kill_seconds(timeout: float) -> float:
+    """Returns how long to wait for a job, in case its program has stopped the worker that enforces the timeout."""
+    return 5 * timeout + 5
+
+
 def start_worker(options: CodeOptions, timeout: float) -> Worker:
     """Starts a worker in the first sandbox that works here. Raises RewardError if none does."""
     if sys.platform != "linux":
