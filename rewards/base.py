@@ -34,6 +34,8 @@ class Score(NamedTuple):
     reward: float
     correct: bool | None = None
     detail: str | None = None
+    by_token: Sequence[float] | None = None
+    """A value for each response token, if the reward gave those. `reward` is their mean."""
 
 
 class Failure(NamedTuple):
@@ -60,8 +62,16 @@ class RewardInputs:
     messages: Sequence[list[Any] | None] = ()
     """For an episode of several turns, all its messages after the prompt. `texts` has the last one's."""
     environments: Sequence[Any] = ()
+    rollouts: Sequence[Any] = ()
+    """Each completion's rollout, or a list of them for an episode's turns. Saved generations have none."""
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)
+
+    def response_length(self, index: int) -> int | None:
+        if not self.rollouts:
+            return None
+        turns = self.rollouts[index] if isinstance(self.rollouts[index], list) else [self.rollouts[index]]
+        return sum(len(rollout.response_ids) for rollout in turns)
 
     def messages_of(self, index: int) -> list[Any] | None:
         return copy.deepcopy(self.messages[index]) if self.messages else None

@@ -62,6 +62,8 @@ class Grades:
     """The columns that functions passed to `log_extra`."""
     notes: list[str | None]
     """Why a sample was left out, or why the task grader failed it, where there is more to say than "wrong"."""
+    by_token: list[list[float] | None]
+    """The total for each response token, where a reward gave a value for each."""
 
 
 class Grader:
@@ -83,7 +85,7 @@ class Grader:
         configs = [validated(RewardConfig, entry) for entry in rewards]
         built = [(self._reward(config), config.weight) for config in configs]
         built.sort(key=lambda pair: isinstance(pair[0], SpeedReward))
-        if isinstance(built[-1][0], SpeedReward) and not any(reward.gives_verdicts for reward, _ in built):
+        if built and isinstance(built[-1][0], SpeedReward) and not any(reward.gives_verdicts for reward, _ in built):
             raise RewardError(
                 "The speed reward is paid on correct answers. Add a task's grader, or your own with verdict: true."
             )
@@ -182,6 +184,7 @@ class Grader:
         tokens_per_pass: Sequence[float] = (),
         messages: Sequence[list[Any] | None] = (),
         environments: Sequence[Any] = (),
+        rollouts: Sequence[Any] = (),
     ) -> Grades:
         """Grades each completion against its row, which holds `prompt` and every data column."""
         count = len(completions)
@@ -189,19 +192,22 @@ class Grader:
             raise ValueError(f"Give one row per completion, not {len(rows)} for {count}.")
         correct: list[bool | None] = [None] * count
         inputs = RewardInputs(
-            rows, completions, completion_ids, trainer_state, tokens_per_pass, correct, messages, environments
+            rows, completions, completion_ids, trainer_state, tokens_per_pass, correct, messages, environments, rollouts
         )
         started = [reward.start(inputs) for reward, _ in self._rewards.values()]
         total: list[float | None] = [None] * count
         notes: list[str | None] = [None] * count
         by_function: dict[str, list[float | None]] = {}
         failures: dict[int, str] = {}
+        varying: list[list[list[float]]] = [[] for _ in rows]  # what each reward adds to a token, beyond its mean
         for (name, (_, weight)), finish in zip(self._rewards.items(), started, strict=True):
             values = by_function[name] = [None] * count
             for index, outcome in enumerate(finish()):
                 if isinstance(outcome, Score):
                     values[index] = outcome.reward
                     total[index] = (total[index] or 0.0) + weight * outcome.reward
+                    if outcome.by_token:
+                        varying[index].append([weight * (each - outcome.reward) for each in outcome.by_token])
                     if outcome.correct is not None:
                         correct[index] = outcome.correct and correct[index] is not False
                         notes[index] = outcome.detail or notes[index]
@@ -212,7 +218,11 @@ class Grader:
             total[index], notes[index] = None, reason
         finite = {name: list(filter(math.isfinite, values)) for name, values in inputs.metrics.items()}
         metrics = {name: fmean(values) for name, values in finite.items() if values}
-        return Grades(total, by_function, correct, len(failures), metrics, inputs.extras, notes)
+        by_token = [
+            [sum(added, mean) for added in zip(*parts, strict=True)] if parts and mean is not None else None
+            for mean, parts in zip(total, varying, strict=True)
+        ]
+        return Grades(total, by_function, correct, len(failures), metrics, inputs.extras, notes, by_token)
 
     def _report(self, name: str, failure: Failure, inputs: RewardInputs, index: int) -> None:
         message = f"The reward {name} failed on sample {index + 1} of {len(inputs.rows)}: {failure.reason}"

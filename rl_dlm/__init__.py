@@ -13,10 +13,13 @@ if TYPE_CHECKING:
     from rl_dlm.recipe.sampling import SamplingConfig
     from rl_dlm.rollout.rollout import Rollout
     from rl_dlm.trl.config import DiffusionGRPOConfig
+    from rl_dlm.trl.distillation import DiffusionDistillationConfig, DiffusionDistillationTrainer
     from rl_dlm.trl.trainer import DiffusionGRPOTrainer
 
 # Imported on first use, so that `--help` and reward workers do not pay for torch.
 _MODULES = {
+    "DiffusionDistillationConfig": "trl.distillation",
+    "DiffusionDistillationTrainer": "trl.distillation",
     "DiffusionGRPOConfig": "trl.config",
     "DiffusionGRPOTrainer": "trl.trainer",
     "DiffusionLM": "models.diffusion_lm",
@@ -30,6 +33,8 @@ _MODULES = {
     "load_model": "models.checkpoints.load",
 }
 __all__ = [
+    "DiffusionDistillationConfig",
+    "DiffusionDistillationTrainer",
     "DiffusionGRPOConfig",
     "DiffusionGRPOTrainer",
     "DiffusionLM",

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 RESERVED_METRICS = re.compile(
-    r"step|epoch|loss|grad_norm|learning_rate|reward|reward_std|accuracy|entropy|completion_length|left_out|rows"
+    r"step|epoch|loss|grad_norm|learning_rate|reward|reward_std(_by_token)?|accuracy|entropy|completion_length|left_out|rows"
     r"|(truncated|no_spread|max_turns|max_tokens)_share|(sampler|cache)_gap|sampling_rounds|staleness|tokens_per_(pass|second)|peak_memory_gb"
-    r"|turns|tools/(call|failure|malformed)_frequency|seconds|(reward|seconds|by_task)/.*|eval[/_].*|flops_per_second.*"
+    r"|teacher_(divergence|tokens)|turns|tools/(call|failure|malformed)_frequency|seconds|(reward|seconds|by_task)/.*|eval[/_].*|flops_per_second.*"
 )
 LOSS_METRICS = re.compile(f"{RESERVED_METRICS.pattern}|kl|clip_share")
 RESERVED_COLUMNS = re.compile(

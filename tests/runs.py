@@ -6,20 +6,26 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
 from oracles import PROMPTS, make_model
-from rl_dlm import DiffusionGRPOConfig, DiffusionGRPOTrainer
+from rl_dlm import DiffusionGRPOConfig, DiffusionGRPOTrainer, Rollout
 from rl_dlm.data.load import load_rows
+from rl_dlm.episodes.episode import Episode, Turn
+from rl_dlm.recipe.config import Recipe
 from rl_dlm.recipe.load import load_recipe
 from rl_dlm.training.build import build_algorithm
 from rl_dlm.training.from_recipe import run
 from rl_dlm.training.record import run_record
+from rl_dlm.training.rl.credit import give_advantages
 from rl_dlm.training.runtime import Runtime
 from rl_dlm.training.setup import Rows
 from rl_dlm.training.trainer import Trainer
 
+SGD = {"extra": {"optim": "sgd"}, "learning_rate": 1.0, "max_grad_norm": 0}
+"""Settings under which an update is the gradient itself."""
 COMMAND = [sys.executable, "-m", "rl_dlm"]
 
 
@@ -101,6 +107,30 @@ def assert_same_run(folder, expected):
     torch.testing.assert_close(weights(folder / "final"), weights(expected / "final"), atol=0, rtol=0)
     assert metrics(folder) == metrics(expected)
     assert lines(folder / "samples.jsonl") == lines(expected / "samples.jsonl")
+
+
+def update_of(trainer):
+    """Trains, and returns how the trained weights have moved."""
+    trained = [each for each in trainer.policy.backbone.parameters() if each.requires_grad]
+    before = torch.nn.utils.parameters_to_vector(trained).detach()
+    trainer.train()
+    return torch.nn.utils.parameters_to_vector(trained).detach() - before
+
+
+def episodes_of(trainer):
+    return [episode for group in trainer._algorithm.batch.groups for episode in group]
+
+
+def batch_advantages(rewards, objective):
+    """The advantages that a run gives one-token completions with these [groups, group_size] rewards."""
+
+    def episode(reward):
+        rollout = Rollout([1], [1], "1", False, [1], [0], [0.0], 1, 1, 1)
+        return Episode({"prompt": "1"}, (0, 0, 0), [Turn(rollout)], reward=None if np.isnan(reward) else reward)
+
+    groups = [list(map(episode, group)) for group in rewards]
+    give_advantages(groups, rewards, Recipe(model="tiny", data={"task": "sudoku"}, objective=objective))
+    return np.array([[each.advantage for each in group] for group in groups])
 
 
 def trained_turns(trainer):

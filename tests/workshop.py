@@ -15,6 +15,9 @@ def digits(completions, **_):
 def ids(completion_ids, **_):
     return [sum(each) / 100 for each in completion_ids]
 
+def by_token(rollouts):
+    return [[token / 10 for token in each.response_ids] for each in rollouts]
+
 def dice(completions, **_):
     return [random.random() for _ in completions]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from rl_dlm.errors import RewardError, excerpt, suggest
@@ -43,7 +44,8 @@ class FunctionReward(Reward):
         redacted({"options": options})  # from here on, messages hide its secrets
         self._check_options(function, options)
         parameters, has_kwargs = _parameters(function)
-        if inspect.isclass(function) or not (has_kwargs or parameters.keys() & _SAMPLE_ARGUMENTS):
+        takes_samples = (parameters.keys() - options.keys()) & {*_SAMPLE_ARGUMENTS, "rollouts"}
+        if inspect.isclass(function) or not (has_kwargs or takes_samples):
             function, options = self._build(function, options), {}
             parameters, has_kwargs = _parameters(function)
         self._function, self._options, self._parameters, self._has_kwargs = function, options, parameters, has_kwargs
@@ -77,7 +79,7 @@ class FunctionReward(Reward):
         self._remember_columns(rows)
         if clashes := self._columns.keys() & self._options:
             raise RewardError(f"{min(clashes)!r} is both a column and an option of the reward {self.name}: rename one.")
-        given = [*_TRAINER_ARGUMENTS, "environments", *self._columns, *self._options]
+        given = [*_TRAINER_ARGUMENTS, "environments", "rollouts", *self._columns, *self._options]
         for name, parameter in self._parameters.items():
             if rows and parameter.default is parameter.empty and name not in given:
                 raise RewardError(
@@ -92,6 +94,9 @@ class FunctionReward(Reward):
 
     def start(self, inputs: RewardInputs) -> Callable[[], list[Outcome]]:
         self._remember_columns(inputs.rows)
+        parameter = None if "rollouts" in self._columns | self._options else self._parameters.get("rollouts")
+        if parameter and parameter.default is parameter.empty and inputs.rows and not inputs.rollouts:
+            raise RewardError(f"The reward {self.name} needs `rollouts`, which saved texts lack. Use `rl-dlm eval`.")
         finish = self._call(inputs, range(len(inputs.rows)))
 
         def outcomes() -> list[Outcome]:
@@ -147,7 +152,9 @@ class FunctionReward(Reward):
         pending = start_coroutine(result, self._timeout) if inspect.isawaitable(result) else None
 
         def finish() -> list[Outcome]:
-            outcomes = _read_rewards(self._catch_failure(pending) if pending else result, len(indices))
+            outcomes = _read_rewards(
+                self._catch_failure(pending) if pending else result, [*map(inputs.response_length, indices)]
+            )
             if log:
                 for name, value in metrics:
                     inputs.metrics.setdefault(name, []).append(value)
@@ -174,7 +181,9 @@ class FunctionReward(Reward):
         rows = [inputs.rows[index] for index in indices]
         prompts = [row.get("prompt", "") for row in rows]
         has_environments = any(each is not None for each in inputs.environments)
+        wants_rollouts = inputs.rollouts and "rollouts" in self._parameters  # a column or an option of that name wins
         return {
+            **({"rollouts": [inputs.rollouts[index] for index in indices]} if wants_rollouts else {}),
             **{key: [row.get(key) for row in rows] for key in self._columns},
             **self._options,
             "prompts": prompts,
@@ -209,15 +218,30 @@ def _describe(error: BaseException) -> str:
     return f"raised {excerpt(error, 400)}{place}"
 
 
-def _read_rewards(result: Any, count: int) -> list[Outcome]:
+def _read_rewards(result: Any, lengths: Sequence[int | None]) -> list[Outcome]:
+    """Reads a call's result. `lengths` counts each completion's response tokens, if they are known."""
     if isinstance(result, _CallFailed):
         raise result
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple):
         raise _CallFailed(f"it returned {excerpt(result)}, not a list with one reward per completion.")
-    if len(values) != count:
+    if len(values) != (count := len(lengths)):
         raise _CallFailed(f"it returned {len(values)} rewards for {count} completion{'s' * (count != 1)}.")
-    return [None if value is None else _read_reward(value) for value in values]
+    return [_read_entry(value, length) for value, length in zip(values, lengths, strict=True)]
+
+
+def _read_entry(value: Any, length: int | None) -> Outcome:
+    """Reads one completion's reward: nothing, a number, or a number for each response token."""
+    listed = value.tolist() if getattr(value, "ndim", 0) == 1 and len(value) > 1 else value
+    if not isinstance(listed, list | tuple) or length is None:
+        return None if value is None else _read_reward(value)
+    if len(listed) != length:
+        return Failure(f"it returned {len(listed)} values for a completion that has {length} response_ids.")
+    scores = list(map(_read_reward, listed))
+    by_token = [each.reward for each in scores if isinstance(each, Score)]
+    return next((each for each in scores if isinstance(each, Failure)), None) or Score(
+        mean(by_token), by_token=by_token
+    )
 
 
 def _with_verdict(outcome: Outcome) -> Outcome:

@@ -204,11 +204,15 @@ def _label_points(axes: Axes, rows: Sequence[Mapping[str, Any]], x: str, y: str,
 @rc_context(STYLE)
 def plot_sweep(curves: Mapping[str, Sequence[Mapping[str, Any]]], path: Path) -> None:
     """Plots a curve for each model from its evaluation reports, one for each swept value."""
-    figure = Figure(figsize=(11, 4.5), layout="constrained")
+    figure = Figure(figsize=(13, 4.5), layout="constrained")
     first = next(iter(curves.values()))[0]
     key = "accuracy" if "accuracy" in first else "reward"
-    costs = {"tokens_per_pass": "tokens per forward pass", "seconds": "seconds"}
-    for axes, (cost, title) in zip(figure.subplots(1, 2, sharey=True), costs.items(), strict=True):
+    costs = {
+        "passes": "forward passes a completion",
+        "tokens_per_pass": "tokens per forward pass",
+        "seconds": "seconds",
+    }
+    for axes, (cost, title) in zip(figure.subplots(1, len(costs), sharey=True), costs.items(), strict=True):
         for rows in curves.values():
             x, y = [row[cost] for row in rows], [row[key] for row in rows]
             edges = np.array([[row.get(f"{key}_{side}") for row in rows] for side in ("low", "high")], float)

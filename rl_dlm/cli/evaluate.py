@@ -34,9 +34,7 @@ def _print_table(reports: list[dict[str, Any]], title: str = "") -> None:
     figures = [name for name, value in last.items() if isinstance(value, int | float) and name not in _NOT_SHOWN]
     names = [name for name in figures if not name.endswith(("_low", "_high", "_change"))]
     if "swept" in last:
-        names = [
-            name for name in names if name in ("accuracy", "reward", "accuracy_change", "tokens_per_pass", "seconds")
-        ]
+        names = [name for name in names if name in ("accuracy", "reward", "passes", "tokens_per_pass", "seconds")]
         rows = ([_label(row), str(row["value"]), *(describe(row, name, ".3f") for name in names)] for row in reports)
         print_table([title or "model", last["swept"], *names], rows)
     else:

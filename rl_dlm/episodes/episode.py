@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from statistics import pstdev
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from rl_dlm.rewards.grader import Grader
 from rl_dlm.rollout.rollout import Rollout
 
 EpisodeMetrics = dict[str, float | None]
+TOKEN_DEVIATION = "reward_std_by_token"
 CALLS, FAILURES = "tools/call_frequency", "tools/failure_frequency"
 
 
@@ -33,16 +35,7 @@ class Turn:
     old: Tensor | None = None  # [scored], the log-probabilities under the weights that sampled it
     reference: Tensor | None = None  # [scored], those under the weights of step 0
     task: str | None = None
-    """Its row's task. A turn holds it, since it is lent to another rank without its episode."""
-
-    @property
-    def advantage(self) -> float:
-        """The advantage of the whole turn, which all of its tokens share."""
-        return float(self.advantages[0])
-
-
-Turns = Sequence[Turn]
-"""The turns of one episode, which a loss sees as one completion."""
+    """Its row's task."""
 
 
 @dataclass
@@ -61,6 +54,8 @@ class Episode:
     """Its instance of the user's environment. The next batch resets it."""
     reward: float | None = None
     """The weighted total, or None where no reward applied or one failed."""
+    token_rewards: list[float] | None = None
+    """That total for each response token, if a reward gave a value for each. `reward` is their mean."""
     rewards: dict[str, float | None] = field(default_factory=dict)
     correct: bool | None = None
     note: str | None = None
@@ -69,6 +64,26 @@ class Episode:
     @property
     def task(self) -> str | None:
         return self.turns[0].task
+
+    @property
+    def rollouts(self) -> Rollout | list[Rollout]:
+        """What a user's function gets for it: its rollout, or in a run with `turns` a list of them."""
+        return [turn.rollout for turn in self.turns] if self.messages else self.reply
+
+    @property
+    def response_length(self) -> int:
+        return sum(len(turn.rollout.response_ids) for turn in self.turns)
+
+    @property
+    def token_advantages(self) -> np.ndarray:
+        """The advantages of all its turns' tokens. To a loss, those turns are one completion."""
+        return np.concatenate([turn.advantages for turn in self.turns])
+
+    @property
+    def advantage(self) -> float:
+        """The mean of its tokens' advantages, which is exactly theirs if they share one."""
+        values = self.token_advantages
+        return float(values[0] + (values - values[0]).mean())
 
     @property
     def reply(self) -> Rollout:
@@ -91,13 +106,14 @@ class Episode:
 
     @property
     def tokens_per_pass(self) -> float:
-        return sum(len(turn.rollout.response_ids) for turn in self.turns) / self.passes
+        return self.response_length / self.passes
 
     def metrics(self) -> EpisodeMetrics:
         """Returns its numbers, under the names of their means. One that does not apply is None."""
         return {
             "reward": self.reward,
             **{f"reward/{name}": value for name, value in self.rewards.items()},
+            TOKEN_DEVIATION: pstdev(self.token_rewards) if self.token_rewards else None,
             "accuracy": self.correct,
             "completion_length": sum(len(turn.rollout.completion_ids) for turn in self.turns),
             "truncated_share": self.reply.truncated,
@@ -122,13 +138,14 @@ def grade(grader: Grader, groups: Sequence[Group], trainer_state: Any = None) ->
     """Gives each episode its rewards, and returns the metrics that the rewards logged."""
     if not (episodes := list(chain(*groups))):
         return {}
-    rows, texts, ids, speeds, messages, environments = (
+    rows, texts, ids, speeds, messages, environments, rollouts = (
         [getattr(episode, name) for episode in episodes]
-        for name in ("row", "text", "ids", "tokens_per_pass", "messages", "environment")
+        for name in ("row", "text", "ids", "tokens_per_pass", "messages", "environment", "rollouts")
     )
-    grades = grader.grade(rows, texts, ids, trainer_state, speeds, messages, environments)
+    grades = grader.grade(rows, texts, ids, trainer_state, speeds, messages, environments, rollouts)
     for index, episode in enumerate(episodes):
         episode.reward, episode.correct, episode.note = grades.total[index], grades.correct[index], grades.notes[index]
+        episode.token_rewards = grades.by_token[index]
         episode.rewards = {name: values[index] for name, values in grades.by_function.items()}
         episode.extras = {name: values[index] for name, values in grades.extras.items()}
     return without_clashes(grades.metrics, LOSS_METRICS, "extra")
@@ -140,4 +157,5 @@ def summarise(episodes: Sequence[EpisodeMetrics]) -> dict[str, float]:
     means = {name: sum(values) / len(values) for name, values in known.items() if values}
     if means.get(CALLS):
         means[FAILURES] /= means[CALLS]  # as in TRL, it is a share of the calls
-    return means | {"left_out": len(episodes) - len(known["reward"])}
+    has_rewards = any(name.startswith("reward/") for name in known)
+    return means | ({"left_out": len(episodes) - len(known["reward"])} if has_rewards else {})

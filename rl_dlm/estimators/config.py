@@ -16,7 +16,7 @@ from rl_dlm.secrets import hide
 from rl_dlm.section import Section, validated
 from rl_dlm.user_functions import call, check_choice, function_of, options_model, resolve_options
 
-BLOCK_ELBO = "block ELBO"
+BLOCK_ELBO, NO_LIKELIHOOD = "block ELBO", "no likelihood"
 PAIR_OPTIONS = {"views": 2, "mirrored": True, "focus": 0.4}
 """The options of `full_block` in an RL run that names no estimator. They have the least variance for their cost."""
 
@@ -49,6 +49,7 @@ ESTIMATORS = {
     ),
     "high_entropy": Estimator(trajectory.high_entropy, "part of the trajectory", per_token=True, replays=True),
     "fallbacks": Estimator(trajectory.fallbacks, "part of the trajectory", per_token=True, replays=True),
+    "all_masked": Estimator(trajectory.all_masked, NO_LIKELIHOOD, replays=True),
 }
 
 
@@ -98,11 +99,13 @@ class EstimatorConfig(Section):
             )
         return self
 
-    def for_rl(self, sampler_cache: Cache) -> "EstimatorConfig":
-        """Fills in what RL implies: the sampler's cache, and a shared mirrored pair if no estimator is named."""
+    def for_rl(self, sampler_cache: Cache, distills: bool = False) -> "EstimatorConfig":
+        """Fills in what RL implies: the sampler's cache, and if no estimator is named, the objective's default."""
         given = {key: getattr(self, key) for key in self.model_fields_set}
         settings: dict[str, Any] = {"cache": sampler_cache} | given
-        if "name" not in given:
+        if "name" not in given and distills:
+            settings["name"] = "all_masked"
+        elif "name" not in given:
             pair = PAIR_OPTIONS | {"mirrored": "views" not in self.options or self.resolved_options["views"] % 2 == 0}
             settings = {"shared": True} | settings | {"options": pair | self.options}
         return validated(EstimatorConfig, settings, "estimator: ")

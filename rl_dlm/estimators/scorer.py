@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -40,9 +40,12 @@ class Scores:
     counts: list[int]  # each plan's entries, on the host
     longest: int  # of `lengths`, on the host
     entropies: Tensor | None = None  # [scored], of the distributions that `log_probs` are from
+    teacher: "Scores | None" = None  # of the same entries
+    divergences: Tensor | None = None  # [scored], in a teacher's scores: the student's from it
+    entropies_where_right: Tensor | None = None  # [scored], dParallel's term
 
     def with_log_probs(self, log_probs: Tensor) -> "Scores":
-        return replace(self, log_probs=log_probs, entropies=None)
+        return replace(self, log_probs=log_probs, entropies=None, teacher=None, entropies_where_right=None)
 
     def joined(self, turn_lengths: Sequence[Sequence[int]]) -> "Scores":
         """Makes one plan of each episode's, as if its turns' responses, which have these lengths, were one."""
@@ -58,6 +61,7 @@ class Scores:
             lengths=upload(np.array(totals), device),
             counts=[sum(islice(counts, len(lengths))) for lengths in turn_lengths],
             longest=max(totals),
+            teacher=self.teacher and self.teacher.joined(turn_lengths),
         )
 
     def split_by_plan(self, values: Tensor) -> tuple[Tensor, ...]:
@@ -109,12 +113,15 @@ class Scorer:
     """Chunk as under activation checkpointing, also without a gradient, so that scores round as the policy's do."""
     section: Any = None
     """The section of the sampler whose rollouts are scored, for a method's subclass."""
+    logits_per_call: ClassVar[int] = LOGITS_PER_CALL
 
     def __call__(self, plans: Sequence[Plan]) -> Scores:
+        outputs = [recomputed(self._head, *inputs) for inputs in self._head_inputs(plans)]
+        return self._as_scores(plans, torch.cat(outputs, dim=1))
+
+    def _as_scores(self, plans: Sequence[Plan], outputs: Tensor) -> Scores:
         views = [(index, plan.response, view) for index, plan in enumerate(plans) for view in plan.views]
         counts = [len(view.scored) for _, _, view in views]
-
-        outputs = torch.cat([recomputed(self._head, *inputs) for inputs in self._head_inputs(plans)], dim=1)
         joined = self._joined
         return Scores(
             log_probs=outputs[0],
@@ -159,15 +166,19 @@ class Scorer:
                 return [whole]
         return chunks + [[]] * (max(1, self._agreed(len(chunks))) - len(chunks))
 
-    def _head_inputs(self, plans: Sequence[Plan]) -> Iterator[tuple[Tensor, ...]]:
-        """Runs the body in chunks, and slices the scored positions' states and targets into what the head takes."""
+    def all_states(self, plans: Sequence[Plan]) -> Tensor:
+        """Runs the body in chunks, and returns the [scored, width] states."""
         *earlier, last = self._chunks(plans)
         # The last chunk is the first to run backward, so keeping its activations leaves the peak at one chunk.
         on_device = torch.empty(0, device=self.model.device)
         chunks = [self.recomputed_chunk(self._one_of_several, on_device, plans) for plans in earlier]
-        states = torch.cat([*chunks, self._one_of_several(on_device, last) if earlier else self._body(last)])
-        count = self._agreed(len(states) * self.model.backbone.config.vocab_size // LOGITS_PER_CALL + 1)
-        return zip(*(tensor.tensor_split(count) for tensor in (states, *self.targets(plans))), strict=True)
+        return torch.cat([*chunks, self._one_of_several(on_device, last) if earlier else self._body(last)])
+
+    def _head_inputs(self, plans: Sequence[Plan]) -> Iterator[tuple[Tensor, ...]]:
+        """Slices the scored positions' states and targets into what the head takes."""
+        targets, states = self.targets(plans), self.all_states(plans)  # a teacher's pass ends before this one begins
+        count = self._agreed(len(states) * self.model.backbone.config.vocab_size // self.logits_per_call + 1)
+        return zip(*(tensor.tensor_split(count) for tensor in (states, *targets)), strict=True)
 
     def _body(self, plans: Sequence[Plan]) -> Tensor:
         with nullcontext() if self.dropout else self.model.without_dropout():
@@ -222,4 +233,5 @@ def make_scorer(
 ) -> Scorer:
     """Builds the scorer for rollouts that were sampled with `config`."""
     section = config.for_model(model.spec).section
-    return resolve_name(section.scorer)(model, config.temperature, positions_per_pass, max_over_ranks, section=section)
+    temperature = config.temperature or 1  # a greedy sampler records its log-probabilities at 1
+    return resolve_name(section.scorer)(model, temperature, positions_per_pass, max_over_ranks, section=section)

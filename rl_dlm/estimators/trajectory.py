@@ -29,7 +29,7 @@ def _merged_steps(response: Response, reveal_steps: np.ndarray, merge: int) -> n
     return steps - (steps - first) % merge
 
 
-def _step_views(response: Response, revealed: np.ndarray, weights: np.ndarray) -> list[View]:
+def step_views(response: Response, revealed: np.ndarray, weights: np.ndarray) -> list[View]:
     """Makes a view of each step that revealed a token with a weight. Both arrays are [response]."""
     positions, views = response.positions, []
     for step in np.unique(revealed[weights > 0]):
@@ -84,7 +84,7 @@ def trajectory(
     """
     if response.reveal_steps is None or response.uncertainty is None:
         raise UserError("The trajectory estimator needs sampled rollouts, and these completions were given.")
-    views = _step_views(response, _merged_steps(response, response.reveal_steps, merge), np.ones(len(response)))
+    views = step_views(response, _merged_steps(response, response.reveal_steps, merge), np.ones(len(response)))
     if steps is None:
         return views
     by_block = (list(block) for _, block in groupby(views, key=lambda view: view.start))
@@ -101,7 +101,7 @@ def high_entropy(
         raise UserError("The high_entropy estimator needs rollouts from a sampler that records entropies.")
     weights = np.zeros(len(response))
     weights[np.argsort(-response.entropies, kind="stable")[: ceil(round(share * len(response), 6))]] = 1
-    return _step_views(response, response.reveal_steps[response.positions], weights)
+    return step_views(response, response.reveal_steps[response.positions], weights)
 
 
 def fallbacks(response: Response, rng: np.random.Generator, *, per_block: PositiveInt | None = None) -> list[View]:
@@ -119,4 +119,24 @@ def fallbacks(response: Response, rng: np.random.Generator, *, per_block: Positi
         if len(found := offsets[counted[offsets]]):
             chosen = rng.permutation(found)[:per_block]
             weights[chosen] = len(found) / len(chosen) * len(response) / counted.sum()
-    return _step_views(response, response.reveal_steps[response.positions], weights)
+    return step_views(response, response.reveal_steps[response.positions], weights)
+
+
+def all_masked(response: Response, rng: np.random.Generator, *, steps: PositiveInt = 1) -> list[View]:
+    """Draws `steps` of each block's recorded states, and scores all that is masked in them, for distillation.
+
+    A block's weights add up to its length. They estimate no likelihood.
+    """
+    if response.reveal_steps is None:
+        raise UserError("The all_masked estimator needs sampled rollouts, and these completions were given.")
+    positions, revealed, views = response.positions, response.reveal_steps, []
+    for block in response.blocks:
+        drawn = np.sort(rng.permutation(np.unique(revealed[block]))[:steps])
+        for step in drawn:
+            end = response.block_start(positions[revealed[positions] == step].max()) + response.block_size
+            masked, scored = (
+                positions[(revealed[positions] >= step) & (positions < end)],
+                block[revealed[block] >= step],
+            )
+            views.append(response.view(masked, len(block) / (len(scored) * len(drawn)), scored))
+    return views

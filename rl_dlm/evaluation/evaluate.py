@@ -70,8 +70,6 @@ def report(groups: Groups, baseline: Groups | None = None) -> dict[str, Any]:
     means = summarise([episode.metrics() for group in groups for episode in group])
     result: dict[str, Any] = {"n": len(groups), "samples": len(groups[0]), **means}
     result["passes"] = float(np.mean([e.passes for group in groups for e in group]))
-    if not groups[0][0].rewards:
-        del result["left_out"]
     before = _by_prompt(baseline) if baseline else {}
     for name, values in _by_prompt(groups).items():
         if not len(known := values[~np.isnan(values)]):

@@ -8,7 +8,7 @@ from rl_dlm.models.spec import Attention, BlockOrigin
 from rl_dlm.section import Section
 
 Dtype = Literal["auto", "float32", "bfloat16"]
-TINY = "tiny"
+TINY, SELF = "tiny", "self"
 Token = str | Annotated[NonNegativeInt, Field(strict=True)]
 
 

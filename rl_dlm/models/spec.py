@@ -24,7 +24,7 @@ class DiffusionSpec(Section):
     logit_shift: bool
     """Whether the output at position i - 1 predicts token i."""
     mask_id: int | None
-    """None for a model that denoises uniform noise."""
+    """None for a model that denoises uniform noise, and for a causal LM that only teaches."""
     stop_ids: tuple[int, ...]
     """The tokens that stop a reply. The first one ends a supervised target."""
     first_token_from_prefix: bool = False
@@ -36,6 +36,11 @@ class DiffusionSpec(Section):
     def block_causal(self) -> bool:
         """Whether a block sees no later one, so that finished blocks can be cached exactly."""
         return self.attention != "bidirectional"
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether it is an ordinary causal LM, which predicts each token from all that precede it."""
+        return self.attention == "block_causal" and self.block_size == 1 and self.logit_shift
 
     @property
     def causal_prefix(self) -> bool:

@@ -4,11 +4,11 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from rl_dlm.estimators.config import EstimatorConfig
+from rl_dlm.estimators.config import NO_LIKELIHOOD, EstimatorConfig
 from rl_dlm.section import Section
 from rl_dlm.user_functions import Choice, check_choice, function_of, is_custom, name_of, options_model, resolve_options
 
-LOSS_NAMES = ("grpo", "token_grpo", "spg", "wd1")
+LOSS_NAMES = ("grpo", "token_grpo", "spg", "wd1", "distill")
 ADVANTAGE_NAMES = ("standardized", "mean", "leave_one_out", "dipod")
 
 # The names that are presets of TRL's `loss_type`, with that type and whether each token has its own ratio.
@@ -16,6 +16,7 @@ PRESETS: dict[Any, tuple[str, bool]] = {"grpo": ("grpo", False), "token_grpo": (
 
 _CLIPPED = ("grpo", "token_grpo", "dapo", "dr_grpo")
 _GRPO = (*_CLIPPED, "cispo", "sapo")
+TEACHER_KEYS = ("beta", "teacher_weight", "entropy_weight")
 # The losses that read each key, by `loss_type` or else by `name`.
 _READERS = {
     "clip": _CLIPPED,
@@ -31,6 +32,9 @@ _READERS = {
     "options": ("your own loss",),
     "exponent": ("spg",),
     "upper_bound_share": ("spg",),
+    **dict.fromkeys(("advantage", "scale_rewards", "dynamic_sampling"), (*_GRPO, "spg", "wd1", "your own loss")),
+    "teacher_weight": (*_GRPO, "spg", "wd1"),
+    "correct_only": ("distill",),
 }
 
 
@@ -82,7 +86,8 @@ class ObjectiveConfig(Section):
     """A built-in loss, or your own."""
     options: dict[str, Any] = {}
     """Keyword arguments for your own loss."""
-    group_size: int = Field(8, ge=2)
+    group_size: PositiveInt = 8
+    """Completions for each prompt. `distill` compares none, so its default is 1."""
     advantage: Choice = "standardized"
     scale_rewards: Literal["group", "batch", "none"] | None = None
     """As in TRL: divide advantages by the deviation of these rewards, plus 1e-4. It replaces `standardized`'s own."""
@@ -119,12 +124,23 @@ class ObjectiveConfig(Section):
     upper_bound_share: float = Field(0.5, ge=0, le=1)
     """How much of a negative-advantage completion's score is that bound."""
 
+    beta: float | None = Field(None, ge=0, le=1)
+    """TRL's divergence from the teacher: 0 is the forward KL, 1 the reverse, and between them is a JSD."""
+    teacher_weight: PositiveFloat | None = None
+    """The weight of that divergence beside a policy loss, by default 1."""
+    entropy_weight: PositiveFloat | None = None
+    """The weight of dParallel's term, which makes the student surer where it is already right."""
+    correct_only: bool | None = None
+    """Distil only on the completions that a reward with verdicts finds correct."""
+
     @model_validator(mode="before")
     @classmethod
     def _short_forms(cls, value: Any) -> Any:
         value = {"name": value} if isinstance(value, str) or callable(value) else value
         if not isinstance(value, dict):
             return value
+        if value.get("name") == "distill":
+            value = {"group_size": 1} | value
         if isinstance(value.get("scale_rewards"), bool):
             value = value | {"scale_rewards": "group" if value["scale_rewards"] else "none"}
         return _with_custom_kl_weight(value)
@@ -154,6 +170,8 @@ class ObjectiveConfig(Section):
         for key, readers in _READERS.items():
             if loss not in readers and self._is_set(key):
                 raise ValueError(f"{loss} has no use for `{key}`, which belongs to {', '.join(readers)}")
+        if self.group_size < 2 and self.uses_rewards:
+            raise ValueError("group_size must be at least 2, since an advantage compares a prompt's completions")
         if self.name == "token_grpo" and self.importance_sampling_level == "sequence":
             raise ValueError("token_grpo has a ratio for each token. For one a completion, set name: grpo")
         if self.advantage == "dipod" and (self.scale_rewards in ("group", "batch") or self.name == "wd1"):
@@ -180,9 +198,18 @@ class ObjectiveConfig(Section):
         return self.kl_weight > 0
 
     @property
+    def uses_rewards(self) -> bool:
+        """Whether the loss has a policy term. Without one, rewards are only logged."""
+        return self.name != "distill"
+
+    @property
     def skips_zero_advantages(self) -> bool:
         """Whether a completion with an advantage of 0 is known to have no gradient, and so need not be scored."""
-        return not is_custom(self.name) and not self.kl_weight
+        return not is_custom(self.name) and not self.kl_weight and self.beta is None
+
+    def with_teacher(self, is_self: bool) -> "ObjectiveConfig":
+        """Fills in TRL's reverse KL, or for self-distillation the JSD, since the reverse KL collapses there."""
+        return self if self.beta is not None else self.model_copy(update={"beta": 0.5 if is_self else 1.0})
 
     def variant(self, estimator: EstimatorConfig) -> Variant:
         """Returns the variant of GRPO that these settings choose.
@@ -200,6 +227,8 @@ class ObjectiveConfig(Section):
 def check_estimator(objective: ObjectiveConfig, estimator: EstimatorConfig) -> None:
     """Refuses an objective that needs other scores than the estimator gives."""
     name, kind = estimator.name, estimator.estimator
+    if kind.quantity == NO_LIKELIHOOD and objective.uses_rewards and not is_custom(objective.name):
+        raise ValueError(f"{name} estimates no likelihood, so it is for objective: distill. Use full_block")
     by_token = {
         "token_grpo": objective.name == "token_grpo" and name != "exact",
         "importance_sampling_level: token": objective.importance_sampling_level == "token",
@@ -225,3 +254,12 @@ def check_estimator(objective: ObjectiveConfig, estimator: EstimatorConfig) -> N
         raise ValueError(
             f"spg bounds an ELBO from both sides, and {name} is no ELBO. Use estimator spg_block or full_block"
         )
+
+
+def why_no_token_credit(objective: ObjectiveConfig, estimator: EstimatorConfig) -> str | None:
+    """Says why these settings cannot honour advantages that differ within a completion, if they cannot."""
+    if objective.name in ("spg", "wd1"):
+        return f"{objective.name} weighs whole completions. Use objective grpo"
+    if not estimator.estimator.blockwise:
+        return f"{estimator.name} scores a token in views that show later blocks. Use full_block or trajectory"
+    return None

@@ -60,7 +60,8 @@ class CustomLoss:
 
     def _check_gradient(self, losses: Tensor, scores: Scores) -> None:
         """Runs the backward pass of the loss alone, where a failure can still be named and saved."""
-        inputs = [each for each in (scores.log_probs, scores.entropies) if each is not None]
+        divergences = scores.teacher and scores.teacher.divergences
+        inputs = [each for each in (scores.log_probs, scores.entropies, divergences) if each is not None]
         try:
             gradients = torch.autograd.grad(losses.sum(), inputs, retain_graph=True, materialize_grads=True)
         except RuntimeError as error:

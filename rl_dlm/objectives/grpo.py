@@ -44,6 +44,10 @@ class Tokens:
             counts = torch.zeros_like(counts).index_put((scores.plan, scores.position), scores.weights)
         return cls(batch, counts)
 
+    @property
+    def advantages(self) -> Tensor:
+        return self.batch.advantages[:, None] if self.batch.credit is None else self.batch.credit
+
     def log_probs(self, scores: Scores) -> Tensor:
         """Returns each token's log-probability. Under an ELBO only their sum means something."""
         return scores.sum_by_position(scores.weights * scores.log_probs) / self.counts.where(self.counts > 0, 1)
@@ -69,9 +73,16 @@ def token_ratio(tokens: Tokens) -> Tensor:
 
 
 def sequence_ratio(tokens: Tokens) -> Tensor:
-    """Computes exp((S - S_old) / N), as in GSPO and ESPO."""
+    """Computes exp((S - S_old) / N), as in GSPO and ESPO.
+
+    Under credit by token, each token has that value and its own gradient: GSPO-token, https://arxiv.org/abs/2507.18071.
+    """
     batch = tokens.batch
-    return _exp((batch.new.total() - batch.old.total()) / batch.new.lengths)[:, None]
+    ratio = _exp((batch.new.total() - batch.old.total()) / batch.new.lengths)[:, None]
+    if batch.credit is None:
+        return ratio
+    log_probs = tokens.log_probs(batch.new)
+    return ratio.detach() * (log_probs - log_probs.detach()).exp()
 
 
 class Surrogate(NamedTuple):
@@ -81,7 +92,7 @@ class Surrogate(NamedTuple):
 
 def clipped(ratio: Tensor, tokens: Tokens, *, low: float, high: float, cap: float) -> Surrogate:
     """PPO's loss, with DAPO's separate upper bound, and a cap on the ratio that is not clipped."""
-    advantages = tokens.batch.advantages[:, None]
+    advantages = tokens.advantages
     unclipped, bounded = ratio.clamp(max=cap) * advantages, ratio.clamp(1 - low, 1 + high) * advantages
     return Surrogate(
         -torch.where(bounded < unclipped, bounded, unclipped), (bounded < unclipped) | (ratio > cap) & (advantages < 0)
@@ -90,14 +101,14 @@ def clipped(ratio: Tensor, tokens: Tokens, *, low: float, high: float, cap: floa
 
 def cispo(ratio: Tensor, tokens: Tokens, *, cap: float) -> Surrogate:
     """Weights the log-probability by a capped ratio, so that no token loses its gradient."""
-    advantages = tokens.batch.advantages[:, None]
+    advantages = tokens.advantages
     loss = -ratio.detach().clamp(max=cap) * advantages * tokens.log_probs(tokens.batch.new)
     return Surrogate(loss, (ratio > cap) & (advantages > 0))
 
 
 def sapo(ratio: Tensor, tokens: Tokens, *, positive: float, negative: float) -> Surrogate:
     """Puts a sigmoid in place of the clip. Its slope is 1 at a ratio of 1."""
-    advantages = tokens.batch.advantages[:, None]
+    advantages = tokens.advantages
     temperature = torch.where(advantages > 0, positive, negative)
     return Surrogate(-advantages * 4 / temperature * torch.sigmoid(temperature * (ratio - 1)))
 

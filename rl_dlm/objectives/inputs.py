@@ -1,9 +1,10 @@
 """What a loss is given, and what it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from rl_dlm.estimators.scorer import Scores
@@ -16,12 +17,28 @@ class LossInputs:
     new: Scores
     old: Scores
     reference: Scores | None
-    advantages: Tensor  # [completions]
+    advantages: Tensor  # [completions], each the mean over its tokens
     completion_count: int
     """The completions in the global batch, whose tokens `token_count` counts."""
     token_count: int
     sampler_log_probs: Tensor | None = None  # [completions, length], for objective.sampler_correction
     high_entropy: Tensor | None = None  # [completions, length], for objective.top_entropy_quantile
+    credit: Tensor | None = None  # [completions, length], if any advantages of the global batch differ by token
+    rewards: Tensor | None = None  # [completions]
+    rollouts: Sequence[Any] = ()
+    rows: Sequence[Mapping[str, Any]] = ()
+
+    @property
+    def token_advantages(self) -> Tensor:
+        """Each response token's advantage, as [completions, length], with 0 as padding."""
+        if self.credit is not None:
+            return self.credit
+        positions = torch.arange(self.new.longest, device=self.advantages.device)
+        return self.advantages[:, None] * (positions < self.new.lengths[:, None])
+
+    @property
+    def teacher(self) -> Scores | None:
+        return self.new.teacher
 
 
 Metrics = Mapping[str, Tensor]

@@ -12,6 +12,7 @@ from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.scorer import Scores
 from rl_dlm.objectives.config import ObjectiveConfig
 from rl_dlm.objectives.custom_loss import CustomLoss
+from rl_dlm.objectives.distillation import Distillation
 from rl_dlm.objectives.grpo import make_grpo
 from rl_dlm.objectives.inputs import LossFunction, LossInputs, Metrics, token_mean
 from rl_dlm.user_functions import is_custom
@@ -43,6 +44,15 @@ def wd1(batch: LossInputs) -> tuple[Tensor, Metrics]:
 
 
 def make_loss(config: ObjectiveConfig, estimator: EstimatorConfig, max_new_tokens: int) -> LossFunction:
+    """Returns the loss of a resolved `objective` section, which has a `beta` if there is a teacher."""
+    if config.beta is None:
+        return _policy_loss(config, estimator, max_new_tokens)
+    policy_loss = _policy_loss(config, estimator, max_new_tokens) if config.uses_rewards else None
+    weight = 0.0 if is_custom(config.name) else config.teacher_weight or 1.0  # a user's loss has the term to use
+    return Distillation(policy_loss, weight, config.entropy_weight or 0.0)
+
+
+def _policy_loss(config: ObjectiveConfig, estimator: EstimatorConfig, max_new_tokens: int) -> LossFunction:
     if is_custom(config.name):
         options = config.resolved_options
         return CustomLoss(config.name, options, 0.0 if "kl_weight" in options else config.kl_weight)

@@ -10,7 +10,7 @@ from rl_dlm.data.config import DataConfig
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.methods.table import OBJECTIVES
-from rl_dlm.models.config import LoraSettings, ModelConfig
+from rl_dlm.models.config import SELF, LoraSettings, ModelConfig
 from rl_dlm.objectives.config import LOSS_NAMES, ObjectiveConfig
 from rl_dlm.objectives.section import ObjectiveSection
 from rl_dlm.objectives.vrpo_config import VrpoConfig
@@ -34,6 +34,8 @@ class Recipe(Section):
     model: ModelConfig
     lora: LoraSettings | None = None
     """Without it, all weights are trained."""
+    teacher: ModelConfig | None = None
+    """The model to distil from, or `self` for the student at the step that revealed each token."""
     data: DataConfig
     rewards: list[RewardConfig] = []
     sampling: SamplingConfig = SamplingConfig()
@@ -45,7 +47,7 @@ class Recipe(Section):
     training: TrainingConfig = TrainingConfig()
     eval: EvalConfig = EvalConfig()
 
-    _from_name = field_validator("model", mode="before")(by_name)
+    _from_name = field_validator("model", "teacher", mode="before")(by_name)
 
     @field_validator("objective", mode="before")
     @classmethod
@@ -75,6 +77,10 @@ class Recipe(Section):
         sizes = (self.model.block_size, self.sampling.block_size)
         if self.model.attention not in (None, "bidirectional") and None not in sizes and sizes[0] != sizes[1]:
             raise ValueError(f"sampling.block_size ({sizes[1]}) must be the block-causal model's ({sizes[0]})")
+        if self.teacher and self.teacher.device:
+            raise ValueError("the teacher runs on the student's device: remove teacher.device")
+        if self.teacher and self.teacher.name == SELF and self.teacher != ModelConfig(name=SELF):
+            raise ValueError("teacher: self is the student as it is, and takes no other keys")
         if self.turns and not all(each.section.takes_turns for each in self.samplings):
             raise ValueError("this sampler writes one text of a fixed length. Remove it, or the `turns` section")
         return self

@@ -7,8 +7,9 @@ from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.planning import function_for
 from rl_dlm.methods.table import OBJECTIVES
+from rl_dlm.models.config import SELF
 from rl_dlm.models.spec import DiffusionSpec
-from rl_dlm.objectives.config import ObjectiveConfig, check_estimator
+from rl_dlm.objectives.config import TEACHER_KEYS, ObjectiveConfig, check_estimator
 from rl_dlm.objectives.vrpo_config import VrpoConfig
 from rl_dlm.recipe.config import Recipe
 from rl_dlm.runs.layout import is_rl
@@ -30,8 +31,9 @@ def resolve(recipe: Recipe, verb: Verb, stored: Mapping[str, Any] | None = None)
     ]
     recipe = recipe.model_copy(update={"rewards": rewards})
     if verb == "train":
-        implied = {"objective": recipe.rl, "estimator": recipe.estimator.for_rl(recipe.sampling.cache)}
-        recipe = recipe.model_copy(update=implied)
+        objective = recipe.rl.with_teacher(recipe.teacher.name == SELF) if recipe.teacher else recipe.rl
+        estimator = recipe.estimator.for_rl(recipe.sampling.cache, distills=not objective.uses_rewards)
+        recipe = recipe.model_copy(update={"objective": objective, "estimator": estimator})
     _check(recipe, verb)
     return recipe
 
@@ -68,9 +70,10 @@ def _check(recipe: Recipe, verb: Verb) -> None:
 def _check_rl(recipe: Recipe) -> None:
     sampling, objective, batches_ahead = recipe.sampling, recipe.rl, recipe.training.batches_ahead
     turns = recipe.turns
-    if not recipe.rewards and not (turns and turns.environments):
-        raise ValueError("RL needs a reward. List at least one under `rewards`, or run `rl-dlm sft`.")
-    if sampling.temperature == 0:
+    if objective.uses_rewards and not recipe.rewards and not (turns and turns.environments):
+        instead = "set objective=distill" if recipe.teacher else "run `rl-dlm sft`"
+        raise ValueError(f"RL needs a reward. List at least one under `rewards`, or {instead}.")
+    if objective.uses_rewards and sampling.temperature == 0:
         raise ValueError(
             "sampling.temperature is 0, so there is nothing to explore and no likelihood. "
             "Raise it; evaluation stays greedy"
@@ -94,12 +97,33 @@ def _check_rl(recipe: Recipe) -> None:
         raise ValueError("objective.sampler_correction is for the block sampler and vLLM, and not for a method's")
     check_estimator(objective, recipe.estimator)
     sampling.section.check_rl(recipe.estimator.label)
+    _check_teacher(recipe)
+
+
+def _check_teacher(recipe: Recipe) -> None:
+    objective, estimator = recipe.rl, recipe.estimator
+    if recipe.teacher is None:
+        given = [f"objective.{key}" for key in TEACHER_KEYS if getattr(objective, key) is not None]
+        if needs := given if objective.uses_rewards else ["objective: distill"]:
+            other = " TRL's weight of a KL term is objective.kl_weight" if needs[0] == "objective.beta" else ""
+            raise ValueError(f"{needs[0]} needs a teacher. Set teacher.name to a model, or to self.{other}")
+        return
+    if not recipe.sampling.section.scores_plain_views:
+        raise ValueError("a teacher scores masked views, which this sampler does not make. Remove one of the two")
+    scores_own_step = estimator.estimator.replays and estimator.estimator.per_token
+    if recipe.teacher.name == SELF and scores_own_step and estimator.resolved_options.get("merge", 1) == 1:
+        raise ValueError(
+            f"{estimator.label} scores a token at the step that revealed it, where teacher: self has nothing to add. "
+            "Remove the `estimator` section, or use trajectory with options.merge"
+        )
 
 
 def _check_supervised(recipe: Recipe) -> None:
     estimator, section = recipe.estimator, recipe.objective
     if isinstance(section, ObjectiveConfig):
         raise ValueError(f"objective: {section.name} is for `rl-dlm train`. For `sft`, set objective=null.")
+    if recipe.teacher:
+        raise ValueError("a teacher scores the student's own samples, so it is for `rl-dlm train`: remove `teacher`")
     if estimator.needs_rollouts or estimator.shared:
         raise ValueError(f"estimator: {estimator.label} needs sampled groups, and supervised data has none")
     if recipe.training.batches_ahead:

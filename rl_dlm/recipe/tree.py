@@ -10,6 +10,7 @@ import yaml
 from rl_dlm.data.config import is_hub_id
 from rl_dlm.errors import UserError
 from rl_dlm.methods.table import OBJECTIVES
+from rl_dlm.models.config import SELF
 from rl_dlm.runs.layout import SCRIPT
 from rl_dlm.section import by_name
 
@@ -19,7 +20,7 @@ MODEL_KEYS = [f"objective.{key}" for section in OBJECTIVES for key in section.mo
 
 # Keys whose values are input paths; * stands for any index of a list.
 _SOURCE = r"data\.(mix\.\d+\.)?(train|eval)(\.name)?"
-_MODEL = "|".join([r"model(\.name|\.base)?", r"eval\.perplexity_model", *map(re.escape, MODEL_KEYS)])
+_MODEL = "|".join([r"(model|teacher)(\.name|\.base)?", r"eval\.perplexity_model", *map(re.escape, MODEL_KEYS)])
 _FUNCTION = (
     r"(rewards\.\d+|estimator|objective)(\.name)?|objective\.advantage|(eval\.)?sampling\.order"
     r"|turns\.(respond|tools|environment)(\..+)?"
@@ -57,7 +58,7 @@ def _anchor_path(key: str, value: str, folder: Path) -> str:
     def absolute(path: str) -> str:
         return str((folder / Path(path).expanduser()).resolve())
 
-    if value == SCRIPT:
+    if value == SCRIPT or (value == SELF and key.startswith("teacher")):
         return value
     if re.fullmatch(_FUNCTION, key) and (match := re.fullmatch(r"(.+\.py)(:.*)", value)):
         return absolute(match[1]) + match[2]

@@ -32,6 +32,11 @@ class SamplerSection(Section):
         """The longest that the sampler may keep its rank from the others while it recovers from failures."""
         return 0.0
 
+    @property
+    def scores_plain_views(self) -> bool:
+        """Whether its rollouts are scored from masked tokens alone, as a teacher and credit by token need."""
+        return self.scorer == SamplerSection.scorer
+
     def check_order(self, order: Choice) -> None:
         """Raises a ValueError if this sampler lacks the unmasking order."""
 

@@ -18,7 +18,7 @@ Changes = dict[str, tuple[Any, Any]]
 
 # These change how a run is paced, split up or watched, and not what a step computes.
 _MAY_CHANGE = re.compile(
-    r"eval\..*|sampling\.(batch_size|compile|engine|vllm\..*)|model\.(base|device)"
+    r"eval\..*|sampling\.(batch_size|compile|engine|vllm\..*)|model\.(base|device)|teacher\.base"
     r"|turns\.(timeout|thread_safe|sandbox\..*)"
     r"|data\.(mix\.\d+\.)?(decimal_comma|prefill|columns\.prompt)"  # the rows' fingerprint is checked
     r"|training\.(output_dir|max_steps|save_steps|save_total_limit|eval_steps|report_to|on_reward_error"
@@ -28,7 +28,7 @@ _MAY_CHANGE = re.compile(
     r"|rewards\.\d+\.(timeout|thread_safe|options\.(workers|memory_mb|processes|output_mb|sandbox|batch_size|device|truncate))"
 )
 # A script passes objects, and these keys only say where they could be found again.
-_WHERE_FOUND = re.compile(r"model\.name|data\.(eval|prefill)|rewards\.\d+\.(name|options\..*)")
+_WHERE_FOUND = re.compile(r"(model|teacher)\.name|data\.(eval|prefill)|rewards\.\d+\.(name|options\..*)")
 _ANSWERING = re.compile(r"turns\.(respond|tools|environment).*")
 
 
@@ -68,7 +68,7 @@ def changed_keys(stored: Mapping[str, Any], recipe: Mapping[str, Any], inputs: M
     old, new = dotted_keys(stored), dotted_keys(recipe)
 
     def is_same(key: str) -> bool:
-        if key.replace("model.revision", "model.name") in inputs.get("models", ()):
+        if re.sub(r"^(model|teacher)\.revision", r"\1.name", key) in inputs.get("models", ()):
             return True
         if is_unrecorded(key, stored, recipe):
             return True

@@ -20,6 +20,9 @@ _FIXED = r"model\.(?!base|device).*|lora\.(?!dropout).*|training\.(deepspeed|off
 _FIXED_IF_SUPERVISED = r"|objective\..*"  # a method's keys shape its extra weights
 _FIXED_IF_TINY = r"|data\.(?!task_).*|training\.seed"  # it is made from the rows and the seed
 
+REPLACEABLE = ("rewards.", "teacher.")
+"""The starts of the keys that name a model which a fork may replace."""
+
 _ONLY_SPEED = re.compile(
     r"(eval\.)?sampling\.(batch_size|compile|engine|vllm\..*)|(rewards\.\d+|turns)\.(timeout|thread_safe)"
 )
@@ -29,7 +32,7 @@ _OF_BATCHES = re.compile(
 )
 # A script holds its settings beside its rewards, so an edit may or may not change those. Its batches are kept.
 _OF_EVALUATION = re.compile(
-    r"(rewards|files|script|sampling|turns)\..*|eval\.sampl.*|data\.(held_out_rows|prompts|chat.*)"
+    r"(rewards|files|script|sampling|turns|teacher)\..*|eval\.sampl.*|data\.(held_out_rows|prompts|chat.*)"
 )
 _FINGERPRINTS = {"train": "data.training_rows", "eval": "data.held_out_rows", "prompts": "data.prompts"}
 
@@ -108,7 +111,7 @@ def checkpoint_to_fork(folder: RunFolder, resume_from: str | Path | None, resume
 def _contents(recipe: Tree, inputs: Tree) -> Iterator[tuple[str, Any]]:
     """Lists the fingerprints of a run's rows, reward models and files, and a script's rewards, as dotted keys."""
     yield from ((key, inputs.get("data", {}).get(kind)) for kind, key in _FINGERPRINTS.items())
-    yield from ((key, value) for key, value in inputs.get("models", {}).items() if key.startswith("rewards."))
+    yield from ((key, value) for key, value in inputs.get("models", {}).items() if key.startswith(REPLACEABLE))
     kind = "script" if is_from_script(recipe) else "files"
     yield from ((f"{kind}.{Path(path).name}", digest) for path, digest in inputs.get("files", {}).items())
     for index, reward in enumerate((recipe.get("rewards") or ()) if is_from_script(recipe) else ()):

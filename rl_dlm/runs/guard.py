@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rl_dlm.errors import UserError
 from rl_dlm.runs.changes import allowed_changes, describe
 from rl_dlm.runs.folder import RunFolder, step_of
-from rl_dlm.runs.forks import Fork, checkpoint_to_fork, plan_fork
+from rl_dlm.runs.forks import REPLACEABLE, Fork, checkpoint_to_fork, plan_fork
 from rl_dlm.runs.layout import BEST, FINAL, INPUTS, MARKER, is_from_script
 from rl_dlm.runs.paths import input_paths
 from rl_dlm.runs.provenance import LOADED_MODEL, OTHER_WEIGHTS, changed_inputs
@@ -84,7 +84,7 @@ def check(folder: RunFolder, record: RunRecord, resume: bool, overwrite: bool) -
         return Start(changes)
     fork = plan_fork(forked, record.recipe, record.inputs)
     before = _binding(fork.parent.read_inputs(), record, has_result=True)
-    models = {key: value for key, value in before.get("models", {}).items() if not key.startswith("rewards.")}
+    models = {key: value for key, value in before.get("models", {}).items() if not key.startswith(REPLACEABLE)}
     others = changed_inputs(
         {**before, "models": models, "data": {}, "files": {}}, record.inputs, record.recipe["training"]
     )

@@ -70,7 +70,7 @@ class Health:
         if self._signs is None:
             return []
         step, updates = line["step"], self.recipe["objective"]["updates_per_batch"]
-        if "no_spread_share" in line:
+        if "no_spread_share" in line or "completion_length" in line:  # a new batch
             self._note(self._signs.of_batch(line), step - self._lag)
             self._batch_step = step
         if line.get("eval/accuracy") is not None and "eval/rows" in line:

@@ -18,8 +18,8 @@ from rl_dlm.errors import UserError
 from rl_dlm.runs.integrity import checksum
 
 PACKAGES = ("rl-dlm", "torch", "transformers", "peft", "accelerate", "deepspeed", "numpy", "math-verify", "tokenizers")
-LOADED_MODEL = "the loaded model"
-"""Stands in place of a recipe's key for a model that a script passed as an object."""
+LOADED_MODEL, LOADED_TEACHER = "the loaded model", "teacher.weights"
+"""These stand in place of a recipe's key for a model that a script passed as an object."""
 OTHER_WEIGHTS = (
     "The weights of {} are not those that this run started from. Give it those, wherever they are now, "
     "or start a new run."

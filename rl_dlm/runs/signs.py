@@ -117,7 +117,7 @@ class Signs:
     def of_batch(self, line: Line) -> Iterator[Sign]:
         for trends in self.trends:
             yield from trends.add(line)
-        self.no_spread.append(line["no_spread_share"])
+        self.no_spread.append(line.get("no_spread_share", 0))  # distillation compares no rewards
         share, count = fmean(self.no_spread), len(self.no_spread)
         if count == NO_SPREAD_BATCHES or (count >= FIRST_BATCHES and share == 1):
             text = f"in {share:.0%} of the last {count} batches' groups, all completions got the same reward"

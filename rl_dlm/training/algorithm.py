@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 
 from rl_dlm.distributed import ranks
+from rl_dlm.episodes.episode import Group
 from rl_dlm.estimators.chunking import chunk_sets
 from rl_dlm.estimators.plan import Plan
 from rl_dlm.estimators.scorer import Scorer
@@ -46,7 +47,7 @@ class MicroBatch(NamedTuple):
 class Algorithm:
     """Makes a run's steps. Its methods are called on every rank, also on one that has nothing to score.
 
-    An item is what a loss is a sum over: an episode's turns in RL, or else a response or a pair with its key.
+    An item is what a loss is a sum over: an episode in RL, or else a response or a pair with its key.
     """
 
     dropout: ClassVar[bool] = False  # it would move a ratio or a margin at equal weights
@@ -77,8 +78,8 @@ class Algorithm:
         """Scores the items, which may be none, and returns their summed loss and metrics."""
         raise NotImplementedError
 
-    def held_out_losses(self) -> dict[str, float]:
-        """Returns the mean losses that an evaluation reports, by name."""
+    def held_out_losses(self, sampled: Sequence[Group]) -> dict[str, float]:
+        """Returns the mean losses that an evaluation reports, by name. `sampled` are this rank's held-out groups."""
         return {}
 
     def before_update(self) -> None:

@@ -9,7 +9,7 @@ from rl_dlm.errors import UserError
 from rl_dlm.models.checkpoints.identity import content_id
 from rl_dlm.models.checkpoints.load import find_files
 from rl_dlm.models.checkpoints.source import find_base, is_adapter
-from rl_dlm.models.config import TINY, ModelConfig
+from rl_dlm.models.config import SELF, TINY, ModelConfig
 from rl_dlm.objectives.config import ObjectiveConfig
 from rl_dlm.recipe.config import Recipe
 from rl_dlm.recipe.tree import MODEL_KEYS
@@ -26,6 +26,8 @@ def _models(recipe: Recipe) -> Iterator[tuple[str, ModelConfig]]:
     """Lists the models that the updates depend on, each with the dotted key that names it."""
     if recipe.model.name not in (TINY, SCRIPT):
         yield "model.name", recipe.model
+    if recipe.teacher and recipe.teacher.name not in (SELF, SCRIPT):
+        yield "teacher.name", recipe.teacher
     for key in MODEL_KEYS:
         with suppress(AttributeError):  # it belongs to another objective
             if name := attrgetter(key)(recipe):

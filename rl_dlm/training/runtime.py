@@ -10,7 +10,7 @@ import torch
 from transformers import TrainingArguments
 
 from rl_dlm.distributed.process_group import local_device
-from rl_dlm.models.checkpoints.load import choose_device, choose_dtype, load_model
+from rl_dlm.models.checkpoints.load import choose_device, choose_dtype, load_model, load_section
 from rl_dlm.models.config import ModelConfig
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.recipe.config import Recipe
@@ -29,6 +29,7 @@ class Runtime:
     tokenizer: Any = None
     peft_config: peft.LoraConfig | None = None
     compute_dtype: torch.dtype | None = None
+    loaded_teacher: DiffusionLM | None = None
 
     def placement(self) -> tuple[torch.device, torch.dtype]:
         """Returns the device and dtype that the model has, or will be loaded with."""
@@ -55,6 +56,17 @@ class Runtime:
 
     def load_again(self) -> DiffusionLM:
         return self.load() if self.model is None else copy.deepcopy(self.model)
+
+    def teacher(self, settings: ModelConfig) -> DiffusionLM:
+        """Returns the teacher on this rank's device. By default it has the dtype that the student computes in."""
+        device = self.placement()[0]
+        if self.loaded_teacher is not None:
+            return self.loaded_teacher if self.loaded_teacher.device == device else self.loaded_teacher.to(device)
+        dtype = str(self.dtype).removeprefix("torch.") if settings.dtype == "auto" else settings.dtype
+        return self._load_teacher(settings.model_copy(update={"dtype": dtype}))
+
+    def _load_teacher(self, settings: ModelConfig) -> DiffusionLM:
+        return load_section(settings.model_copy(update={"device": str(self.placement()[0])}), as_teacher=True)
 
     def arguments(self, recipe: Recipe, evaluates: bool) -> TrainingArguments:
         return training_arguments(recipe, self.placement()[0], self.dtype, evaluates)

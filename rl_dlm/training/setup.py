@@ -16,6 +16,8 @@ from rl_dlm.episodes.examples import Example
 from rl_dlm.episodes.sampling import EpisodeSource
 from rl_dlm.episodes.toolbox import toolbox_and_grader
 from rl_dlm.errors import UserError
+from rl_dlm.estimators.teachers import SelfTeacher, Teacher
+from rl_dlm.models.config import SELF
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.lora import add_lora, lora_config
 from rl_dlm.recipe.config import Recipe
@@ -28,6 +30,7 @@ from rl_dlm.training.metrics.flops import FlopCounter
 from rl_dlm.training.metrics.usage import UsageMeter
 from rl_dlm.training.reference import Reference
 from rl_dlm.training.runtime import Runtime
+from rl_dlm.training.teacher import as_teacher
 from rl_dlm.training.worker import RolloutWorker
 
 UNNAMED = ""
@@ -56,12 +59,13 @@ class Setup:
     args: TrainingArguments
     state: TrainerState
     worker: RolloutWorker | None
-    """None if there are no rewards."""
+    """None in a supervised run with no rewards."""
     reference: Reference | None
     meter: UsageMeter
     source: EpisodeSource
     train_examples: list[Example]
     eval_sets: dict[str, list[Example]]
+    teacher: Teacher | None = None
 
     @property
     def held_out(self) -> list[Example]:
@@ -74,6 +78,8 @@ def require_verdicts(grader: Grader | None, recipe: Recipe) -> None:
         return
     if recipe.data.curriculum:
         raise UserError(NO_VERDICTS.format("data.curriculum"))
+    if getattr(recipe.objective, "correct_only", None):
+        raise UserError(NO_VERDICTS.format("objective.correct_only"))
     if recipe.eval.stop_at_accuracy:
         raise UserError(NO_VERDICTS.format("eval.stop_at_accuracy"))
     if re.fullmatch("(eval[/_])?accuracy", recipe.training.metric_for_best_model or ""):
@@ -110,6 +116,18 @@ def _make_trainable(model: DiffusionLM, recipe: Recipe, peft_config: peft.LoraCo
         model.backbone.float()
 
 
+def _teacher(recipe: Recipe, policy: DiffusionLM, runtime: Runtime) -> Teacher | None:
+    if recipe.teacher is None:
+        return None
+    if recipe.teacher.name == SELF:
+        return SelfTeacher(policy)
+    try:
+        model = runtime.teacher(recipe.teacher)
+    except UserError as error:
+        raise type(error)(f"teacher: {error}") from error.__cause__
+    return as_teacher(model, policy, {each.block_size for each in recipe.samplings})
+
+
 def set_up(recipe: Recipe, verb: Verb, rows: Rows, runtime: Runtime, dropout: bool) -> Setup:
     """Refuses what it can before the model is loaded, and the rest before the model is changed.
 
@@ -119,7 +137,11 @@ def set_up(recipe: Recipe, verb: Verb, rows: Rows, runtime: Runtime, dropout: bo
     _check_rows(recipe, rows)
     toolbox, grader = toolbox_and_grader(recipe)
     if verb == "train" and not grader:
-        raise UserError("RL needs a reward. List one under `rewards`, or give the environment a method `get_reward`.")
+        if recipe.rl.uses_rewards:
+            raise UserError(
+                "RL needs a reward. List one under `rewards`, or give the environment a method `get_reward`."
+            )
+        grader = Grader([])
     require_verdicts(grader, recipe)
     if grader:
         for graded in filter(None, [rows.train if verb == "train" else (), rows.held_out]):
@@ -136,6 +158,7 @@ def set_up(recipe: Recipe, verb: Verb, rows: Rows, runtime: Runtime, dropout: bo
         sampler = make_sampler(policy, sampling)
         for length in {len(example.prompt_ids) for example in examples}:
             sampler.canvas_end(length)  # refuses a canvas that the model has no positions for
+    teacher = _teacher(recipe, policy, runtime)
 
     if trains_backbone := recipe.objective is None or recipe.objective.trains_backbone:
         _make_trainable(policy, recipe, runtime.peft_config)
@@ -147,8 +170,10 @@ def set_up(recipe: Recipe, verb: Verb, rows: Rows, runtime: Runtime, dropout: bo
     backend, reference = runtime.backend(policy, config, args), None
     if recipe.objective and recipe.objective.needs_reference:
         reference = Reference(None if recipe.lora else backend.frozen_copy(runtime.load_again))
+    if teacher and teacher.model is not policy:
+        backend.frozen(teacher.model)
     is_first = ranks.rank() == 0  # a lone process on cuda:N has the local rank N
     state = TrainerState(is_world_process_zero=is_first, is_local_process_zero=is_first or not args.local_process_index)
-    meter = UsageMeter(FlopCounter(policy, config, backend.merges_adapter, dropout), trains_backbone)
+    meter = UsageMeter(FlopCounter(policy, config, backend.merges_adapter, dropout, teacher), trains_backbone)
     worker = RolloutWorker(backend, source, grader, state, meter) if grader else None
-    return Setup(recipe, backend, args, state, worker, reference, meter, source, train, eval_sets)
+    return Setup(recipe, backend, args, state, worker, reference, meter, source, train, eval_sets, teacher)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, cast
 from torch import Tensor
 
 from rl_dlm.distributed import ranks
+from rl_dlm.episodes.episode import Group
 from rl_dlm.episodes.examples import Example
 from rl_dlm.episodes.targets import Targets
 from rl_dlm.errors import UserError
@@ -88,7 +89,7 @@ class Supervised(Algorithm):
     def task_of(self, item: tuple[Any, Key]) -> str | None:
         return self.tasks[self._drawn[item[1]]]
 
-    def held_out_losses(self) -> dict[str, float]:
+    def held_out_losses(self, sampled: Sequence[Group]) -> dict[str, float]:
         seed, size = self.recipe.training.seed, self.recipe.sampling.batch_size * ranks.world_size()
         totals, by_task = Counter[str](), dict[str, float]()
         for task in dict.fromkeys(self.held_out_tasks):

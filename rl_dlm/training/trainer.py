@@ -22,7 +22,7 @@ from rl_dlm.runs.layout import FINAL
 from rl_dlm.training.algorithm import Algorithm
 from rl_dlm.training.best import BestCheckpoint
 from rl_dlm.training.checkpoints import Checkpoints
-from rl_dlm.training.evaluator import held_out_rewards
+from rl_dlm.training.evaluator import held_out_metrics
 from rl_dlm.training.metrics.dashboards import Dashboard, reporting_callbacks
 from rl_dlm.training.metrics.log import StepLog
 from rl_dlm.training.metrics.progress import ProgressDisplay
@@ -258,8 +258,7 @@ class Trainer:
         if self.control.should_evaluate:
             self._checkpoints.mark(self._algorithm.order)
         started = time.perf_counter()
-        measured, records = held_out_rewards(self._algorithm.setup)
-        measured |= self._algorithm.held_out_losses()
+        measured, records = held_out_metrics(self._algorithm)
         if (target := self._algorithm.recipe.eval.stop_at_accuracy) is not None:
             if "accuracy" not in measured:  # such a reward is there, but gave none
                 raise UserError(NO_VERDICTS.format("eval.stop_at_accuracy"))

@@ -13,10 +13,11 @@ from transformers import TrainerState
 
 from rl_dlm.background import already, in_background
 from rl_dlm.distributed import ranks
-from rl_dlm.episodes.episode import EpisodeMetrics, Group, grade, summarise
+from rl_dlm.episodes.episode import TOKEN_DEVIATION, EpisodeMetrics, Group, grade, summarise
 from rl_dlm.episodes.examples import Example
 from rl_dlm.episodes.sampling import EpisodeSource
 from rl_dlm.logs import of_task
+from rl_dlm.objectives.advantages import has_spread
 from rl_dlm.randomness import Key
 from rl_dlm.recipe.sampling import SamplingConfig
 from rl_dlm.rewards.grader import Grader
@@ -56,6 +57,12 @@ class Summary:
     def rewards(self) -> np.ndarray:
         """The rewards as [groups, group_size], with NaN where there is none."""
         return np.array([[episode["reward"] for episode in group] for group in self.groups], dtype=float)
+
+    @property
+    def spreads(self) -> np.ndarray:
+        """Marks the [groups] whose rewards differ, between completions or between a completion's tokens."""
+        by_token = [any(episode[TOKEN_DEVIATION] for episode in group) for group in self.groups]
+        return np.array(list(map(has_spread, self.rewards)), bool) | np.array(by_token, bool)
 
     @property
     def metrics(self) -> dict[str, float]:

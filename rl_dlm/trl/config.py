@@ -1,11 +1,12 @@
 """The config of the Python trainer, which takes TRL's names and builds a recipe."""
 
 import logging
+from collections.abc import Mapping
 from math import ceil
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import PositiveFloat, PositiveInt, ValidationError
+from pydantic import PositiveFloat, PositiveInt, ValidationError, field_validator
 
 from rl_dlm.data.config import DrawingConfig, PromptConfig
 from rl_dlm.errors import UserError
@@ -20,7 +21,7 @@ from rl_dlm.recipe.training import TrainingConfig
 from rl_dlm.recipe.turns import TurnsConfig
 from rl_dlm.rewards.config import RewardConfig
 from rl_dlm.runs.layout import SCRIPT
-from rl_dlm.section import explain, validated
+from rl_dlm.section import by_name, explain, validated
 from rl_dlm.trl.names import MOVED, from_trl
 
 logger = logging.getLogger(__name__)
@@ -33,8 +34,12 @@ class DiffusionGRPOConfig(TrainingConfig, PromptConfig, DrawingConfig):
     `gradient_accumulation_steps` splits the batch of `prompts_per_step`, and does not multiply it.
     """
 
+    moved: ClassVar[Mapping[str, str]] = MOVED
+    """TRL's arguments that are keys of a section here."""
+
     chat: bool | None = False
     """As in TRL, a string is given to the model as it stands, unless this is true."""
+    teacher: ModelConfig | None = None
     sampling: SamplingConfig = SamplingConfig()
     turns: dict[str, Any] = {}
     """Keys of the `turns` section. The trainer's `tools` and `environment_factory` join them."""
@@ -54,8 +59,12 @@ class DiffusionGRPOConfig(TrainingConfig, PromptConfig, DrawingConfig):
     model_init_kwargs: dict[str, Any] | None = None
     """The keywords of `load_model`."""
 
+    _from_name = field_validator("teacher", mode="before")(by_name)
+
     def __init__(self, folder: str | Path | None = None, /, **given: Any) -> None:
-        settings = from_trl(given if folder is None else {"output_dir": folder, **given}, type(self).model_fields)
+        settings = from_trl(
+            given if folder is None else {"output_dir": folder, **given}, type(self).model_fields, self.moved
+        )
         try:
             super().__init__(**settings)
             # Any model and reward will do to find the mistakes in the other settings now.
@@ -63,9 +72,9 @@ class DiffusionGRPOConfig(TrainingConfig, PromptConfig, DrawingConfig):
         except ValueError as error:
             message = explain(error, type(self)) if isinstance(error, ValidationError) else str(error)
             keys = [
-                f" {name} sets {MOVED[name]}."
+                f" {name} sets {self.moved[name]}."
                 for name in given
-                if name in MOVED and MOVED[name].split(".")[-1] in message
+                if name in self.moved and self.moved[name].split(".")[-1] in message
             ]
             raise UserError(message + "".join(keys)) from None
         if self.gradient_accumulation_steps > 1 and "prompts_per_step" not in given:
@@ -84,6 +93,9 @@ class DiffusionGRPOConfig(TrainingConfig, PromptConfig, DrawingConfig):
             raise UserError("model_init_kwargs: the model's name is the trainer's argument `model`.")
         dtype = str(given.get("dtype", "auto")).removeprefix("torch.")
         return validated(ModelConfig, given | {"name": name, "dtype": dtype}, "model_init_kwargs: ")
+
+    def teacher_section(self) -> ModelConfig | None:
+        return self.teacher
 
     def turns_section(self, tools: Any, environment_factory: Any) -> TurnsConfig | None:
         """Returns the `turns` section. The trainer's arguments bring TRL's limits and its order of calls."""
@@ -116,7 +128,8 @@ class DiffusionGRPOConfig(TrainingConfig, PromptConfig, DrawingConfig):
             "train": SCRIPT
         }
         sections = {name: getattr(self, name) for name in ("sampling", "estimator", "objective", "eval")} | {
-            "turns": turns
+            "turns": turns,
+            "teacher": self.teacher_section(),
         }
         return validated(
             Recipe, {"model": model, "lora": lora, "data": data, "rewards": rewards, "training": training} | sections

@@ -86,18 +86,23 @@ def eval_sets_of(dataset: Any) -> dict[str, list[Row]]:
     return sets
 
 
-def loaded_model(model: Any, given: dict[str, Any], tokenizer: Any) -> DiffusionLM | None:
+def loaded_model(model: Any, given: dict[str, Any], tokenizer: Any, as_teacher: bool = False) -> DiffusionLM | None:
     """Returns the model as a `DiffusionLM`, or None if it is a name. `given` is model_init_kwargs."""
+    argument = "teacher_model" if as_teacher else "model"
     if isinstance(model, str | Path):
         return None
     if isinstance(model, PreTrainedModel | peft.PeftModel):
         if hasattr(model, "peft_config"):
-            raise UserError("`model` has an adapter. Pass its base model or the adapter's folder, and a peft_config.")
-        return adopt(model, tokenizer, given)
+            raise UserError(
+                f"`{argument}` has an adapter. Pass its base model or the adapter's folder, and a peft_config."
+            )
+        return adopt(model, tokenizer, given, as_teacher)
     if not isinstance(model, DiffusionLM):
-        raise UserError(f"`model` is a {type(model).__name__}. Pass a name, a DiffusionLM or a PreTrainedModel.")
+        raise UserError(f"`{argument}` is a {type(model).__name__}. Pass a name, a DiffusionLM or a PreTrainedModel.")
     if given:
-        raise UserError("The model is already loaded, so model_init_kwargs can do nothing. Give them to load_model.")
+        raise UserError(
+            f"The model is already loaded, so {argument}_init_kwargs can do nothing. Give them to load_model."
+        )
     return model
 
 

@@ -147,19 +147,19 @@ def _respelt(settings: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def from_trl(settings: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """Returns the settings under our names. `known` are those that the config has itself."""
+def from_trl(settings: Mapping[str, Any], known: Collection[str], moved: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the settings under our names. The config has the `known` ones itself, and the `moved` in a section."""
     given = _respelt(settings)
     ours = {name: value for name, value in given.items() if name in known}
     corrects = settings.get("vllm_importance_sampling_correction") is not False
     # A section's own switch comes before its keys.
-    for name in sorted(given.keys() - ours.keys(), key=lambda name: MOVED.get(name, "").count(".")):
+    for name in sorted(given.keys() - ours.keys(), key=lambda name: moved.get(name, "").count(".")):
         value = given[name]
         if name.startswith("vllm_importance_sampling") and not corrects:
             raise UserError(f"{name} has no effect while vllm_importance_sampling_correction is False. Remove it.")
-        if name in MOVED:
+        if name in moved:
             if value is not None or name in _NONE_IS_NO_LIMIT:
-                _put(ours, MOVED[name], value, name)
+                _put(ours, moved[name], value, name)
         elif name in FIXED:
             if value != FIXED[name][0]:
                 raise UserError(f"{name} can only be {FIXED[name][0]!r}. {FIXED[name][1]}")

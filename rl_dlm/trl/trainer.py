@@ -20,6 +20,7 @@ from rl_dlm.recipe.resolve import for_model, resolve
 from rl_dlm.rewards.cells import Row
 from rl_dlm.runs.forks import real_path, source_of
 from rl_dlm.runs.layout import SCRIPT
+from rl_dlm.runs.provenance import LOADED_TEACHER
 from rl_dlm.training.backends.arguments import PASSED_ON
 from rl_dlm.training.build import algorithm_class, build_algorithm
 from rl_dlm.training.from_recipe import stored_recipe
@@ -49,6 +50,8 @@ class DiffusionGRPOTrainer(Trainer):
     column, and `eval_dataset` may be a dict of them. `tools` and `environment_factory` are as in TRL. `train()` writes
     a run folder, and `policy` is the model being trained.
     """
+
+    _loaded_teacher: DiffusionLM | None = None
 
     def __init__(
         self,
@@ -86,11 +89,23 @@ class DiffusionGRPOTrainer(Trainer):
         recipe = resolve(self._given, "train")
         recipe.training.export_hub_token()
         start = None if loaded is None else tensors_digest(loaded.backbone.parameters())
-        runtime = Runtime(section, loaded, processing_class, peft_config, torch.bfloat16 if config.bf16 else None)
+        runtime = Runtime(
+            section,
+            loaded,
+            processing_class,
+            peft_config,
+            torch.bfloat16 if config.bf16 else None,
+            self._loaded_teacher,
+        )
+        teacher = self._loaded_teacher and tensors_digest(self._loaded_teacher.backbone.parameters())
         algorithm = build_algorithm(recipe, "train", rows, runtime)
         self.model, self.processing_class = algorithm.backend.policy.backbone, algorithm.backend.policy.tokenizer
         self.accelerator = algorithm.backend.accelerator
         record = ranks.on_first_rank(lambda: run_record(recipe, rows))
+        if teacher:
+            record = record._replace(
+                inputs={**record.inputs, "models": record.inputs["models"] | {LOADED_TEACHER: teacher}}
+            )
         super().__init__(algorithm, with_objects_described(record, algorithm.setup, start), callbacks or ())
         self._shown = copy.copy(self.args)
 

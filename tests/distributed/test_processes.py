@@ -68,6 +68,8 @@ UNIFORM += ["rewards=[{workshop}/rewards.py:ids]", "training.max_steps=2"]
 CHECKPOINTED, SHARDED = "training.activation_checkpointing=true", "training.gather_for_rollouts=false"
 CURRICULUM = ["data.task_column=completion", "data.curriculum=pass_rate", "rewards.0.verdict=true"]
 TURNS = ["turns={{respond: '{workshop}/rewards.py:echo', max_turns: 3}}", "rewards=[{workshop}/rewards.py:said]"]
+BY_TOKEN = ["rewards=[{workshop}/rewards.py:by_token]", "training.max_steps=2", "training.prompts_per_step=1"]
+TAUGHT = ["objective.entropy_weight=0.1", "training.positions_per_pass=60", "training.max_steps=2"]
 # The verb, the settings of both runs, and those of the run on two processes.
 UNDER_ZERO = {
     "zero1-offload": ("train", ["lora=null"], ["training.deepspeed=zero1", "training.offload_optimizer=true"]),
@@ -81,6 +83,9 @@ UNDER_ZERO = {
     "zero3-bidirectional": ("train", [*BIDIRECTIONAL, "objective.kl_weight=0"], ["training.deepspeed=zero3"]),
     "zero3-cached": ("train", [*BIDIRECTIONAL, *CACHED], [ZERO3, SHARDED]),
     "zero3-sharded-turns": ("train", [*TURNS, "sampling.batch_size=3", "training.max_steps=2"], [ZERO3, SHARDED]),
+    "zero2-credit": ("train", [*BY_TOKEN, "objective.scale_rewards=batch"], ["training.deepspeed=zero2"]),
+    "zero3-teacher": ("train", [*TAUGHT, "teacher={workshop}/bidirectional", "lora=null"], [ZERO3, CHECKPOINTED]),
+    "zero3-self-teacher": ("train", [*TAUGHT, "teacher=self", IDLE_RANK], [ZERO3, SHARDED]),
     "zero3-sft": ("sft", ["objective=multi_tf"], [ZERO3, ACCUMULATED]),
     "zero3-dsl": ("sft", [BIDIRECTIONAL[0], "objective=dsl", IDLE_RANK], [ZERO3]),
     "zero3-uniform": ("train", [*UNIFORM, "estimator=trajectory", IDLE_RANK], [ZERO3]),

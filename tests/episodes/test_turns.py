@@ -166,7 +166,7 @@ def test_the_update_gives_each_turn_the_episodes_advantage_over_the_episodes_tok
     for episode in episodes:
         rollouts = rollouts_of([episode])
         elbo = sum(plain.elbo(each.prompt_ids, each.response_ids, canvas=each.canvas_length) for each in rollouts)
-        objective += episode.turns[0].advantage * elbo / sum(len(each.response_ids) for each in rollouts)
+        objective += episode.advantage * elbo / sum(len(each.response_ids) for each in rollouts)
     after = torch.cat([each.detach().flatten() for each in model.backbone.parameters()])
     torch.testing.assert_close(
         after - before, gradient(objective / len(episodes), plain.backbone), atol=1e-5, rtol=1e-3

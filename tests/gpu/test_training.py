@@ -32,6 +32,14 @@ def test_a_run_gives_the_weights_of_the_cpu(workshop, tmp_path, device, verb, ki
     assert max(tensor.abs().max() for name, tensor in weights(expected / "final").items() if "lora_B" in name) > 5e-3
 
 
+@pytest.mark.parametrize("teacher", ["self", "{workshop}/bidirectional"])
+def test_a_run_with_a_teacher_and_credit_by_token_gives_the_weights_of_the_cpu(workshop, tmp_path, device, teacher):
+    settings = [STEADY, "model.dtype=float32", "training.max_steps=2", f"rewards=[{workshop}/rewards.py:by_token]"]
+    settings += [f"teacher={teacher.format(workshop=workshop)}", "objective.entropy_weight=0.1"]
+    expected = train(workshop, tmp_path / "cpu", *settings, "model.device=cpu")
+    assert_same_weights(train(workshop, tmp_path / "device", *settings, f"model.device={device}"), expected)
+
+
 @pytest.mark.parametrize(("kind", "lora"), [("block_causal", "{r: 8}"), ("bidirectional", "null")])
 def test_a_run_in_bfloat16_learns(workshop, tmp_path, device, report, kind, lora):
     settings = [f"model={{name: {workshop / kind}, device: '{device}', dtype: bfloat16}}", f"lora={lora}"]

@@ -18,10 +18,9 @@ from trl.trainer.utils import nanstd
 
 from rl_dlm import DiffusionGRPOConfig
 from rl_dlm.estimators.scorer import Scorer, Scores
-from rl_dlm.objectives.advantages import batch_advantages
 from rl_dlm.objectives.inputs import LossInputs
 from rl_dlm.objectives.losses import make_loss
-from runs import trained_turns, trainer_for
+from runs import batch_advantages, trained_turns, trainer_for
 
 LENGTHS, LIMIT = torch.tensor([7, 1, 4, 7, 5, 2]), 9
 REAL = torch.arange(7) < LENGTHS[:, None]

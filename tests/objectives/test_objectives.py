@@ -8,10 +8,10 @@ from rl_dlm import DiffusionGRPOConfig
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.config import EstimatorConfig
 from rl_dlm.estimators.scorer import Scores
-from rl_dlm.objectives.advantages import batch_advantages
 from rl_dlm.objectives.config import ObjectiveConfig
 from rl_dlm.objectives.inputs import Loss, LossInputs
 from rl_dlm.objectives.losses import make_loss
+from runs import batch_advantages
 
 EVERY_LOSS = [{"name": name} for name in ("grpo", "token_grpo", "spg", "wd1")]
 EVERY_LOSS += [{"loss_type": name} for name in ("grpo", "dapo", "dr_grpo", "cispo", "sapo")]

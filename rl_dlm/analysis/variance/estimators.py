@@ -20,8 +20,7 @@ from rl_dlm.methods.crocodil.sampler import GuidedRollout
 from rl_dlm.methods.crocodil.scorer import GuidedScorer
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.spec import DiffusionSpec
-from rl_dlm.objectives.advantages import batch_advantages
-from rl_dlm.objectives.config import ObjectiveConfig
+from rl_dlm.objectives.advantages import standardized
 from rl_dlm.rollout.rollout import Cache, Rollout
 
 MAX_ENUMERATED_BLOCK = 4
@@ -68,13 +67,10 @@ class Estimate:
 class GradedRollouts:
     """Graded rollouts, and the on-policy GRPO gradient that an estimator gives for them."""
 
-    def __init__(
-        self, scorer: Scorer, rollouts: Sequence[Rollout], rewards: np.ndarray, objective: ObjectiveConfig
-    ) -> None:
-        self.scorer, size = scorer, objective.group_size
+    def __init__(self, scorer: Scorer, rollouts: Sequence[Rollout], advantages: np.ndarray, size: int) -> None:
+        self.scorer = scorer
         responses = [Response.from_rollout(scorer.model.spec, rollout) for rollout in rollouts]
         self.groups = [responses[first : first + size] for first in range(0, len(responses), size)]
-        advantages = batch_advantages(rewards.reshape(-1, size), objective).flatten()
         self.coefficients = advantages / np.array([len(response) for response in responses]) / len(responses)
         self.parameters = [parameter for parameter in scorer.model.parameters() if parameter.requires_grad]
 
@@ -214,6 +210,10 @@ def compare_estimators(
     if not temperature > 0:
         raise UserError(f"temperature is {temperature}, but a likelihood needs one above 0.")
     scorer = (GuidedScorer if isinstance(rollouts[0], GuidedRollout) else Scorer)(model, temperature)
-    batch = GradedRollouts(scorer, rollouts, np.array(rewards, dtype=float), ObjectiveConfig(group_size=group_size))
+    advantages = np.array(rewards, dtype=float)
+    for group in advantages.reshape(-1, group_size):
+        graded = ~np.isnan(group)
+        group[graded], group[~graded] = standardized(group[graded]), 0
+    batch = GradedRollouts(scorer, rollouts, advantages, group_size)
     chosen = estimators_for(model.spec, None if estimators is DEFAULT_ESTIMATORS else estimators)
     return list(measure_estimators(batch, chosen, repeats, seed))

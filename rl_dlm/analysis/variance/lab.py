@@ -32,6 +32,7 @@ from rl_dlm.recipe.config import Recipe
 from rl_dlm.recipe.resolve import resolve
 from rl_dlm.rewards.grader import Grader
 from rl_dlm.rollout.sampler import make_sampler
+from rl_dlm.training.rl.credit import give_advantages
 
 
 def _chosen(estimators: Sequence[Any] | None, recipe: Recipe, spec: DiffusionSpec) -> list[EstimatorConfig]:
@@ -70,6 +71,8 @@ def run_lab(recipe: Recipe, estimators: Sequence[Any] | None, repeats: int, fres
         )
     if recipe.turns:
         raise UserError("Estimators are compared on completions of one turn. Set turns=null.")
+    if recipe.teacher:
+        raise UserError("Estimators are compared on a policy gradient alone. Set teacher=null and objective=grpo.")
     seed, size = config.seed, recipe.rl.group_size
     named = list(map(EstimatorConfig.model_validate, estimators or ()))  # a mistake shows before the model loads
     rows = load_rows(recipe.data, "train")
@@ -96,9 +99,12 @@ def run_lab(recipe: Recipe, estimators: Sequence[Any] | None, repeats: int, fres
                 groups = source.sample(sampler, dict(zip(keys, examples, strict=True)), size)
             rollout_seconds.append(clock(model.device) - started)
             grade(grader, groups)
-            rollouts = [episode.reply for group in groups for episode in group]
-            rewards = [episode.reward for group in groups for episode in group]
-            return GradedRollouts(scorer, rollouts, np.array(rewards, dtype=float), recipe.rl)
+            episodes = [episode for group in groups for episode in group]
+            give_advantages(groups, np.array([episode.reward for episode in episodes], float), recipe)
+            if any(np.ptp(episode.token_advantages) for episode in episodes):
+                raise UserError("Estimators are compared under one advantage for each completion, and not by token.")
+            advantages = np.array([episode.advantage for episode in episodes])
+            return GradedRollouts(scorer, [episode.reply for episode in episodes], advantages, size)
 
         fixed = batch(0)
         if not fixed.coefficients.any():

@@ -71,7 +71,7 @@ def _has_the_weights_of(origin: ModelFiles, backbone: PreTrainedModel) -> bool:
     return False
 
 
-def adopt(model: PreTrainedModel, tokenizer: Any, given: dict[str, Any]) -> DiffusionLM:
+def adopt(model: PreTrainedModel, tokenizer: Any, given: dict[str, Any], as_teacher: bool = False) -> DiffusionLM:
     """Wraps a loaded model. `given` holds keys of the `model` section, which win over the files that it came from."""
     if decided := [key for key in DECIDED_BY_LOADING if key in given]:
         raise UserError(f"The model is already loaded, so `{decided[0]}` can do nothing. Remove it, or pass a name.")
@@ -81,13 +81,17 @@ def adopt(model: PreTrainedModel, tokenizer: Any, given: dict[str, Any]) -> Diff
         raise UserError("This model is already sharded by ZeRO-3. Pass its name.")
     settings = ModelConfig(name=model.name_or_path or type(model).__name__, **given)
     origin, config = _origin(model), model.config.to_dict()
+    if as_teacher and origin:  # the student's tokenizer would hide another vocabulary
+        tokenizer = origin.tokenizer() or tokenizer
     if (tokenizer := tokenizer or (origin and origin.tokenizer())) is None:
         raise UserError(f"No tokenizer was found for {settings.name}. Pass one as processing_class.")
     backbone = _as_stock(model, config)
     if origin:
-        spec = origin._replace(stock=backbone.config).spec(settings, tokenizer)
+        spec = origin._replace(stock=backbone.config).spec(settings, tokenizer, as_teacher)
     else:
-        spec = describe(settings, None, None, config, find_family(config), tokenizer, backbone.config.vocab_size)
+        spec = describe(
+            settings, None, None, config, find_family(config), tokenizer, backbone.config.vocab_size, as_teacher
+        )
     source = source_of(origin, backbone) if origin else Source()
     if origin and (origin.adapters or not _has_the_weights_of(origin, backbone)):
         source = replace(source, base=None, merged_adapters=())

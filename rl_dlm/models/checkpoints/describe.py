@@ -76,9 +76,9 @@ class _Tokens:
 
 
 def _special_ids(
-    settings: ModelConfig, saved: DiffusionSpec | None, tokens: _Tokens
+    settings: ModelConfig, saved: DiffusionSpec | None, tokens: _Tokens, reads_masks: bool
 ) -> tuple[int | None, tuple[int, ...]]:
-    if tokens.family.uniform_noise:
+    if tokens.family.uniform_noise or not reads_masks:
         mask_id = None
     elif settings.mask_token is not None:
         mask_id = tokens.named(settings.mask_token, "mask_token")
@@ -125,10 +125,17 @@ def describe(
     family: Family,
     tokenizer: PreTrainedTokenizerBase | None,
     vocab_size: int,
+    as_teacher: bool = False,
 ) -> DiffusionSpec:
-    """Builds and checks the spec. The user's `settings` win over the `saved` spec, which wins over the other files."""
+    """Builds and checks the spec. The user's `settings` win over the `saved` spec, which wins over the other files.
+
+    A plain causal LM that is loaded `as_teacher` stays causal, unless the settings make a diffusion model of it.
+    """
     if not (saved or family.published or family.architecture):
         _refuse_unknown_code(settings, config)
+    converts = settings.model_dump(include={"attention", "block_size", "logit_shift", "mask_token"}, exclude_none=True)
+    if stays_causal := as_teacher and not (saved or converts or family.attention or family.published):
+        settings = settings.model_copy(update={"attention": "block_causal", "block_size": 1})
     attention = settings.attention or (saved.attention if saved else family.attention)
     if attention is None:
         raise UserError(
@@ -150,7 +157,7 @@ def describe(
         raise UserError(f"A {attention} model's blocks start at the prompt's end. Remove `block_origin`.")
 
     if tokenizer is not None:
-        mask_id, stop_ids = _special_ids(settings, saved, _Tokens(folder, config, family, tokenizer))
+        mask_id, stop_ids = _special_ids(settings, saved, _Tokens(folder, config, family, tokenizer), not stays_causal)
     elif saved and settings.mask_token is None and settings.stop_tokens is None:
         mask_id, stop_ids = saved.mask_id, saved.stop_ids
     else:

@@ -93,7 +93,7 @@ def load_model(
         "stop_tokens": stop_tokens,
         "load_in_4bit": load_in_4bit,
     }
-    return _load(validated(ModelConfig, values))
+    return load_section(validated(ModelConfig, values))
 
 
 class ModelFiles(NamedTuple):
@@ -117,10 +117,12 @@ class ModelFiles(NamedTuple):
         folder = self.tokenizer_folder
         return load_tokenizer(folder, self.stock) if has_tokenizer(folder) or not self.record else None
 
-    def spec(self, settings: ModelConfig, tokenizer: PreTrainedTokenizerBase | None) -> DiffusionSpec:
+    def spec(
+        self, settings: ModelConfig, tokenizer: PreTrainedTokenizerBase | None, as_teacher: bool = False
+    ) -> DiffusionSpec:
         saved = self.record.spec if self.record else None
         vocab_size = next(filter(None, map(stored_vocab_size, reversed(self.adapters))), self.stock.vocab_size)
-        return describe(settings, saved, self.full.folder, self.config, self.family, tokenizer, vocab_size)
+        return describe(settings, saved, self.full.folder, self.config, self.family, tokenizer, vocab_size, as_teacher)
 
     def in_4bit(self, settings: ModelConfig) -> bool:
         saved = bool(self.record and self.record.load_in_4bit)
@@ -168,11 +170,12 @@ def source_of(found: ModelFiles, backbone: PreTrainedModel) -> Source:
     )
 
 
-def _load(settings: ModelConfig) -> DiffusionLM:
+def load_section(settings: ModelConfig, as_teacher: bool = False) -> DiffusionLM:
+    """Loads the model of a recipe's `model` or `teacher` section."""
     device, found = choose_device(settings.device), find_files(settings)
     named, full, adapters, family = found.named, found.full, found.adapters, found.family
     tokenizer = found.tokenizer()
-    spec = found.spec(settings, tokenizer)
+    spec = found.spec(settings, tokenizer, as_teacher)
 
     files, dtype = full.weight_files(), choose_dtype(settings.dtype, device)
     backbone = load_backbone(files, family, found.stock, dtype, device, found.in_4bit(settings))

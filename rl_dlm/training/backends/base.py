@@ -202,7 +202,11 @@ class Backend:
         """Copies the policy, to be the KL term's reference. `load_again` serves where it cannot be copied."""
         reference = DiffusionLM(copy.deepcopy(self.policy.backbone), self.policy.tokenizer, self.policy.spec)
         reference.set_extra_weights(self.policy.extra_weights)
-        return reference.requires_grad_(False).eval()
+        return self.frozen(reference)
+
+    def frozen(self, model: DiffusionLM) -> DiffusionLM:
+        """Prepares a model that is only ever run forward."""
+        return model.requires_grad_(False).eval()
 
     def state_dict(self) -> dict[str, Tensor]:
         """Returns the backbone's tensors. On rank 0, those that are trained are whole."""

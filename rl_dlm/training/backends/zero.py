@@ -212,11 +212,13 @@ class Zero3Backend(DeepSpeedBackend):
             self._checkpoint_activations()  # TRL switches it back on with the default options
 
     def frozen_copy(self, load_again: Callable[[], DiffusionLM]) -> DiffusionLM:
+        return self.frozen(load_again())  # a model that was sharded as it loaded cannot be copied
+
+    def frozen(self, model: DiffusionLM) -> DiffusionLM:
         from trl.models import prepare_deepspeed
 
-        reference = load_again()  # a model that was sharded as it loaded cannot be copied
-        prepare_deepspeed(reference.backbone.requires_grad_(False), self.accelerator)
-        return reference.eval()
+        prepare_deepspeed(model.backbone.requires_grad_(False), self.accelerator)
+        return model.eval()
 
     def state_dict(self) -> dict[str, Tensor]:
         tensors, copies = super().state_dict(), {}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from math import ceil
 from statistics import median_low
 from typing import cast
@@ -52,6 +52,11 @@ def _quantised(policy: DiffusionLM) -> list[int]:
     layers = {layer for layer in backbone.modules() if isinstance(layer, nn.Linear)}
     body = layers - set(backbone.get_output_embeddings().modules())
     return [layer.weight.numel() for layer in body if not layer.weight.requires_grad]
+
+
+def _weight_bytes(model: DiffusionLM, size: int) -> float:
+    """Sizes a model's weights, of which each takes `size` bytes unless it is held in 4 bits."""
+    return sum(each.numel() for each in model.parameters()) * size - sum(_quantised(model)) * (size - NF4_BYTES)
 
 
 def _in_gigabytes(sizes: dict[str, float]) -> dict[str, float]:
@@ -109,7 +114,12 @@ class MemoryEstimate:
     @property
     def weight_bytes(self) -> float:
         """The bytes of the weights that a pass reads."""
-        return self.count * self.size - sum(_quantised(self.policy)) * (self.size - NF4_BYTES)
+        return _weight_bytes(self.policy, self.size)
+
+    @property
+    def _frozen_teacher(self) -> DiffusionLM | None:
+        teacher = self.setup.teacher
+        return teacher.model if teacher and teacher.model is not self.policy else None
 
     def disk_gigabytes(self) -> dict[str, float]:
         """Returns the gigabytes of a `checkpoint`, of the `final` model, and the most that the `run` holds at once."""
@@ -133,6 +143,10 @@ class MemoryEstimate:
             held["gradients"] *= 2  # DDP's buckets
         if self.setup.reference and self.setup.reference.frozen:
             held["reference"] = held["weights"]
+        if (teacher := self._frozen_teacher) is not None:
+            held["teacher"] = _weight_bytes(teacher, teacher.dtype.itemsize) / (
+                self.processes if self.stage == 3 else 1
+            )
         if (worker := self.setup.worker) and worker.grader.weight_bytes:
             held["rewards"] = worker.grader.weight_bytes
         return held
@@ -142,8 +156,10 @@ class MemoryEstimate:
 
     def _in_a_pass(self) -> float:
         """Returns the weights that a pass unpacks from 4 bits, or gathers under ZeRO-3."""
-        gathered = min(self.count, self.backend.zero.get("stage3_max_live_parameters", 1e9)) * (self.stage == 3)
-        return self.size * (max(_quantised(self.policy), default=0) + gathered)
+        models = [self.policy] if self._frozen_teacher is None else [self.policy, self._frozen_teacher]
+        count = max(sum(parameter.numel() for parameter in model.parameters()) for model in models)
+        gathered = min(count, self.backend.zero.get("stage3_max_live_parameters", 1e9)) * (self.stage == 3)
+        return self.size * (max(chain(*map(_quantised, models)), default=0) + gathered)
 
     def _sampling(self, phase: str, sampling: SamplingConfig, prompts: Sequence[list[int]], samples: int) -> float:
         if not prompts:

@@ -14,6 +14,7 @@ from transformers import TrainingArguments
 from rl_dlm.distributed import ranks
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.chunking import count_positions
+from rl_dlm.models.config import ModelConfig
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.recipe.config import Recipe
 from rl_dlm.recipe.training import TrainingConfig
@@ -92,6 +93,15 @@ class MetaRuntime(Runtime):
 
     def load(self) -> DiffusionLM:
         return self.settings.load()
+
+    def _load_teacher(self, settings: ModelConfig) -> DiffusionLM:
+        teacher = Weightless(**settings.model_dump(), shapes_suffice=self.settings.shapes_suffice)
+        model = teacher.load(as_teacher=True)
+        self.settings.not_checked.extend(f"Of the teacher: {note}" for note in teacher.not_checked)
+        if teacher.shapes_suffice:  # one of the two tokenizers may be a stand-in
+            self.settings.not_checked.append("The teacher's vocabulary, which needs both tokenizers.")
+            model.tokenizer = None
+        return model
 
     def arguments(self, recipe: Recipe, evaluates: bool) -> TrainingArguments:
         return check_arguments(recipe, evaluates, self.dtype, self.processes)

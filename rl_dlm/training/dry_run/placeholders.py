@@ -29,6 +29,8 @@ def placeholder_recipe(recipe: Recipe) -> Recipe:
     if recipe.turns:  # only its limits count, and tools would need the chat template
         changes["turns"] = recipe.turns.model_copy(update={"respond": "calculator", "tools": [], "environment": None})
     is_rl = isinstance(recipe.objective, ObjectiveConfig)
+    if is_rl:  # the placeholder's reward has no verdicts
+        changes["objective"] = recipe.rl.model_copy(update={"correct_only": None})
     stops = is_rl and bool(recipe.sampling.stop_at_eos or recipe.sampling.stop)  # a stop text needs the tokenizer
     changes["sampling"] = recipe.sampling.model_copy(update={"stop_at_eos": stops, "stop": None})
     return recipe.model_copy(update=changes)

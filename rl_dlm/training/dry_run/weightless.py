@@ -47,15 +47,15 @@ class Weightless(ModelConfig):
         device = torch.device("cuda") if self.device in (None, "auto") else choose_device(self.device)
         return choose_dtype(self.dtype, device)
 
-    def load(self) -> DiffusionLM:
+    def load(self, as_teacher: bool = False) -> DiffusionLM:
         found = self._find()
         files = self._weight_files(found)
         if files or has_tokenizer(found.tokenizer_folder):
             tokenizer = found.tokenizer()
-            spec = found.spec(self, tokenizer)
+            spec = found.spec(self, tokenizer, as_teacher)
         elif self.shapes_suffice:
             tokenizer = tiny_tokenizer()
-            spec = found.spec(self.model_copy(update={"mask_token": None, "stop_tokens": None}), tokenizer)
+            spec = found.spec(self.model_copy(update={"mask_token": None, "stop_tokens": None}), tokenizer, as_teacher)
         else:
             raise Unavailable(f"{self.name} has no tokenizer.")
         backbone = skeleton(found.stock).to(self.planned_dtype)

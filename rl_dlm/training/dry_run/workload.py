@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from torch import Tensor
 
-from rl_dlm.episodes.episode import Turn
+from rl_dlm.episodes.episode import Episode, Turn
 from rl_dlm.estimators.chunking import checkpointing_saving, chunk, chunk_sets, count_positions
 from rl_dlm.estimators.packing.canvases import CanvasPacking
 from rl_dlm.estimators.packing.table import packing_of
@@ -64,12 +64,13 @@ def evaluation_count(config: TrainingConfig) -> int:
     return 1 + ceil(config.max_steps / (config.eval_steps or config.max_steps))
 
 
-def _turn(plan: Plan) -> Turn:
-    return Turn(cast(Any, None), np.ones(1), plan=plan)  # a plain loss reads no rollout
+def _episode_of(plans: Sequence[Plan]) -> Episode:
+    turns = [Turn(cast(Any, None), np.ones(1), plan=plan) for plan in plans]  # a plain loss reads no rollout
+    return Episode({}, (0, 0, 0), turns)
 
 
 def _of_plans(plans: list[Plan]) -> Pass:
-    return Pass([[_turn(plan)] for plan in plans], plans, is_alone=False)
+    return Pass([_episode_of([plan]) for plan in plans], plans, is_alone=False)
 
 
 def _cut(plan: Plan, positions: int) -> list[Plan]:
@@ -241,8 +242,9 @@ class RlWorkload(Workload):
         self.group_size = objective.group_size
         self.rows = [example.prompt_ids for example in self.algorithm.setup.train_examples]
         self.updates_per_batch = min(objective.updates_per_batch, self.config.max_steps)
-        # A method's scorer needs what its own sampler recorded, which a made-up rollout lacks.
-        self.algorithm.scorer, self.algorithm.policy_loss = Scorer(**vars(self.algorithm.scorer)), _any_loss
+        self.algorithm.policy_loss = _any_loss
+        if not self.recipe.sampling.section.scores_plain_views:  # a made-up rollout lacks its sampler's record
+            self.algorithm.scorer = self.algorithm.reference_scorer = Scorer(**vars(self.algorithm.scorer))
         plain = objective.model_copy(update={"sampler_correction": None, "top_entropy_quantile": 1})
         self.algorithm.recipe = self.recipe.model_copy(update={"objective": plain})
 
@@ -278,7 +280,7 @@ class RlWorkload(Workload):
                 plan_group(self.recipe.estimator, [response] * self.group_size, (0, 1, index), turn)
                 for turn, response in enumerate(responses)
             ]
-            items += [list(map(_turn, plans)) for plans in zip(*by_turn, strict=True)]
+            items += map(_episode_of, zip(*by_turn, strict=True))
         return items
 
     def _step_flops(self) -> tuple[float, float]:
@@ -293,8 +295,8 @@ class RlWorkload(Workload):
 
 def _any_loss(batch: LossInputs) -> tuple[Tensor, Metrics]:
     """Stands in for the recipe's loss, whose own tensors are small. A user's may read values, which are not there."""
-    scores = batch.new
-    return scores.total() + (0 if scores.entropies is None else scores.sum_by_plan(scores.entropies)), {}
+    scores = batch.new  # its other tensors are rows of the one that holds the log-probabilities
+    return scores.total(), {}
 
 
 def workload_of(algorithm: Algorithm, processes: int) -> Workload:

@@ -16,6 +16,7 @@ from transformers import Conv1D
 from rl_dlm.estimators.chunking import chunk, chunk_whole, count_positions
 from rl_dlm.estimators.packing.table import cost_of
 from rl_dlm.estimators.plan import Plan
+from rl_dlm.estimators.teachers import Teacher
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.extra_weights import SUBMODULE_NAME
 from rl_dlm.models.last_mlp import last_layer
@@ -69,6 +70,7 @@ class FlopCounter:
     """Whether sampling runs without the adapters."""
     dropout: bool
     """Whether updates run with dropout."""
+    teacher: Teacher | None = None
 
     def __post_init__(self) -> None:
         backbone = self.policy.backbone
@@ -88,6 +90,7 @@ class FlopCounter:
             layers.trained += flops * any(parameter.requires_grad for parameter in module.parameters(recurse=False))
             layers.adapters += flops * (".lora_" in name)
         self.pair = 4 * shape.num_hidden_layers * shape.num_attention_heads * entry_shape(shape)[1]
+        self._of_teacher = self.teacher and FlopCounter(self.teacher.model, self.config, merges=False, dropout=False)
 
     def of_rollouts(self, rollouts: Sequence[Rollout], sampling: SamplingConfig) -> float:
         """Counts what the block sampler computes for these rollouts. A server's work is not this process's."""
@@ -136,7 +139,16 @@ class FlopCounter:
         forward = positions * self.body.forward() + pairs * self.pair + finished * self.last_mlp.forward()
         backward = positions * self.body.backward() + 2.5 * pairs * self.pair + finished * self.last_mlp.backward()
         again = 1.0 if self.config.activation_checkpointing else self._chunked_positions(plans) / max(1, positions)
-        return (1 + again) * forward + backward + scored * (2 * self.head.forward() + self.head.backward())
+        head = scored * (2 * self.head.forward() + self.head.backward())
+        return (1 + again) * forward + backward + head + self._of_teaching(plans, scored)
+
+    def _of_teaching(self, plans: Sequence[Plan], scored: int) -> float:
+        """Counts the teacher's pass, and its head, which runs twice for each of the student's `scored` entries."""
+        if not (self.teacher and (counter := self._of_teacher)):
+            return 0.0
+        positions, pairs, taught = counter._sizes([self.teacher.plan(plan).plan for plan in plans if plan.views])
+        body = positions * counter.body.forward() + pairs * counter.pair + taught * counter.last_mlp.forward()
+        return body + 2 * scored * counter.head.forward()
 
     def _sizes(self, plans: Sequence[Plan]) -> tuple[int, float, int]:
         """Counts the positions through the body, the attended pairs, and the positions through the head."""

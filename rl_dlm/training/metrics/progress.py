@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from transformers import TrainerCallback
 
-SHOWN = ("reward", "accuracy", "loss", "kl", "preference_accuracy")
+SHOWN = ("reward", "accuracy", "loss", "kl", "teacher_divergence", "preference_accuracy")
 SECONDS_BETWEEN_LINES = 10
 
 

@@ -4,17 +4,19 @@ An episode belongs to the rank that sampled it, and is only lent for one update.
 so a resumed run makes the same ones.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from rl_dlm.distributed import ranks
-from rl_dlm.episodes.episode import Turns, plans_of
+from rl_dlm.episodes.episode import Episode, plans_of
 from rl_dlm.estimators.chunking import count_positions
 from rl_dlm.models.diffusion_lm import DiffusionLM
-from rl_dlm.training.rl.batch_file import Stored, restored_turn, stored_turn
+from rl_dlm.randomness import Key
+from rl_dlm.rewards.cells import Row
+from rl_dlm.training.rl.batch_file import Stored, restored_episode, stored_episode
 
 # A smaller saving would not repay sending the turns, and running their prompts again.
 LEAST_SAVING = 0.05
@@ -41,30 +43,33 @@ def plan_loans(positions: Sequence[Sequence[int]]) -> list[Loan]:
         loans.append(Loan(owner, kept[owner], borrower))
 
 
-def _kept_scores(turns: Turns) -> list[dict[str, Tensor]]:
+def _kept_scores(episode: Episode) -> list[dict[str, Tensor]]:
     # Cloned, since a slice would be sent with all of its micro-batch's scores.
     return [
         {name: each.cpu().clone() for name in ("old", "reference") if (each := getattr(turn, name)) is not None}
-        for turn in turns
+        for turn in episode.turns
     ]
 
 
 @contextmanager
-def balanced(episodes: Sequence[Turns], model: DiffusionLM) -> Iterator[Sequence[Turns]]:
+def balanced(
+    episodes: Sequence[Episode], model: DiffusionLM, row_of: Callable[[Key], Row]
+) -> Iterator[Sequence[Episode]]:
     """Yields the episodes that this rank is to score. A lent one then gets the scores that its borrower has kept."""
-    rank, sizes = ranks.rank(), (count_positions(plans_of(turns)) for turns in episodes)
+    rank, sizes = ranks.rank(), (count_positions(plans_of(episode.turns)) for episode in episodes)
     if ranks.world_size() == 1 or not (loans := plan_loans(ranks.gather(list(sizes)))):
         yield episodes
         return
     lent = [loan for loan in loans if loan.owner == rank]
-    parcels: list[list[list[Stored]]] = [[] for _ in range(ranks.world_size())]
+    parcels: list[list[tuple[Stored, Key, Any]]] = [[] for _ in range(ranks.world_size())]
     for loan in lent:
-        parcels[loan.borrower].append(list(map(stored_turn, episodes[loan.episode])))
+        episode = episodes[loan.episode]  # its row may not pickle, and an environment changes only the prompt
+        parcels[loan.borrower].append((stored_episode(episode), episode.key, episode.row["prompt"]))
     received = (each for owner in sorted({loan.owner for loan in loans}) for each in ranks.scatter(parcels, owner))
-    borrowed = [[restored_turn(stored, model) for stored in episode] for episode in received]
+    borrowed = [restored_episode(each, row_of(key) | {"prompt": prompt}, key, model) for each, key, prompt in received]
     yield [*episodes[: len(episodes) - len(lent)], *borrowed]
     returned = list(map(iter, ranks.gather(list(map(_kept_scores, borrowed)))))
     for loan in loans:
         scores = next(returned[loan.borrower])
-        for turn, kept in zip(episodes[loan.episode], scores, strict=True) if loan.owner == rank else ():
+        for turn, kept in zip(episodes[loan.episode].turns, scores, strict=True) if loan.owner == rank else ():
             vars(turn).update({name: each.to(model.device) for name, each in kept.items()})

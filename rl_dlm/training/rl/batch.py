@@ -12,16 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from rl_dlm.episodes.episode import Group, Turn, turns_of
-from rl_dlm.objectives.advantages import has_spread
 from rl_dlm.recipe.config import Recipe
 from rl_dlm.training.worker import Summary
 
 
 class Counts(NamedTuple):
-    """Counts the completions in a global batch's loss, and their tokens."""
+    """Counts the completions in a global batch's loss, their tokens, and those whose tokens' advantages differ."""
 
     completions: int = 1
     tokens: int = 1
+    credited_by_token: int = 0
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Batch:
 
     def kept(self, recipe: Recipe) -> np.ndarray:
         """Marks the [groups] that are trained on: all, or the first `prompts_per_step` whose rewards differ."""
-        usable = np.array([not recipe.rl.dynamic_sampling or has_spread(group) for group in self.summary.rewards], bool)
+        usable = self.summary.spreads | (not recipe.rl.dynamic_sampling)
         return usable & (usable.cumsum() <= recipe.training.prompts_per_step)
 
     def missing(self, recipe: Recipe) -> range:

@@ -19,6 +19,8 @@ from rl_dlm.episodes.episode import Episode, Turn
 from rl_dlm.estimators.plan import Plan, Response, View
 from rl_dlm.logs import json_line
 from rl_dlm.models.diffusion_lm import DiffusionLM
+from rl_dlm.randomness import Key
+from rl_dlm.rewards.cells import Row
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.runs.migrations import earlier_batches
 from rl_dlm.training.data_order import DataOrder
@@ -45,7 +47,7 @@ def _as_arrays(state: Stored) -> dict[str, Any]:
     return {name: value.numpy() if isinstance(value, Tensor) else value for name, value in state.items()}
 
 
-def stored_turn(turn: Turn) -> Stored:
+def _stored_turn(turn: Turn) -> Stored:
     stored = {
         "rollout": {each.name: getattr(turn.rollout, each.name) for each in fields(Rollout)},
         "advantages": turn.advantages.tolist(),
@@ -74,7 +76,7 @@ def stored_turn(turn: Turn) -> Stored:
     }
 
 
-def restored_turn(stored: Stored, model: DiffusionLM) -> Turn:
+def _restored_turn(stored: Stored, model: DiffusionLM) -> Turn:
     rollout = _RestoredRollout(**stored["rollout"], state=_as_arrays(stored.get("method_state", {})))
     scores = {name: stored[name].to(model.device) for name in ("old", "reference") if stored.get(name) is not None}
     turn = Turn(
@@ -94,11 +96,16 @@ def restored_turn(stored: Stored, model: DiffusionLM) -> Turn:
     return turn
 
 
-def _stored_episode(episode: Episode) -> Stored:
-    names = ("messages", "counts", "reward", "rewards", "correct", "note", "extras")
+def stored_episode(episode: Episode) -> Stored:
+    names = ("messages", "counts", "reward", "token_rewards", "rewards", "correct", "note", "extras")
     grades = {name: getattr(episode, name) for name in names}
     # What rewards have logged can be any object. It only ever reaches samples.jsonl.
-    return json.loads(json_line(grades)) | {"turns": list(map(stored_turn, episode.turns))}
+    return json.loads(json_line(grades)) | {"turns": list(map(_stored_turn, episode.turns))}
+
+
+def restored_episode(stored: Stored, row: Row, key: Key, model: DiffusionLM) -> Episode:
+    turns = [_restored_turn(turn, model) for turn in stored["turns"]]
+    return Episode(row, key, **stored | {"turns": turns})
 
 
 def _stored_batch(batch: Batch) -> Stored:
@@ -106,7 +113,7 @@ def _stored_batch(batch: Batch) -> Stored:
     logs, episodes = batch.reward_logs, list(chain(*batch.groups))
     if episodes and all(episode.reward is None for episode in episodes):
         logs = None
-    groups = {group[0].key[2]: list(map(_stored_episode, group)) for group in batch.groups}
+    groups = {group[0].key[2]: list(map(stored_episode, group)) for group in batch.groups}
     return {
         "number": batch.number,
         "rows": batch.rows,
@@ -129,10 +136,7 @@ def _restored_batch(shards: Sequence[Stored], setup: Setup, order: DataOrder) ->
     for index in sorted(stored):
         if index % config.prompts_per_step % ranks.world_size() == ranks.rank():
             row, key = setup.train_examples[batch.rows[index]].row, order.key(batch.number, index)
-            turns = [[restored_turn(turn, policy) for turn in each.pop("turns")] for each in stored[index]]
-            batch.groups.append(
-                [Episode(row, key, own, **each) for own, each in zip(turns, stored[index], strict=True)]
-            )
+            batch.groups.append([restored_episode(each, row, key, policy) for each in stored[index]])
     if all(shard.get("reward_logs") is not None for shard in shards):
         batch.reward_logs = shards[ranks.rank()]["reward_logs"] if ranks.rank() < len(shards) else {}
     return batch

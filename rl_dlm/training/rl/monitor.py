@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,7 +13,7 @@ from rl_dlm.distributed import ranks
 from rl_dlm.episodes.episode import FAILURES
 from rl_dlm.episodes.records import sample_record
 from rl_dlm.logs import task_metric
-from rl_dlm.objectives.advantages import deviation, has_spread
+from rl_dlm.objectives.advantages import deviation
 from rl_dlm.recipe.config import Recipe
 from rl_dlm.rewards.cells import is_chat
 from rl_dlm.training.algorithm import Step
@@ -23,9 +24,12 @@ from rl_dlm.training.worker import RolloutWorker, Summary
 IDLE_BATCHES = 3  # in a row, before a run warns of no gradient or stops for lack of rewards
 
 
-def _of_rewards(summary: Summary) -> dict[str, float]:
-    no_spread = float(np.mean([not has_spread(group) for group in summary.rewards]))
-    return summary.metrics | {"reward_std": deviation(summary.rewards), "no_spread_share": no_spread}
+def _of_rewards(summary: Summary, compares: bool) -> dict[str, float]:
+    """Returns the means of a batch, and how its rewards spread. `compares` says whether a group's are compared."""
+    no_spread = ~summary.spreads
+    metrics = summary.metrics
+    metrics |= {"reward_std": deviation(summary.rewards)} if compares or "reward" in metrics else {}
+    return metrics | ({"no_spread_share": float(np.mean(no_spread))} if compares else {})
 
 
 def _entropies(batch: Batch) -> dict[str, float]:
@@ -68,7 +72,8 @@ class BatchMonitor:
 
     def require_rewards(self, batch: Batch) -> None:
         """Stops a run in which no sample gets a reward: in several batches in a row, or in all since it started."""
-        self._count(not np.isnan(batch.summary.rewards).all())
+        needs_rewards = self.recipe.rl.uses_rewards or self.recipe.rl.correct_only
+        self._count(not (needs_rewards and np.isnan(batch.summary.rewards).all()))
         if self.ungraded >= IDLE_BATCHES or (self._is_last(batch) and self.ungraded == self.batches):
             notes = ranks.gather([episode.note for episode in chain(*batch.groups[:1])])
             cause = next(filter(None, chain(*notes)), f"{', '.join(self.worker.grader.names)} returned None.")
@@ -77,15 +82,18 @@ class BatchMonitor:
 
     def describe(self, batch: Batch) -> Step:
         """Returns the global batch's metrics, of all that was sampled, and the records of this rank's first group."""
-        metrics, tokenizer = batch.summary.figures(_of_rewards), self.worker.backend.policy.tokenizer
+        metrics, tokenizer = (
+            batch.summary.figures(partial(_of_rewards, compares=self.recipe.rl.uses_rewards)),
+            self.worker.backend.policy.tokenizer,
+        )
         if self.recipe.rl.dynamic_sampling:
             metrics["sampling_rounds"] = batch.rounds
         metrics |= _entropies(batch)
-        self._warn_if_all_dropped(metrics["truncated_share"])
+        self._warn_if_all_dropped(metrics)
         self._warn_if_constant(batch)
         self._warn_if_tools_fail(metrics)
         records = [
-            sample_record(episode, "train", tokenizer) | {"advantage": episode.turns[-1].advantage}
+            sample_record(episode, "train", tokenizer) | {"advantage": episode.advantage}
             for episode in chain(*batch.groups[:1])
         ]
         return Step(metrics | batch.gaps, records)
@@ -93,7 +101,7 @@ class BatchMonitor:
     def _warn_if_constant(self, batch: Batch) -> None:
         """Names each reward that has paid one value alone, which the other rewards' spread would hide."""
         grader = self.worker.grader
-        if self.batches > IDLE_BATCHES:
+        if self.batches > IDLE_BATCHES or not self.recipe.rl.uses_rewards:
             return
         for name in grader.names:
             paid = self.values.setdefault(name, set())
@@ -113,10 +121,14 @@ class BatchMonitor:
                 "that uses signals, or objects bound to the main thread, needs turns.thread_safe=false."
             )
 
-    def _warn_if_all_dropped(self, truncated_share: float) -> None:
-        self.dropped = self.dropped + 1 if self.recipe.rl.drop_truncated and truncated_share == 1 else 0
+    def _warn_if_all_dropped(self, metrics: Mapping[str, float]) -> None:
+        cause = None
+        if self.recipe.rl.drop_truncated and metrics["truncated_share"] == 1:
+            cause = "cut off and dropped. Raise sampling.max_new_tokens"
+        elif self.recipe.rl.correct_only and not metrics.get("accuracy"):
+            cause = "wrong and dropped. Remove objective.correct_only, or start from a model that solves the task"
+        self.dropped = self.dropped + 1 if cause else 0
         if self.dropped == IDLE_BATCHES:
             ranks.warn(
-                f"This run is getting no gradient: for {self.dropped} batches in a row, every completion was cut off "
-                "and dropped. Raise sampling.max_new_tokens."
+                f"This run is getting no gradient: for {self.dropped} batches in a row, every completion was {cause}."
             )

@@ -1,22 +1,29 @@
 """The RL step: sample, reward, advantage, plan, score and update."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
 from rl_dlm.distributed import ranks
-from rl_dlm.episodes.episode import Group, Turns, plans_of, turns_of
+from rl_dlm.episodes.episode import Episode, Group, plans_of, turns_of
 from rl_dlm.episodes.examples import Example
 from rl_dlm.errors import UserError
+from rl_dlm.estimators.chunking import chunk_whole
 from rl_dlm.estimators.plan import Plan, Response
 from rl_dlm.estimators.planning import plan_group
 from rl_dlm.estimators.scorer import make_scorer
+from rl_dlm.estimators.teacher_scorer import TeacherScorer
+from rl_dlm.objectives.distillation import teacher_sums, with_mean_divergence
 from rl_dlm.objectives.inputs import Loss, LossInputs
 from rl_dlm.objectives.losses import make_loss
 from rl_dlm.randomness import Key
+from rl_dlm.rewards.cells import Row
 from rl_dlm.runs.folder import RunFolder
 from rl_dlm.training.algorithm import Algorithm, Notify, Step
+from rl_dlm.training.backends.memory import explain_oom
 from rl_dlm.training.data_order import DataOrder
 from rl_dlm.training.metrics.usage import timed
 from rl_dlm.training.rl.balance import balanced
@@ -40,6 +47,12 @@ class PolicyGradient(Algorithm):
         sampling, objective = recipe.sampling, recipe.rl
         scorer = make_scorer(backend.policy, sampling, recipe.training.positions_per_pass, backend.max_over_ranks)
         super().__init__(setup, replace(scorer, with_entropies=is_custom(objective.name)))
+        self.reference_scorer = self.scorer
+        if setup.teacher and objective.beta is not None:
+            with_term = objective.entropy_weight is not None
+            self.scorer = TeacherScorer(
+                **vars(self.scorer), teacher=setup.teacher, beta=objective.beta, with_entropy_term=with_term
+            )
         self.policy_loss = make_loss(objective, recipe.estimator, sampling.max_new_tokens)
         self.sampler_gap = SamplerGap(backend, scorer, sampling.cache, recipe.estimator.cache)
         self.order = DataOrder([each.task for each in setup.train_examples], recipe, objective.updates_per_batch)
@@ -67,13 +80,13 @@ class PolicyGradient(Algorithm):
             batch.gaps = batch.gaps or self.sampler_gap(batch.groups)
             logged = self.monitor.describe(batch)
         self.scores_reference = not earlier_updates
-        trained = [episode.turns for episode in chain(*self.batch.groups) if episode.turns[0].is_trained]
-        with balanced(trained, self.backend.policy) as episodes:
+        trained = [episode for episode in chain(*self.batch.groups) if episode.turns[0].is_trained]
+        with balanced(trained, self.backend.policy, self.row_of) as episodes:
             # It calls `loss` on each micro-batch.
             update = self.update(episodes, self.batch.counts.completions, self.batch.task_counts, step, notify)
-        return Step(logged.metrics | seconds | update, logged.records)
+        return Step(logged.metrics | seconds | with_mean_divergence(update), logged.records)
 
-    def loss(self, items: Sequence[Turns]) -> Loss:
+    def loss(self, items: Sequence[Episode]) -> Loss:
         inputs = self.score(items)
         try:
             return Loss.summed(*self.policy_loss(inputs))
@@ -102,11 +115,13 @@ class PolicyGradient(Algorithm):
 
         ranks.sync_errors(plan_all)
 
-    def score(self, episodes: Sequence[Turns]) -> LossInputs:
+    def score(self, episodes: Sequence[Episode]) -> LossInputs:
         """Scores the plans of all turns. A batch's first update also keeps their old and reference scores."""
-        plans = plans_of(turns := list(chain(*episodes)))
+        plans = plans_of(turns := turns_of(episodes))
         if self.setup.reference and self.scores_reference:
-            for turn, log_probs in zip(turns, by_plan(self.setup.reference.scores(self.scorer, plans)), strict=True):
+            for turn, log_probs in zip(
+                turns, by_plan(self.setup.reference.scores(self.reference_scorer, plans)), strict=True
+            ):
                 turn.reference = log_probs
         new = self.scorer(plans)
         if any(turn.old is None for turn in turns):  # the weights are still those that sampled
@@ -114,11 +129,31 @@ class PolicyGradient(Algorithm):
                 turn.old = log_probs
         return loss_inputs(new, episodes, self.batch.counts, self.recipe.rl)
 
-    def plans_of(self, item: Turns) -> list[Plan]:
-        return plans_of(item)
+    def held_out_losses(self, sampled: Sequence[Group]) -> dict[str, float]:
+        """Returns the divergence from the teacher, if there is one, on the held-out completions."""
+        if self.setup.teacher is None:
+            return {}
+        self.plan(sampled)
+        sums = Counter[str]()
+        for plans in self.agreed_passes(plans_of(turns_of(chain(*sampled)))):
+            with explain_oom("the update"):
+                scores = self.backend.infer(partial(self.scorer, plans))
+            sums.update({name: values.sum().item() for name, values in teacher_sums(scores).items()})
+        return with_mean_divergence(ranks.add_up(sums))
 
-    def task_of(self, item: Turns) -> str | None:
-        return item[0].task
+    def agreed_passes(self, plans: Sequence[Plan]) -> list[list[Plan]]:
+        """Divides plans into passes without a gradient. Every rank gets as many, so some may be empty."""
+        passes = chunk_whole(plans, self.scorer.positions_per_pass)
+        return passes + [[]] * (ranks.maximum(len(passes)) - len(passes))
+
+    def plans_of(self, item: Episode) -> list[Plan]:
+        return plans_of(item.turns)
+
+    def task_of(self, item: Episode) -> str | None:
+        return item.task
+
+    def row_of(self, key: Key) -> Row:
+        return self.setup.train_examples[self.batch.rows[key[2]]].row
 
     def draw(self, batch: Batch, indices: range) -> dict[Key, Example]:
         """Chooses the rows at these indices of the global batch, and returns this rank's."""

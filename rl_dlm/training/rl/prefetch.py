@@ -19,7 +19,6 @@ from rl_dlm.background import already, in_background
 from rl_dlm.distributed import ranks
 from rl_dlm.distributed.preemption import OutOfTime, countdown
 from rl_dlm.episodes.episode import Group, grade, plans_of
-from rl_dlm.estimators.chunking import chunk_whole
 from rl_dlm.estimators.plan import Plan
 from rl_dlm.rollout.sampler import Started
 from rl_dlm.training.algorithm import Notify, Step
@@ -113,8 +112,7 @@ class PrefetchingPolicyGradient(PolicyGradient):
         batch.gaps = self.sampler_gap(batch.groups)
         if batch.number:  # the first is trained on at once, and gets its old scores from that
             self.plan(batch.groups)
-            passes = chunk_whole(plans_of(batch.turns), self.scorer.positions_per_pass)
-            passes += [[]] * (ranks.maximum(len(passes)) - len(passes))
+            passes = self.agreed_passes(plans_of(batch.turns))
             for turn, log_probs in zip(batch.turns, chain(*map(self._old_scores, passes)), strict=True):
                 turn.old = log_probs
 

@@ -22,7 +22,7 @@ def test_the_batch_fills_with_groups_that_differ_and_the_metrics_are_of_all_that
     groups, (line,) = np.reshape(seen, (-1, 3)), metrics(tmp_path)
     first_five = groups[groups.std(1) > 0][:5]
     expected = (first_five - first_five.mean(1, keepdims=True)) / first_five.std(1, ddof=1, keepdims=True)
-    np.testing.assert_allclose([turn.advantage for turn in trained_turns(trainer)], np.ravel(expected))
+    np.testing.assert_allclose([turn.advantages[0] for turn in trained_turns(trainer)], np.ravel(expected))
     assert line["sampling_rounds"] > 1 and trainer._algorithm.batch.counts.completions == 15
     figures = [groups.mean(), groups.std(ddof=1), (groups.std(1) == 0).mean()]
     assert [line["reward"], line["reward_std"], line["no_spread_share"]] == pytest.approx(figures)
