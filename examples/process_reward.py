@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 
 def right_steps(text, prompt):
-    """Says of each step whether it adds the next digit to the sum that the step before it wrote, and does so rightly."""
+    """Says of each step whether it adds the next digit to the sum that the last step wrote, and does so rightly."""
     total, *digits = re.findall(r"\d", prompt)
     verdicts = []
     for step, digit in zip(text.split(","), digits, strict=False):

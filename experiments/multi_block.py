@@ -35,7 +35,7 @@ def curve(experiment: Experiment, model: Path, seed: int, decoder: str) -> list[
     rows = experiment.evaluate(RECIPE, model, seed, setting, sweep=("threshold", THRESHOLDS))
     # The paper counts the prompt's pass too.
     return [
-        pick(row, "value", "accuracy", "tokens_per_pass", "seconds")
+        pick(row, "value", "accuracy", "passes", "tokens_per_pass", "seconds")
         | {"with_prefill": 1 / (1 / row["tokens_per_pass"] + 1 / 32)}
         for row in rows
     ]

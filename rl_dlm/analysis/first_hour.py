@@ -73,12 +73,16 @@ def first_hour(recipe: Recipe, published: float | None = None, overwrite: bool =
     folder = run(recipe, "train", overwrite=overwrite)
     lines = read_metrics(folder)
     peak = None if device.type == "cpu" else peak_bytes(device) / GB
-    return [
-        verdicts.accuracy(lines, *_published(recipe, published)),
+    uses_rewards = recipe.rl.uses_rewards
+    has_rewards = uses_rewards or bool(recipe.rewards)
+    found = [
+        has_rewards and verdicts.accuracy(lines, *_published(recipe, published)),
         verdicts.speed(lines, rate),
         verdicts.memory(peak, report.get("memory_gb", {}).get("peak"), capacity),
         verdicts.sampler_gap(lines),
-        verdicts.spread(lines, recipe.training.prompts_per_step),
-        verdicts.reward(lines),
-        verdicts.accuracy_change(lines),
+        uses_rewards and verdicts.spread(lines, recipe.training.prompts_per_step),
+        has_rewards and verdicts.reward(lines),
+        has_rewards and verdicts.accuracy_change(lines),
+        recipe.teacher and verdicts.divergence(lines),
     ]
+    return [each for each in found if isinstance(each, verdicts.Verdict)]

@@ -68,7 +68,8 @@ def default_metrics(logs: Sequence[Lines]) -> tuple[str, str]:
     """Chooses the held-out metric that says most, and the one that training optimises."""
     names = metric_names(logs)
     training = "reward" if "reward" in names else "loss"
-    return next((key for key in ("eval/accuracy", "eval/reward", "eval/loss") if key in names), training), training
+    held_out = ("eval/accuracy", "eval/reward", "eval/teacher_divergence", "eval/loss")
+    return next((key for key in held_out if key in names), training), training
 
 
 def task_metrics(key: str, logs: Sequence[Lines]) -> dict[str, str]:

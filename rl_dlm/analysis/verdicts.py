@@ -163,14 +163,24 @@ def spread(lines: Sequence[Line], groups_a_batch: int) -> Verdict:
 FELL = "Lower training.learning_rate, and look in metrics.jsonl for a grad_norm or clip_share that jumps."
 
 
+def _later_less_earlier(values: Sequence[float]) -> Interval | None:
+    early, late = _mean(values[: len(values) // 2]), _mean(values[len(values) // 2 :])
+    return _change(early, late) if early and late else None
+
+
 def reward(lines: Sequence[Line]) -> Verdict:
-    rewards = _each(lines, "reward")
-    early, late = _mean(rewards[: len(rewards) // 2]), _mean(rewards[len(rewards) // 2 :])
-    change = _change(early, late) if early and late else None
+    change = _later_less_earlier(_each(lines, "reward"))
     meaning = "The later half of the batches' reward less the earlier half's. It should show no fall."
     return _verdict(
         "reward_change", _no_fall(change), change, meaning, FELL, "It takes more steps, and a reward that varies."
     )
+
+
+def divergence(lines: Sequence[Line]) -> Verdict:
+    divergences = _each(lines, "teacher_divergence")
+    outcome = _no_fall(_later_less_earlier([-each for each in divergences]))
+    meaning = "The later half of the batches' teacher_divergence less the earlier half's. It should show no rise."
+    return _verdict("divergence_change", outcome, _later_less_earlier(divergences), meaning, FELL, MORE_STEPS)
 
 
 def accuracy_change(lines: Sequence[Line]) -> Verdict:

@@ -18,6 +18,12 @@ def _kl(first: Tensor, second: Tensor) -> Tensor:
     return (first.exp() * (first - second)).sum(-1)
 
 
+def _with_slope(value: Tensor, slope: Tensor, inputs: Tensor) -> Tensor:
+    """Gives [scored] values the gradient `slope` by `inputs`. It keeps one [scored, vocab] tensor, not several."""
+    moved = (slope * inputs).sum(-1)
+    return value + (moved - moved.detach())
+
+
 def divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
     """Computes the generalised Jensen-Shannon divergence of https://arxiv.org/abs/2306.13649 from log-probabilities.
 
@@ -35,12 +41,15 @@ def divergence(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
             slope = (beta - 1) * student.exp() * to_mixture
             value = beta * (teacher.exp() * (gap - to_mixture)).sum(-1) + slope.sum(-1)
     # `slope` is the gradient, less a multiple of the student's probabilities, which the softmax cancels. Autograd's own
-    # would keep several copies of the logits, and leave rounding at equal weights that Adam scales up to a full step.
-    moved = (slope * student).sum(-1)
-    return value + (moved - moved.detach())
+    # would leave rounding at equal weights, which Adam scales up to a full step.
+    return _with_slope(value, slope, student)
 
 
 def entropy_where_right(logits: Tensor, tokens: Tensor) -> Tensor:
     """Computes dParallel's term (https://arxiv.org/abs/2509.26488): the entropy where `tokens` are the likeliest."""
-    sharpened = finite_log_softmax(logits / ENTROPY_TEMPERATURE)
-    return -(sharpened.exp() * sharpened).sum(-1) * (logits.argmax(-1) == tokens)
+    with torch.no_grad():
+        sharpened = finite_log_softmax(logits / ENTROPY_TEMPERATURE)
+        probabilities = sharpened.exp()
+        entropy = -(probabilities * sharpened).sum(-1)
+        slope = sharpened.add_(entropy[:, None]).mul_(probabilities).div_(-ENTROPY_TEMPERATURE)
+    return _with_slope(entropy, slope, logits.clamp(min=LEAST_LOG_PROB)) * (logits.argmax(-1) == tokens)

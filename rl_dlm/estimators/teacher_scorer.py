@@ -23,7 +23,7 @@ class TeacherScorer(Scorer):
     teacher: Teacher
     beta: float
     with_entropy_term: bool = False
-    logits_per_call: ClassVar[int] = LOGITS_PER_CALL // 2  # a call also holds the teacher's
+    logits_per_call: ClassVar[int] = LOGITS_PER_CALL // 3  # a call also holds the teacher's, and what compares them
 
     def targets(self, plans: Sequence[Plan]) -> list[Tensor]:
         """Adds the teacher's [scored, width] states, from which the head makes its logits."""

@@ -37,6 +37,8 @@ class Teacher:
     model: DiffusionLM
     shared: Tensor | None = None
     """Marks, in [vocab], the tokens that both models have and predict. None if those are all that either does."""
+    foreign_ids: tuple[int, ...] = ()
+    """The ids of added tokens that the two tokenizers differ in."""
 
     def plan(self, student: Plan) -> TeacherPlan:
         """Returns the teacher's views for a plan that has some."""
@@ -46,34 +48,33 @@ class Teacher:
         """Marks the [scored] entries of a plan that the teacher has a target for."""
         return np.ones(len(scored_positions(student)), bool)
 
-    def _readable(self, ids: np.ndarray) -> np.ndarray:
-        """Replaces the rows that only pad the student's embeddings, which no tokenizer has and a sampler may draw."""
-        return np.where(ids < self.model.backbone.config.vocab_size, ids, self.model.spec.stop_ids[0])
+    def _readable(self, ids: np.ndarray, response: Response) -> np.ndarray:
+        """Puts a stop token in place of ids that mean something else to the teacher, or nothing. Samples hold few."""
+        readable = (ids < self.model.backbone.config.vocab_size) & ~np.isin(ids, self.foreign_ids)
+        return np.where(readable, ids, response.spec.stop_ids[0])
 
     def _as_its_own(self, response: Response) -> Response:
-        return replace(response, spec=self.model.spec, tokens=self._readable(response.tokens), cache="exact")
+        return replace(response, spec=self.model.spec, tokens=self._readable(response.tokens, response), cache="exact")
 
 
 class DiffusionTeacher(Teacher):
     """Sees the student's own views, as in TOPD (https://arxiv.org/abs/2607.16872)."""
 
     def plan(self, student: Plan) -> TeacherPlan:
-        response, spec = self._as_its_own(student.response), self.model.spec
-        hidden = [view.ids == student.response.spec.mask_id for view in student.views]
-        views = [
-            replace(view, ids=np.where(masks, spec.mask_id or 0, self._readable(view.ids)))
-            for view, masks in zip(student.views, hidden, strict=True)
-        ]
-        positions = scored_positions(student)
-        entries = np.arange(len(positions))
+        response, views, positions = student.response, list(student.views), scored_positions(student)
+        entries, mask_id, spec = np.arange(len(positions)), response.spec.mask_id, self.model.spec
         # A student that predicts a block's first token from the text before it also scores that token where a view
         # shows it. Another teacher would copy it from there, so it gets the wholly masked block.
-        shown = ~np.concatenate([masks[view.scored - view.start] for view, masks in zip(views, hidden, strict=True)])
+        shown = np.concatenate([view.ids[view.scored - view.start] != mask_id for view in views])
         if shown.any() and not spec.reveals_first_token_first:
             firsts, index = np.unique(positions[shown], return_inverse=True)
             views += [response.view(block, 1, block[:1]) for block in response.blocks if block[0] in firsts]
             entries[shown] = len(positions) + index
-        return TeacherPlan(Plan(response, views), entries)
+        views = [
+            replace(view, ids=np.where(view.ids == mask_id, spec.mask_id or 0, self._readable(view.ids, response)))
+            for view in views
+        ]
+        return TeacherPlan(Plan(self._as_its_own(response), views), entries)
 
 
 class CausalTeacher(Teacher):

@@ -60,7 +60,7 @@ class CustomLoss:
 
     def _check_gradient(self, losses: Tensor, scores: Scores) -> None:
         """Runs the backward pass of the loss alone, where a failure can still be named and saved."""
-        divergences = scores.teacher and scores.teacher.divergences
+        divergences = scores.teacher.divergences if scores.teacher else None
         inputs = [each for each in (scores.log_probs, scores.entropies, divergences) if each is not None]
         try:
             gradients = torch.autograd.grad(losses.sum(), inputs, retain_graph=True, materialize_grads=True)

@@ -1,5 +1,6 @@
 """The loss of on-policy distillation, alone or added to a policy loss."""
 
+import re
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -22,7 +23,7 @@ def teacher_sums(scores: Scores) -> dict[str, Tensor]:
 def with_mean_divergence(metrics: dict[str, float]) -> dict[str, float]:
     """Divides the divergence of all completions, and that of each task's, by the weight of its tokens."""
     means = dict(metrics)
-    for name in (name for name in metrics if name.endswith(TAUGHT)):
+    for name in (name for name in metrics if re.fullmatch(f"(by_task/[^/]+/)?{TAUGHT}", name)):
         summed = means.pop(key := name.removesuffix(TAUGHT) + DIVERGENCE)
         means |= {key: summed / tokens} if (tokens := means.pop(name)) else {}
     return means

@@ -79,6 +79,8 @@ class Recipe(Section):
             raise ValueError(f"sampling.block_size ({sizes[1]}) must be the block-causal model's ({sizes[0]})")
         if self.teacher and self.teacher.device:
             raise ValueError("the teacher runs on the student's device: remove teacher.device")
+        if self.teacher and self.teacher.stop_tokens:
+            raise ValueError("only the student samples, and so only it stops: remove teacher.stop_tokens")
         if self.teacher and self.teacher.name == SELF and self.teacher != ModelConfig(name=SELF):
             raise ValueError("teacher: self is the student as it is, and takes no other keys")
         if self.turns and not all(each.section.takes_turns for each in self.samplings):

@@ -16,6 +16,7 @@ from rl_dlm.episodes.examples import Example
 from rl_dlm.episodes.sampling import EpisodeSource
 from rl_dlm.episodes.toolbox import toolbox_and_grader
 from rl_dlm.errors import UserError
+from rl_dlm.estimators.planning import function_for
 from rl_dlm.estimators.teachers import SelfTeacher, Teacher
 from rl_dlm.models.config import SELF
 from rl_dlm.models.diffusion_lm import DiffusionLM
@@ -116,16 +117,23 @@ def _make_trainable(model: DiffusionLM, recipe: Recipe, peft_config: peft.LoraCo
         model.backbone.float()
 
 
-def _teacher(recipe: Recipe, policy: DiffusionLM, runtime: Runtime) -> Teacher | None:
+def _teacher(
+    recipe: Recipe, policy: DiffusionLM, runtime: Runtime, examples: Sequence[Example], longest: int
+) -> Teacher | None:
+    """Loads and checks the teacher. `longest` counts the positions of the longest prompt with its canvas."""
     if recipe.teacher is None:
         return None
     if recipe.teacher.name == SELF:
         return SelfTeacher(policy)
     try:
         model = runtime.teacher(recipe.teacher)
+        model.check_length(longest)
+        if model.spec.mask_id is not None:
+            function_for(recipe.estimator, model.spec)
     except UserError as error:
-        raise type(error)(f"teacher: {error}") from error.__cause__
-    return as_teacher(model, policy, {each.block_size for each in recipe.samplings})
+        raise type(error)(f"teacher: {error}".replace("(model.", "(teacher.")) from error.__cause__
+    prompt_ids = set(chain.from_iterable(example.prompt_ids for example in examples))
+    return as_teacher(model, policy, {each.block_size for each in recipe.samplings}, prompt_ids)
 
 
 def set_up(recipe: Recipe, verb: Verb, rows: Rows, runtime: Runtime, dropout: bool) -> Setup:
@@ -154,11 +162,12 @@ def set_up(recipe: Recipe, verb: Verb, rows: Rows, runtime: Runtime, dropout: bo
     source = episode_source(policy, recipe.data, toolbox)
     train = source.examples(rows.train)
     eval_sets = {name: source.examples(each) for name, each in rows.eval_sets.items()}
-    for sampling, examples in zip(recipe.samplings, (train, chain(*eval_sets.values())), strict=True):
+    held_out, longest = list(chain(*eval_sets.values())), 0
+    for sampling, examples in zip(recipe.samplings, (train, held_out), strict=True):
         sampler = make_sampler(policy, sampling)
         for length in {len(example.prompt_ids) for example in examples}:
-            sampler.canvas_end(length)  # refuses a canvas that the model has no positions for
-    teacher = _teacher(recipe, policy, runtime)
+            longest = max(longest, sampler.canvas_end(length))  # refuses a canvas that the model has no positions for
+    teacher = _teacher(recipe, policy, runtime, train + held_out, longest)
 
     if trains_backbone := recipe.objective is None or recipe.objective.trains_backbone:
         _make_trainable(policy, recipe, runtime.peft_config)

@@ -1,5 +1,7 @@
 """Decides what kind of teacher a model is, and refuses one that cannot teach this student."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
@@ -17,8 +19,8 @@ def _tokens(model: DiffusionLM) -> dict[int, str]:
     return {index: token for token, index in model.tokenizer.get_vocab().items()}
 
 
-def _differing_tokens(student: DiffusionLM, teacher: DiffusionLM) -> set[int]:
-    """Returns the ids of added tokens that the tokenizers differ in, such as a mask. Refuses any other difference."""
+def _differing_tokens(student: DiffusionLM, teacher: DiffusionLM, prompt_ids: Collection[int]) -> set[int]:
+    """Returns the ids that the tokenizers differ in. Only added tokens that no prompt holds may, such as a mask."""
     sizes = [each.backbone.config.vocab_size for each in (student, teacher)]
     if student.tokenizer is None or teacher.tokenizer is None:
         if sizes[0] != sizes[1] and teacher.device.type != "meta":  # a dry run says that it could not check
@@ -30,7 +32,7 @@ def _differing_tokens(student: DiffusionLM, teacher: DiffusionLM) -> set[int]:
         tokens.keys() - model.tokenizer.added_tokens_decoder.keys() - {model.spec.mask_id}
         for tokens, model in ((ours, student), (theirs, teacher))
     ]
-    needed = ordinary[0] | ordinary[1] | {student.spec.stop_ids[0]}
+    needed = ordinary[0] | ordinary[1] | {*student.spec.stop_ids, *prompt_ids}
     if wrong := differing & needed or {index for index in ordinary[0] if sizes[1] <= index < sizes[0]}:
         index = min(wrong)
         theirs = theirs if index < sizes[1] else {}
@@ -41,9 +43,9 @@ def _differing_tokens(student: DiffusionLM, teacher: DiffusionLM) -> set[int]:
     return differing
 
 
-def _shared_tokens(student: DiffusionLM, teacher: DiffusionLM) -> Tensor | None:
+def _shared_tokens(student: DiffusionLM, teacher: DiffusionLM, differing: set[int]) -> Tensor | None:
     sizes = [each.backbone.config.vocab_size for each in (student, teacher)]
-    left_out = _differing_tokens(student, teacher) | {student.spec.mask_id, teacher.spec.mask_id}
+    left_out = differing | {student.spec.mask_id, teacher.spec.mask_id}
     if sizes[0] == sizes[1] and len(left_out) == 1:
         return None
     shared = torch.ones(min(sizes), dtype=torch.bool)
@@ -64,10 +66,13 @@ def _check_blocks(student: DiffusionSpec, teacher: DiffusionSpec, block_sizes: s
             )
 
 
-def as_teacher(model: DiffusionLM, student: DiffusionLM, block_sizes: set[int | None]) -> Teacher:
+def as_teacher(
+    model: DiffusionLM, student: DiffusionLM, block_sizes: set[int | None], prompt_ids: Collection[int]
+) -> Teacher:
     """Returns a frozen model as the teacher of a student that samples with these values of `sampling.block_size`."""
-    shared = _shared_tokens(student, model)
+    differing = _differing_tokens(student, model, prompt_ids)
+    shared = _shared_tokens(student, model, differing)
     if model.spec.is_causal:
-        return CausalTeacher(model, shared)
+        return CausalTeacher(model, shared, tuple(differing))
     _check_blocks(student.spec, model.spec, block_sizes)
-    return DiffusionTeacher(model, shared)
+    return DiffusionTeacher(model, shared, tuple(differing))

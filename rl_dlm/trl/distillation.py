@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import peft
 from transformers import PreTrainedModel, TrainerCallback
@@ -19,8 +19,12 @@ from rl_dlm.trl.inputs import loaded_model
 from rl_dlm.trl.names import MOVED
 from rl_dlm.trl.trainer import DiffusionGRPOTrainer
 
-Model = DiffusionLM | PreTrainedModel | str | Path
+Model: TypeAlias = DiffusionLM | PreTrainedModel | str | Path
 ONE_TEACHER = "A run has one teacher, and not one for each `teacher_id`. Train on each teacher's rows in turn."
+
+
+def _backbone(model: Model) -> Any:
+    return model.backbone if isinstance(model, DiffusionLM) else model
 
 
 class DiffusionDistillationConfig(DiffusionGRPOConfig):
@@ -39,7 +43,7 @@ class DiffusionDistillationConfig(DiffusionGRPOConfig):
     def __init__(self, folder: str | Path | None = None, /, **given: Any) -> None:
         if isinstance(given.get("teacher_model_name_or_path"), Mapping):
             raise UserError(ONE_TEACHER)
-        if "teacher" in given:
+        if given.get("teacher") is not None:
             raise UserError("Name the teacher as teacher_model_name_or_path, or pass the trainer a teacher_model.")
         objective = by_name(given.get("objective", {}))
         if isinstance(objective, dict):
@@ -87,7 +91,7 @@ class DiffusionDistillationTrainer(DiffusionGRPOTrainer):
             raise UserError("Give one teacher: as teacher_model, or as the config's teacher_model_name_or_path.")
         if isinstance(teacher_model, str | Path):
             config = config.model_copy(update={"teacher_model_name_or_path": teacher_model})
-        elif teacher_model is model:
+        elif teacher_model is not None and _backbone(teacher_model) is _backbone(model):
             raise UserError("teacher_model is the model that is trained. Pass a copy of it, or 'self'.")
         elif teacher_model is not None:
             revision = {"revision": config.teacher_model_revision} if config.teacher_model_revision else {}

@@ -93,9 +93,8 @@ def loaded_model(model: Any, given: dict[str, Any], tokenizer: Any, as_teacher: 
         return None
     if isinstance(model, PreTrainedModel | peft.PeftModel):
         if hasattr(model, "peft_config"):
-            raise UserError(
-                f"`{argument}` has an adapter. Pass its base model or the adapter's folder, and a peft_config."
-            )
+            instead = "its merge_and_unload()" if as_teacher else "its base model and a peft_config"
+            raise UserError(f"`{argument}` has an adapter. Pass the adapter's folder, or {instead}.")
         return adopt(model, tokenizer, given, as_teacher)
     if not isinstance(model, DiffusionLM):
         raise UserError(f"`{argument}` is a {type(model).__name__}. Pass a name, a DiffusionLM or a PreTrainedModel.")

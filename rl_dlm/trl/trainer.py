@@ -87,6 +87,8 @@ class DiffusionGRPOTrainer(Trainer):
         self._given = config.recipe(section, rewards, lora_section(peft_config), len(rows.train), turns)
 
         recipe = resolve(self._given, "train")
+        if recipe.teacher and recipe.teacher.name == SCRIPT and self._loaded_teacher is None:
+            raise UserError("`args` names no teacher. Use DiffusionDistillationTrainer, and pass it a teacher_model.")
         recipe.training.export_hub_token()
         start = None if loaded is None else tensors_digest(loaded.backbone.parameters())
         runtime = Runtime(

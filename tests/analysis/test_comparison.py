@@ -47,9 +47,9 @@ def test_labels_are_whole_and_control_characters_stay_text(make, tmp_path, capsy
     assert all(f"data.template={value} " in table for value in shown)
     plot_runs(folders, tmp_path / "a.svg")
     assert all(f"data.template={value}" in " ".join(texts_of(tmp_path / "a.svg")) for value in shown)
-    row = {"swept": "k", "value": "\x07", "reward": 1, "tokens_per_pass": 1, "seconds": 1}
+    row = {"swept": "k", "value": "\x07", "reward": 1, "passes": 1, "tokens_per_pass": 1, "seconds": 1}
     plot_sweep({"_a\x1b": [row]}, tmp_path / "b.svg")
-    assert {r"_a\x1b", r"\x07"} <= set(texts_of(tmp_path / "b.svg"))
+    assert {r"_a\x1b", r"\x07", "forward passes a completion"} <= set(texts_of(tmp_path / "b.svg"))
 
 
 def test_only_a_shared_folder_is_left_out_of_a_label(make, tmp_path):

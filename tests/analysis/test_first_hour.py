@@ -52,6 +52,14 @@ def test_the_command_trains_50_steps_and_fails_a_model_that_cannot_do_sums(tiny_
     assert {check: found[check]["outcome"] for check in expected} == expected
 
 
+def test_distillation_is_judged_by_its_divergence_and_needs_no_rewards(tiny_llada):
+    distilling = ["teacher=self", "objective={name: distill}", "estimator=null", "rewards=[]", "sampling.cache=exact"]
+    found = outcomes(*tiny_llada, *distilling, "training.max_steps=4")
+    assert found.keys() == {"speed", "memory", "sampler_gap", "divergence_change"}
+    rising = [{"teacher_divergence": value} for value in (1, 1.1, 0.9, 2, 2.1, 1.9)]
+    assert [verdicts.divergence(each).outcome for each in (rising, rising[::-1])] == ["wrong", "ok"]
+
+
 def test_a_sound_run_passes_and_a_broken_one_does_not(tiny_llada, monkeypatch):
     monkeypatch.setattr("rl_dlm.analysis.first_hour.matmul_flops", lambda *_: 1e6)
     sound = outcomes(*tiny_llada, "training.max_steps=12", "rewards=[math, rewards.py:letters]", published=0.05)

@@ -11,6 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from layouts import END_OF_TEXT_ID, write_checkpoint
 from rl_dlm.analysis.first_hour import first_hour, short_recipe
+from rl_dlm.estimators.scorer import Scorer
+from rl_dlm.estimators.teacher_scorer import TeacherScorer
 from rl_dlm.recipe.load import load_recipe
 from rl_dlm.recipe.resolve import resolve
 from rl_dlm.training.dry_run.report import dry_run_report
@@ -99,6 +101,33 @@ def test_the_peak_is_within_15_percent(tmp_path, stand_in, report, attention, na
         k: estimate[k] for k in ("rollout", "evaluation")
     }
     assert max(phases, key=phases.get) == phase
+
+
+@pytest.mark.parametrize(
+    ("attention", "teacher", "shape", "overrides"),
+    [
+        ("bidirectional", "{name: MODEL, attention: bidirectional}", {}, []),
+        ("block_causal", "MODEL", {"vocab_size": 16000}, [CHECKPOINTED]),
+        ("block_causal", "self", {"vocab_size": 16000}, ["objective.entropy_weight=1"]),
+    ],
+    ids=["diffusion", "causal", "self"],
+)
+def test_a_teacher_costs_its_weights_and_at_most_20_percent(
+    tmp_path, stand_in, report, monkeypatch, attention, teacher, shape, overrides
+):
+    # The head runs in several slices, as it does at full size.
+    for scorer in (Scorer, TeacherScorer):
+        monkeypatch.setattr(scorer, "logits_per_call", scorer.logits_per_call // 32)
+    teacher = teacher.replace("MODEL", str(tmp_path / "taught/model"))
+    plain = [each for each in overrides if not each.startswith("objective")]
+    _, alone, _ = estimated_and_counted(tmp_path / "alone", stand_in, attention, shape, plain)
+    sizes, taught, _ = estimated_and_counted(
+        tmp_path / "taught", stand_in, attention, shape, [f"teacher={teacher}", *overrides]
+    )
+    weights = sizes["memory_gb"].get("teacher", 0)
+    report(f"A teacher of {1e3 * weights:.1f} MB, {attention}: {1e3 * taught:.1f} MB, and {1e3 * alone:.1f} without.")
+    assert taught <= weights + 1.2 * alone
+    assert sizes["memory_gb"]["peak"] == pytest.approx(taught, rel=0.15)
 
 
 def test_the_first_hour_check_notices_memory_that_the_dry_run_did_not_foresee(

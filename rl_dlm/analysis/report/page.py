@@ -31,7 +31,7 @@ from rl_dlm.runs.layout import SAMPLES, is_rl
 
 MAX_PROMPT, MAX_CELL = 20_000, 1_000  # characters
 MAX_CURVES = 60
-_LEADING = ("eval/reward", "reward", "accuracy", "entropy", "completion_length", "grad_norm")
+_LEADING = ("eval/reward", "reward", "accuracy", "teacher_divergence", "entropy", "completion_length", "grad_norm")
 _BY_TASK = ("eval/accuracy", "eval/reward", "eval/loss", "accuracy", "reward", "no_spread_share", "completion_length")
 _OF_TASK = re.compile("(eval/)?by_task/")
 

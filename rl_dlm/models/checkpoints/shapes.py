@@ -56,7 +56,14 @@ SHAPES: dict[str, tuple[Config, DiffusionSpec]] = {
         ),
     ),
 }
-SHAPES["SDAR-4B"] = ({**SHAPES["SDAR-8B"][0], "hidden_size": 2560, "intermediate_size": 9728}, SHAPES["SDAR-8B"][1])
+_sdar_config, _sdar_spec = SHAPES["SDAR-8B"]
+SHAPES["SDAR-4B"] = ({**_sdar_config, "hidden_size": 2560, "intermediate_size": 9728}, _sdar_spec)
+_larger = {"hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 40, "num_attention_heads": 40}
+# A causal LM, which the dry run sizes as SDAR's teacher.
+SHAPES["Qwen3-14B"] = (
+    {**_sdar_config, **_larger},
+    _sdar_spec.model_copy(update={"block_size": 1, "logit_shift": True}),
+)
 
 
 def random_model(

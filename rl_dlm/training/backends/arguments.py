@@ -18,6 +18,7 @@ from rl_dlm.distributed import ranks
 from rl_dlm.distributed.process_group import joining
 from rl_dlm.errors import UserError
 from rl_dlm.recipe.config import Recipe
+from rl_dlm.recipe.training import TrainingConfig
 from rl_dlm.training.backends.zero_config import deepspeed_config
 
 PASSED_ON = (
@@ -32,7 +33,6 @@ PASSED_ON = (
     "max_grad_norm",
     "activation_checkpointing",
     "save_steps",
-    "greater_is_better",
     "report_to",
 )
 TIMEOUT, LONGEST_TIMEOUT = 1800, 10**9  # seconds; much more overflows torch's clocks
@@ -75,6 +75,13 @@ def _timeout(recipe: Recipe) -> float:
     return seconds
 
 
+def _greater_is_better(config: TrainingConfig) -> bool | None:
+    """Returns None to leave it to transformers, which takes only a loss to be better when lower."""
+    if config.greater_is_better is None and (config.metric_for_best_model or "").endswith("divergence"):
+        return False
+    return config.greater_is_better
+
+
 def _keywords(recipe: Recipe, evaluates: bool) -> dict[str, Any]:
     """Returns the keywords of `TrainingArguments` that depend on the recipe alone."""
     config = recipe.training
@@ -97,6 +104,7 @@ def _keywords(recipe: Recipe, evaluates: bool) -> dict[str, Any]:
         "eval_strategy": "steps" if evaluates else "no",
         "eval_steps": config.eval_steps or config.max_steps,
         "metric_for_best_model": config.metric_for_best_model and config.metric_for_best_model.removeprefix("eval/"),
+        "greater_is_better": _greater_is_better(config),
         "per_device_train_batch_size": 1,
         "ignore_data_skip": True,
         "disable_tqdm": True,

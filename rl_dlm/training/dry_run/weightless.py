@@ -26,6 +26,7 @@ KNOWN_SHAPES = {
     "GSAI-ML/LLaDA-8B-Instruct": "LLaDA-8B",
     "GSAI-ML/LLaDA-8B-Base": "LLaDA-8B",
     "JetLM/SDAR-8B-Chat": "SDAR-8B",
+    "Qwen/Qwen3-14B": "Qwen3-14B",
 }
 
 

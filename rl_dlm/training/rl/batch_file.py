@@ -104,8 +104,8 @@ def stored_episode(episode: Episode) -> Stored:
 
 
 def restored_episode(stored: Stored, row: Row, key: Key, model: DiffusionLM) -> Episode:
-    turns = [_restored_turn(turn, model) for turn in stored["turns"]]
-    return Episode(row, key, **stored | {"turns": turns})
+    fields: Stored = stored | {"turns": [_restored_turn(turn, model) for turn in stored["turns"]]}
+    return Episode(row, key, **fields)
 
 
 def _stored_batch(batch: Batch) -> Stored:

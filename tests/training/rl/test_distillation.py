@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from functools import partial
 
 import numpy as np
 import peft
@@ -56,10 +57,10 @@ def dense_divergence(student, teacher, beta):
     return sum(share * torch.distributions.kl_divergence(each, mixture) for share, each in ((beta, q), (1 - beta, p)))
 
 
-def in_state(plain, rollout, position, masked, temperature):
+def in_state(plain, rollout, position, masked, temperature, student=None):
     """The log-probabilities at a position, where its block has these masks, and so has all that follows the block."""
     prompt, text = rollout.prompt_ids, rollout.prompt_ids + rollout.response_ids
-    block = next(each for each in plain.blocks(prompt, len(rollout.response_ids)) if position in each)
+    block = next(each for each in (student or plain).blocks(prompt, len(rollout.response_ids)) if position in each)
     masked = masked if position in masked else block  # a first token, which comes before the others
     ids = [MASK if at in masked else token for at, token in enumerate(text[: block[-1] + 1])]
     return plain.log_probs(prompt, ids + [MASK] * (len(prompt) + rollout.canvas_length - len(ids)), temperature)[
@@ -67,9 +68,8 @@ def in_state(plain, rollout, position, masked, temperature):
     ]
 
 
-def same_state(model):
-    plain = Plain(model)
-    return lambda rollout, position, masked, temperature: in_state(plain, rollout, position, masked, temperature)
+def same_state(model, student):
+    return partial(in_state, Plain(model), student=student)
 
 
 def revealing_state(model):
@@ -119,6 +119,7 @@ def dense_sums(plain, episodes, target, beta, temperature):
     [
         ("block_causal", "block_causal_shifted", "all_masked", 1),
         ("block_causal_shifted", "block_causal", "full_block", 0),
+        ("block_causal_shifted", "bidirectional", "full_block", 0.5),
         ("block_causal_from_prompt_end", "encoder", "trajectory", 0.5),
         ("bidirectional", "block_causal_from_prompt_end", "all_masked", 0.2),
         ("block_causal_shifted", "causal", "all_masked", 0),
@@ -137,7 +138,7 @@ def test_each_divergence_and_its_update_equal_a_dense_computation(
     if teacher in ("self", "causal"):
         teacher, target = ("self", revealing_state(model)) if teacher == "self" else (causal, finished_text(causal))
     else:
-        target = same_state(teacher := make_model(teacher, seed=1))
+        target = same_state(teacher := make_model(teacher, seed=1), plain)
     settings = {"temperature": 0.8, "beta": beta, "estimator": estimator, "positions_per_pass": 40}
     trainer = distilling(tmp_path, model, teacher, objective={"entropy_weight": 0.3}, **settings)
     update, episodes = update_of(trainer), episodes_of(trainer)
@@ -207,9 +208,10 @@ def test_no_logits_are_kept_for_the_backward_pass(tmp_path, causal):
 
 def test_the_student_comes_closer_to_its_teacher_on_held_out_prompts(tmp_path, causal):
     settings = {"extra": {}, "learning_rate": 0.01, "max_steps": 20, "num_generations": 2, "eval": {"samples": 4}}
-    distilling(
-        tmp_path, make_model(), causal, held_out=[{"prompt": each[::-1]} for each in PROMPTS], **settings
-    ).train()
+    settings |= {"metric_for_best_model": "teacher_divergence", "eval_steps": 20}
+    held_out = [{"prompt": each[::-1]} for each in PROMPTS]
+    (trainer := distilling(tmp_path, make_model(), causal, held_out=held_out, **settings)).train()
+    assert trainer.state.best_global_step == 20
     first, *_, last = metrics(tmp_path)
     assert last["eval/teacher_divergence"] < 0.7 * first["eval/teacher_divergence"]
     assert not {"reward", "left_out", "no_spread_share", "teacher_tokens"} & last.keys()
@@ -257,6 +259,21 @@ def test_a_teacher_with_another_vocabulary_is_refused_before_training_and_by_the
     assert not (tmp_path / "run").exists()
 
 
+def test_a_teacher_that_cannot_read_the_prompts_is_refused(tmp_path):
+    student, teacher = make_model(), make_model(seed=1)
+    teacher.backbone.config.max_position_embeddings = 12
+    with pytest.raises(UserError, match=r"teacher: A prompt and its response take \d+ positions"):
+        distilling(tmp_path, student, teacher)
+
+    student, teacher = make_model(), make_model(seed=1)
+    for model, added in ((student, ["<user>", "<bot>"]), (teacher, ["<bot>", "<user>"])):
+        model.tokenizer = copy.deepcopy(model.tokenizer)
+        model.tokenizer.add_tokens(added, special_tokens=True)
+        model.backbone.resize_token_embeddings(VOCAB + 2, mean_resizing=False)
+    with pytest.raises(UserError, match="is '<user>' to the student, and '<bot>' to the teacher"):
+        DiffusionDistillationTrainer(student, teacher, DiffusionDistillationConfig(tmp_path), [{"prompt": "<user>1"}])
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -268,6 +285,7 @@ def test_a_teacher_with_another_vocabulary_is_refused_before_training_and_by_the
         (["teacher=self", "estimator=trajectory"], "has nothing to add"),
         (["teacher={name: self, dtype: float32}"], "takes no other keys"),
         (["teacher={name: x, device: cpu}"], "remove teacher.device"),
+        (["teacher={name: x, stop_tokens: [1]}"], "remove teacher.stop_tokens"),
         (["teacher=self", *DISTILL, "objective.correct_only=true"], "needs a reward with verdicts"),
         (["teacher=self", *DISTILL, "objective.advantage=mean"], "distill has no use for `advantage`"),
         (["teacher=self", *DISTILL, "objective.kl_weight=0.1"], "distill has no use for `kl_weight`"),
