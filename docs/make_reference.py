@@ -118,6 +118,9 @@ def default(field: FieldInfo) -> str:
 def recipe_keys() -> Iterator[str]:
     rows, missing = documented_rows(), []
     for title, fields in sections(Recipe):
+        if title == "`teacher`":
+            yield from (f"### {title}", "", "It has the keys of `model`. See [Teachers](distillation.md#teachers).", "")
+            continue
         if lacking := [key for key in fields if not rows.get((title, key), Row("", "")).meaning]:
             missing.append(f"'Key of {title}' needs a row with a meaning for: {', '.join(lacking)}")
             continue

@@ -125,6 +125,9 @@ def test_the_demo_leaves_its_files_and_the_rescue_runs_as_written_from_its_model
         (tmp_path / name).is_file() for name in ("rescue.pdf", "rescue.tex", f"runs/hot-from-{step}/report.html")
     )
 
+    exec(*blocks("docs/distillation.md", "python"), {})
+    assert lines(tmp_path / "runs/distilled/metrics.jsonl")[-1]["teacher_divergence"] > 0
+
     monkeypatch.chdir(demo / "rl")
     base, trained = cli("eval", "../recipe.yaml", "--trained", "final", "--json")
     assert (base["accuracy"], trained["accuracy"]) == (summary["before"], summary["after"])

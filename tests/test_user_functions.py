@@ -61,7 +61,8 @@ def test_the_pages_recipe_trains_from_another_folder_and_every_function_on_it_ru
     assert [line["advantage"] for line in group] == pytest.approx([np.sign(r - rewards).mean() for r in rewards])
     order = f"sampling.order={tmp_path}/mine.py:noisy_top_probability"
     assert metrics(run(start("bonus", f"objective={tmp_path}/mine.py:with_bonus", order), "train"))[1]["policy_entropy"]
-    _, first, second = metrics(run(start("kl", f"objective={tmp_path}/mine.py:anchored"), "train"))
+    early = f"objective.advantage={tmp_path}/mine.py:early"
+    _, first, second = metrics(run(start("kl", f"objective={tmp_path}/mine.py:anchored", early), "train"))
     assert first["drift"] == 0 != second["drift"] and "kl" not in second
 
 

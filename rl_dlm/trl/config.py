@@ -76,7 +76,7 @@ class DiffusionGRPOConfig(TrainingConfig, PromptConfig, DrawingConfig):
                 for name in given
                 if name in self.moved and self.moved[name].split(".")[-1] in message
             ]
-            raise UserError(message + "".join(keys)) from None
+            raise UserError(f"{message.rstrip('.')}.{''.join(keys)}" if keys else message) from None
         if self.gradient_accumulation_steps > 1 and "prompts_per_step" not in given:
             logger.warning(
                 "gradient_accumulation_steps splits each update's %d prompts, where TRL's would multiply them. "

@@ -50,14 +50,18 @@ def shrunk(name, folder, data=None):
     source, task = recipe.model.name, recipe.data.task
     if source.startswith("runs/"):
         earlier = "sudoku-tiny-sft" if "demo" in source else source.split("/")[1]
-        overrides += [f"model.name={shrunk(earlier, folder) / 'final'}"]
+        overrides += [f"model.name={shrunk(earlier, folder) / 'final'}", "model.mask_token=null"]
     elif source != "tiny":
         family = next(family for word, family in FAMILIES.items() if word in source)
         overrides += [
             f"model.name={write_checkpoint(family, folder / family)}",
             "model.mask_token=null",
             "model.dtype=float32",
+            *["model.logit_shift=true"] * ("Smol" in source),
         ]
+    if recipe.teacher and (teacher := recipe.teacher.name) != "self":
+        taught = shrunk(teacher.split("/")[1], folder / "teacher") / "final" if "runs/" in teacher else folder / family
+        overrides += [f"teacher.name={taught}"]
     if recipe.turns and recipe.turns.tools:  # the published model has Qwen3's template, and the tiny one no tools
         shutil.copy(
             Path(find_spec("trl").origin).with_name("chat_templates") / "qwen3.jinja", folder / family / TEMPLATE

@@ -56,7 +56,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(file):
         ("training.learning_rate=.nan", "finite"),
         ("training.max_steps=0", "greater than 0"),
         ("training.max_steps=true", "a number"),
-        ("objective.group_size=1", "greater than or equal to 2"),
+        ("objective.group_size=1", "must be at least 2"),
         ("sampling={block_size: 4, steps_per_block: 5}", "above block_size"),
         ("sampling.temperature=0", "nothing to explore"),
         ("training.deepspeed=zero4", "no preset"),

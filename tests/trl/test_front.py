@@ -77,7 +77,7 @@ def test_every_argument_of_trls_own_is_taken_or_refused_with_advice_and_the_page
     ("settings", "message"),
     [
         ({"per_device_train_batch_size": 4}, "Set prompts_per_step.*splits that batch"),
-        ({"num_generations": 1}, "(?s)group_size: Input should be greater.*num_generations sets objective.group_size"),
+        ({"num_generations": 1}, "(?s)group_size must be at least 2.*num_generations sets objective.group_size"),
         ({"num_generation": 4}, "Did you mean 'num_generations'"),
         ({"epsilon": 0.1, "loss_type": "sapo"}, "(?s)no use for `clip`.*epsilon sets objective.clip"),
         ({"beta": 0.1, "objective": {"kl_weight": 0.2}}, "same setting"),

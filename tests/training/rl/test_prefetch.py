@@ -39,9 +39,9 @@ class Versions(TrainerCallback):
 def test_a_batch_is_drawn_and_scored_by_the_weights_of_its_version(tmp_path, monkeypatch, ahead, updates, versions):
     model, seen, call = make_model(), [], PolicyGradient.loss
 
-    def spy(self, turns):
-        loss = call(self, turns)
-        seen.append([only for (only,) in turns])
+    def spy(self, episodes):
+        loss = call(self, episodes)
+        seen.append([turn for episode in episodes for turn in episode.turns])
         return loss
 
     def reward(prompts, completion_ids, trainer_state, **_):

@@ -1,0 +1,86 @@
+"""A converted SmolLM2 that solves worked sums is distilled from its own later steps, beside more supervised training."""
+
+from pathlib import Path
+from statistics import median
+
+from experiments._harness import Experiment, Row, over_seeds, pick
+from rl_dlm.analysis.plots import plot_sweep
+from rl_dlm.analysis.runs import read_metrics
+from rl_dlm.training.metrics.usage import step_seconds
+
+RECIPE, THRESHOLDS, TOLERANCE = "smollm2-fewer-passes", (0.8, 0.9, 0.95, 0.98, 0.99, 0.999), 0.02
+NO_EVALUATION = "data.max_eval_rows=0"
+HELD_OUT = ["data.options.validation_rows=150", "data.options.test_rows=280", "data.max_eval_rows=null"]
+FIGURES = ("accuracy", "accuracy_low", "accuracy_high", "passes", "tokens_per_pass", "seconds")
+BEFORE, CONTROL = ("before", 0), ("more_sft", 0)
+
+
+def _step_seconds(folder: Path) -> list[float]:
+    return [step_seconds(line) for line in read_metrics(folder) if line["step"]]
+
+
+def _model(experiment: Experiment, arm: str, seed: int) -> Path:
+    causal = experiment.train("sft", "smollm2-sums-causal", "sums-causal", 0, NO_EVALUATION)
+    before = experiment.train("sft", "smollm2-sums-blocks", "sums-blocks", 0, NO_EVALUATION, model=causal)
+    if arm == "before":
+        return before
+    if arm == "distill":
+        return experiment.train("train", RECIPE, f"distill-{seed}", seed, NO_EVALUATION, model=before)
+    distilled = _step_seconds(_model(experiment, "distill", experiment.seeds[0]))
+    steps = round(len(distilled) * median(distilled) / median(_step_seconds(before)))
+    # Another seed than the conversion's, whose batches and masks it would otherwise repeat.
+    settings = [NO_EVALUATION, f"training.max_steps={steps}", "training.learning_rate=5e-4"]
+    return experiment.train("sft", "smollm2-sums-blocks", f"{arm}-{seed}", seed + 1, *settings, model=before)
+
+
+def _evaluated(experiment: Experiment, folder: Path, split: str, thresholds: tuple[float, ...]) -> list[Row]:
+    settings = [*HELD_OUT, "model.dtype=bfloat16", f"data.eval_split={split}"]
+    rows = experiment.evaluate(RECIPE, folder, 0, *settings, sweep=("threshold", thresholds))
+    return [pick(row, "swept", "value", *FIGURES) for row in rows]
+
+
+def sums_training(experiment: Experiment, arm: str, seed: int) -> Row:
+    seconds = _step_seconds(_model(experiment, arm, seed))
+    return {"steps": len(seconds), "step_seconds": median(seconds)}
+
+
+def sums_validation(experiment: Experiment, arm: str, seed: int) -> list[Row]:
+    return _evaluated(experiment, _model(experiment, arm, seed), "validation", THRESHOLDS)
+
+
+def sums_test(experiment: Experiment, arm: str, seed: int, threshold: float) -> Row:
+    (row,) = _evaluated(experiment, _model(experiment, arm, seed), "test", (threshold,))
+    return {"threshold": threshold} | pick(row, *FIGURES)
+
+
+def best_threshold(curve: list[Row], least_accuracy: float) -> float:
+    """Chooses the fastest point that is accurate enough, or else the most accurate."""
+    return max(curve, key=lambda row: (round(min(row["accuracy"], least_accuracy), 9), row["tokens_per_pass"]))["value"]
+
+
+def _against(before: Row, after: Row) -> Row:
+    return {
+        "tokens_per_pass_ratio": after["tokens_per_pass"] / before["tokens_per_pass"],
+        "accuracy_change": after["accuracy"] - before["accuracy"],
+        "seconds_ratio": after["seconds"] / before["seconds"],
+    }
+
+
+def summary(experiment: Experiment) -> Row:
+    distilled = [("distill", seed) for seed in experiment.seeds]
+    # The control takes its length from the first distilled run, so that one must have ended.
+    rounds = [[BEFORE], distilled[:2], [*distilled[2:], CONTROL]]
+    trained = {job: row for jobs in rounds for job, row in zip(jobs, experiment.map(sums_training, jobs), strict=True)}
+    curves = dict(zip(trained, experiment.map(sums_validation, trained), strict=True))
+    least_accuracy = max(row["accuracy"] for row in curves[BEFORE]) - TOLERANCE
+    chosen = [(*job, best_threshold(curve, least_accuracy)) for job, curve in curves.items()]
+    tests = dict(zip(trained, experiment.map(sums_test, chosen), strict=True))
+    rows = {job: trained[job] | test | _against(tests[BEFORE], test) for job, test in tests.items()}
+    labelled = {f"{arm}, seed {seed}" if arm == "distill" else arm: curve for (arm, seed), curve in curves.items()}
+    plot_sweep(labelled, experiment.folder / "curves.png")
+    return {
+        "before": rows[BEFORE],
+        "distill": over_seeds([rows[job] for job in distilled]),
+        "more_sft": rows[CONTROL],
+        "validation": labelled,
+    }
