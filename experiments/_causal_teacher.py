@@ -5,17 +5,17 @@ import time
 from pathlib import Path
 from statistics import mean
 
-from experiments._harness import Experiment, Row, over_seeds, pick, training_seconds
+from experiments._harness import FASTEST_DTYPE, Experiment, Row, over_seeds, pick, training_seconds
 from rl_dlm import SamplingConfig, generate, load_model
 from rl_dlm.analysis.runs import read_metrics
 from rl_dlm.data.load import load_rows
 from rl_dlm.recipe.load import load_recipe
 from rl_dlm.training.metrics.usage import step_seconds
 
-RECIPE, SECONDS, RATES = "smollm2-distill", 120, (5e-4, 1e-3, 2e-3)
+RECIPE, SECONDS, RATES = "smollm2-distill", 120, (1e-3, 2e-3, 4e-3)
 ARMS = ("forward_kl", "reverse_kl", "teacher_text", "rl")
 TEXTS, TIMED_STEPS = 256, 5
-NO_EVALUATION = ["model.dtype=bfloat16", "data.max_eval_rows=0", "training.eval_steps=null"]
+NO_EVALUATION = [FASTEST_DTYPE, "data.max_eval_rows=0", "training.eval_steps=null"]
 
 
 def teacher(experiment: Experiment) -> Path:
@@ -69,7 +69,7 @@ def _trained(experiment: Experiment, arm: str, rate: float, steps: int, seed: in
 
 
 def _tested(experiment: Experiment, folder: Path, *overrides: str) -> Row:
-    (report,) = experiment.evaluate(RECIPE, folder, 0, "model.dtype=bfloat16", *overrides)
+    (report,) = experiment.evaluate(RECIPE, folder, 0, FASTEST_DTYPE, *overrides)
     return pick(report, "accuracy", "accuracy_low", "accuracy_high")
 
 

@@ -3,13 +3,13 @@
 from pathlib import Path
 from statistics import median
 
-from experiments._harness import Experiment, Row, over_seeds, pick
+from experiments._harness import FASTEST_DTYPE, Experiment, Row, over_seeds, pick
 from rl_dlm.analysis.plots import plot_sweep
 from rl_dlm.analysis.runs import read_metrics
 from rl_dlm.training.metrics.usage import step_seconds
 
-RECIPE, THRESHOLDS, TOLERANCE = "smollm2-fewer-passes", (0.8, 0.9, 0.95, 0.98, 0.99, 0.999), 0.02
-NO_EVALUATION = "data.max_eval_rows=0"
+RECIPE, THRESHOLDS, TOLERANCE = "smollm2-fewer-passes", (0.9, 0.95, 0.98, 0.99, 0.999), 0.02
+NO_EVALUATION = [FASTEST_DTYPE, "data.max_eval_rows=0"]
 HELD_OUT = ["data.options.validation_rows=150", "data.options.test_rows=280", "data.max_eval_rows=null"]
 FIGURES = ("accuracy", "accuracy_low", "accuracy_high", "passes", "tokens_per_pass", "seconds")
 BEFORE, CONTROL = ("before", 0), ("more_sft", 0)
@@ -20,21 +20,21 @@ def _step_seconds(folder: Path) -> list[float]:
 
 
 def _model(experiment: Experiment, arm: str, seed: int) -> Path:
-    causal = experiment.train("sft", "smollm2-sums-causal", "sums-causal", 0, NO_EVALUATION)
-    before = experiment.train("sft", "smollm2-sums-blocks", "sums-blocks", 0, NO_EVALUATION, model=causal)
+    causal = experiment.train("sft", "smollm2-sums-causal", "sums-causal", 0, *NO_EVALUATION)
+    before = experiment.train("sft", "smollm2-sums-blocks", "sums-blocks", 0, *NO_EVALUATION, model=causal)
     if arm == "before":
         return before
     if arm == "distill":
-        return experiment.train("train", RECIPE, f"distill-{seed}", seed, NO_EVALUATION, model=before)
+        return experiment.train("train", RECIPE, f"distill-{seed}", seed, *NO_EVALUATION, model=before)
     distilled = _step_seconds(_model(experiment, "distill", experiment.seeds[0]))
     steps = round(len(distilled) * median(distilled) / median(_step_seconds(before)))
     # Another seed than the conversion's, whose batches and masks it would otherwise repeat.
-    settings = [NO_EVALUATION, f"training.max_steps={steps}", "training.learning_rate=5e-4"]
+    settings = [*NO_EVALUATION, f"training.max_steps={steps}", "training.learning_rate=5e-4"]
     return experiment.train("sft", "smollm2-sums-blocks", f"{arm}-{seed}", seed + 1, *settings, model=before)
 
 
 def _evaluated(experiment: Experiment, folder: Path, split: str, thresholds: tuple[float, ...]) -> list[Row]:
-    settings = [*HELD_OUT, "model.dtype=bfloat16", f"data.eval_split={split}"]
+    settings = [*HELD_OUT, FASTEST_DTYPE, f"data.eval_split={split}"]
     rows = experiment.evaluate(RECIPE, folder, 0, *settings, sweep=("threshold", thresholds))
     return [pick(row, "swept", "value", *FIGURES) for row in rows]
 

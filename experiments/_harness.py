@@ -13,6 +13,8 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from rl_dlm.analysis.runs import elapsed, read_metrics
 from rl_dlm.evaluation.intervals import mean_interval
 from rl_dlm.recipe.load import load_recipe
@@ -20,6 +22,7 @@ from rl_dlm.recipe.resolve import Verb
 from rl_dlm.training.from_recipe import run
 
 Row = dict[str, Any]
+FASTEST_DTYPE = f"model.dtype={'bfloat16' if torch.cpu.get_capabilities().get('avx512_bf16') else 'float32'}"
 
 
 @dataclass(frozen=True)

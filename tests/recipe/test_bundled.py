@@ -131,3 +131,8 @@ def test_two_steps_on_the_public_benchmarks(shared, tmp_path, task):
 def test_the_24_gb_recipe_leaves_headroom_at_the_longest_prompt_that_it_allows(offline, tmp_path):
     report = dry_run_report(load_recipe("llada-gsm8k-24gb", [f"training.output_dir={tmp_path}/run"]), "train")
     assert 16 < report["memory_gb"]["weights"] < report["memory_gb"]["peak"] < 0.9 * 25.3
+
+
+def test_the_8b_student_and_its_teacher_fit_an_h100(offline, tmp_path):
+    report = dry_run_report(load_recipe("sdar-distill", [f"training.output_dir={tmp_path}/run"]), "train", 8)
+    assert report["memory_gb"]["teacher"] == pytest.approx(2 * 14.77, abs=0.01) and report["fits"]
