@@ -117,6 +117,15 @@ def _make_trainable(model: DiffusionLM, recipe: Recipe, peft_config: peft.LoraCo
         model.backbone.float()
 
 
+def _check_episodes(teacher: DiffusionLM, policy: DiffusionLM, first_turn: int, max_tokens: int | None) -> None:
+    longest = min(policy.max_positions, first_turn + (max_tokens or policy.max_positions))
+    if longest > teacher.max_positions:
+        raise UserError(
+            f"An episode may take {longest} positions, but the model has {teacher.max_positions}. "
+            "Set or lower turns.max_tokens."
+        )
+
+
 def _teacher(
     recipe: Recipe, policy: DiffusionLM, runtime: Runtime, examples: Sequence[Example], longest: int
 ) -> Teacher | None:
@@ -128,6 +137,8 @@ def _teacher(
     try:
         model = runtime.teacher(recipe.teacher)
         model.check_length(longest)
+        if recipe.turns:
+            _check_episodes(model, policy, longest, recipe.turns.max_tokens)
         if model.spec.mask_id is not None:
             function_for(recipe.estimator, model.spec)
     except UserError as error:

@@ -259,6 +259,21 @@ def test_a_teacher_with_another_vocabulary_is_refused_before_training_and_by_the
     assert not (tmp_path / "run").exists()
 
 
+def test_episodes_must_fit_the_teachers_positions(tmp_path):
+    student, teacher = make_model(), make_model(seed=1)
+    teacher.backbone.config.max_position_embeddings = student.max_positions - 1
+
+    def with_turns(**limit):
+        turns = {"respond": lambda messages, **_: [{"role": "user", "content": "7"}], "max_turns": 2} | limit
+        args = DiffusionDistillationConfig(tmp_path, max_steps=1, max_completion_length=4, turns=turns)
+        return DiffusionDistillationTrainer(student, teacher, args, ROWS)
+
+    with pytest.raises(UserError, match=r"teacher: An episode may take \d+ positions.*turns.max_tokens"):
+        with_turns()
+    with_turns(max_tokens=32).train()
+    assert metrics(tmp_path)[0]["teacher_divergence"] > 0
+
+
 def test_a_teacher_that_cannot_read_the_prompts_is_refused(tmp_path):
     student, teacher = make_model(), make_model(seed=1)
     teacher.backbone.config.max_position_embeddings = 12
