@@ -1,4 +1,4 @@
-"""A converted SmolLM2 that solves worked sums is distilled from its own later steps, beside more supervised training."""
+"""A converted SmolLM2 that solves worked sums learns from its own later steps, beside more supervised training."""
 
 from pathlib import Path
 from statistics import median
