@@ -12,7 +12,7 @@ from rl_dlm.data.load import load_rows
 from rl_dlm.recipe.load import load_recipe
 from rl_dlm.training.metrics.usage import step_seconds
 
-RECIPE, SECONDS, RATES = "smollm2-distill", 120, (1e-3, 2e-3, 4e-3)
+RECIPE, SECONDS, RATES = "smollm2-distill", 120, (5e-4, 1e-3, 2e-3, 4e-3)
 ARMS = ("forward_kl", "reverse_kl", "teacher_text", "rl")
 TEXTS, TIMED_STEPS = 256, 5
 NO_EVALUATION = [FASTEST_DTYPE, "data.max_eval_rows=0", "training.eval_steps=null"]
