@@ -8,7 +8,8 @@ from rl_dlm.analysis.plots import plot_sweep
 from rl_dlm.analysis.runs import read_metrics
 from rl_dlm.training.metrics.usage import step_seconds
 
-RECIPE, THRESHOLDS, TOLERANCE = "smollm2-fewer-passes", (0.9, 0.95, 0.98, 0.99, 0.999), 0.02
+RECIPE, TOLERANCE = "smollm2-fewer-passes", 0.02
+THRESHOLDS = (0.9, 0.925, 0.95, 0.97, 0.98, 0.99, 0.999)
 NO_EVALUATION = [FASTEST_DTYPE, "data.max_eval_rows=0"]
 HELD_OUT = ["data.options.validation_rows=150", "data.options.test_rows=280", "data.max_eval_rows=null"]
 FIGURES = ("accuracy", "accuracy_low", "accuracy_high", "passes", "tokens_per_pass", "seconds")
