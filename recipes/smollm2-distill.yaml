@@ -9,7 +9,7 @@ objective: {name: distill, beta: 0}
 training:
   output_dir: runs/smollm2-distill
   prompts_per_step: 8
-  learning_rate: 1e-3
+  learning_rate: 2e-3
   lr_scheduler_type: linear
   warmup_steps: 3
-  max_steps: 40
+  max_steps: 46
