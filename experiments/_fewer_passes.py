@@ -14,7 +14,6 @@ NO_EVALUATION = [FASTEST_DTYPE, "data.max_eval_rows=0"]
 HELD_OUT = ["data.options.validation_rows=150", "data.options.test_rows=280", "data.max_eval_rows=null"]
 FIGURES = ("accuracy", "accuracy_low", "accuracy_high", "passes", "tokens_per_pass", "seconds")
 BEFORE, CONTROL = ("before", 0), ("more_sft", 0)
-ROUNDS, SECOND_ROUND_STEPS = ("distill", "distill_again"), 150
 
 
 def _step_seconds(folder: Path) -> list[float]:
@@ -28,12 +27,6 @@ def _model(experiment: Experiment, arm: str, seed: int) -> Path:
         return before
     if arm == "distill":
         return experiment.train("train", RECIPE, f"distill-{seed}", seed, *NO_EVALUATION, model=before)
-    if arm == "distill_again":
-        settings, first = (
-            [*NO_EVALUATION, f"training.max_steps={SECOND_ROUND_STEPS}"],
-            _model(experiment, "distill", seed),
-        )
-        return experiment.train("train", RECIPE, f"{arm}-{seed}", seed, *settings, model=first)
     distilled = _step_seconds(_model(experiment, "distill", experiment.seeds[0]))
     steps = round(len(distilled) * median(distilled) / median(_step_seconds(before)))
     # Another seed than the conversion's, whose batches and masks it would otherwise repeat.
@@ -75,20 +68,20 @@ def _against(before: Row, after: Row) -> Row:
 
 
 def summary(experiment: Experiment) -> Row:
-    first, second = ([(arm, seed) for seed in experiment.seeds] for arm in ROUNDS)
-    # The control takes its length from the first round, so that must have ended.
-    stages = [[BEFORE], first, [*second, CONTROL]]
-    trained = {job: row for jobs in stages for job, row in zip(jobs, experiment.map(sums_training, jobs), strict=True)}
+    distilled = [("distill", seed) for seed in experiment.seeds]
+    # The control takes its length from the first distilled run, so that one must have ended.
+    rounds = [[BEFORE], distilled[:2], [*distilled[2:], CONTROL]]
+    trained = {job: row for jobs in rounds for job, row in zip(jobs, experiment.map(sums_training, jobs), strict=True)}
     curves = dict(zip(trained, experiment.map(sums_validation, trained), strict=True))
     least_accuracy = max(row["accuracy"] for row in curves[BEFORE]) - TOLERANCE
     chosen = [(*job, best_threshold(curve, least_accuracy)) for job, curve in curves.items()]
     tests = dict(zip(trained, experiment.map(sums_test, chosen), strict=True))
     rows = {job: trained[job] | test | _against(tests[BEFORE], test) for job, test in tests.items()}
-    labelled = {f"{arm}, seed {seed}" if arm in ROUNDS else arm: curve for (arm, seed), curve in curves.items()}
+    labelled = {f"{arm}, seed {seed}" if arm == "distill" else arm: curve for (arm, seed), curve in curves.items()}
     plot_sweep(labelled, experiment.folder / "curves.png")
     return {
         "before": rows[BEFORE],
-        **{arm: over_seeds([rows[arm, seed] for seed in experiment.seeds]) for arm in ROUNDS},
+        "distill": over_seeds([rows[job] for job in distilled]),
         "more_sft": rows[CONTROL],
         "validation": labelled,
     }

@@ -13,6 +13,6 @@ PARTS = {"fewer_passes": _fewer_passes.summary, "causal_teacher": _causal_teache
 if __name__ == "__main__":
     experiment = replace(start("distillation", __doc__, [0, 1, 2], arms=list(PARTS)), keep=True)
     parts = {name: PARTS[name](experiment) for name in experiment.arms}
-    distilled = parts.get("fewer_passes", {}).get("distill_again", {})
+    distilled = parts.get("fewer_passes", {}).get("distill", {})
     headline = {key: distilled[key]["mean"] for key in ("tokens_per_pass_ratio", "accuracy_change") if distilled}
     experiment.summarise(headline | parts)
