@@ -23,6 +23,13 @@ def scored_positions(plan: Plan) -> np.ndarray:
     return np.concatenate([np.zeros(0, int), *(view.scored for view in plan.views)])
 
 
+def _up_to_the_stop(plan: Plan) -> np.ndarray:
+    """Marks the [scored] entries that no stop token of the response precedes."""
+    response = plan.response
+    stops = response.positions[np.isin(response.tokens[response.positions], response.spec.stop_ids)]
+    return scored_positions(plan) <= min(stops, default=len(response.tokens))
+
+
 def _by_position(student: Plan, teacher: Plan) -> TeacherPlan:
     """Pairs the entries of two plans by position. The teacher's has each position once."""
     taught = scored_positions(teacher)
@@ -88,9 +95,7 @@ class CausalTeacher(Teacher):
 
     def teaches(self, student: Plan) -> np.ndarray:
         """Leaves out what pads the last block after a stop token, where a causal LM would begin another text."""
-        response = student.response
-        stops = response.positions[np.isin(response.tokens[response.positions], response.spec.stop_ids)]
-        return scored_positions(student) <= min(stops, default=len(response.tokens))
+        return _up_to_the_stop(student)
 
 
 class SelfTeacher(Teacher):
@@ -103,3 +108,8 @@ class SelfTeacher(Teacher):
         return _by_position(
             student, Plan(response, step_views(response, response.reveal_steps[response.positions], wanted))
         )
+
+    def teaches(self, student: Plan) -> np.ndarray:
+        """Leaves out text after a stop token. No reward sees it, and a model that learns it comes to write on."""
+        response = student.response
+        return _up_to_the_stop(student) | np.isin(response.tokens[scored_positions(student)], response.spec.stop_ids)

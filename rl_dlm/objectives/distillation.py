@@ -41,6 +41,6 @@ class Distillation:
         losses, metrics = self.policy_loss(batch) if self.policy_loss else (0, {})
         new, sums = batch.new, teacher_sums(batch.new)
         added = self.teacher_weight * sums[DIVERGENCE]
-        if new.entropies_where_right is not None:
-            added = added + self.entropy_weight * new.sum_by_plan(new.weights * new.entropies_where_right)
+        if new.teacher is not None and new.entropies_where_right is not None:
+            added = added + self.entropy_weight * new.sum_by_plan(new.teacher.weights * new.entropies_where_right)
         return losses + token_mean(added, batch), {**metrics, **sums}

@@ -76,6 +76,9 @@ def revealing_state(model):
     plain = Plain(model)
 
     def target(rollout, position, masked, temperature):
+        *before, token = rollout.response_ids[: position - len(rollout.prompt_ids) + 1]
+        if STOP in before and token != STOP:
+            return None
         steps = dict(enumerate(rollout.reveal_steps, len(rollout.prompt_ids)))
         return in_state(plain, rollout, position, [at for at in steps if steps[at] >= steps[position]], temperature)
 
@@ -102,15 +105,13 @@ def dense_sums(plain, episodes, target, beta, temperature):
             masked = (view.start + np.flatnonzero(view.ids == MASK)).tolist()
             for position, weight in zip(view.scored.tolist(), view.weights.tolist(), strict=True):
                 student = in_state(plain, turn.rollout, position, masked, temperature)
+                if (teacher := target(turn.rollout, position, masked, temperature)) is None:
+                    continue
                 if student.argmax() == text[position]:
                     entropies += (
                         weight * torch.distributions.Categorical(logits=student[WORDS] * temperature / 0.5).entropy()
                     )
-                if (teacher := target(turn.rollout, position, masked, temperature)) is not None:
-                    total, weights = (
-                        total + weight * dense_divergence(student, teacher.detach(), beta),
-                        weights + weight,
-                    )
+                total, weights = total + weight * dense_divergence(student, teacher.detach(), beta), weights + weight
     return total, weights, entropies
 
 
