@@ -14,6 +14,7 @@ NO_EVALUATION = [FASTEST_DTYPE, "data.max_eval_rows=0"]
 HELD_OUT = ["data.options.validation_rows=150", "data.options.test_rows=280", "data.max_eval_rows=null"]
 FIGURES = ("accuracy", "accuracy_low", "accuracy_high", "passes", "tokens_per_pass", "seconds")
 BEFORE, CONTROL = ("before", 0), ("more_sft", 0)
+CONTROL_STEPS = 1034  # they take about two thirds of the time of a distilled run
 
 
 def _step_seconds(folder: Path) -> list[float]:
@@ -27,10 +28,8 @@ def _model(experiment: Experiment, arm: str, seed: int) -> Path:
         return before
     if arm == "distill":
         return experiment.train("train", RECIPE, f"distill-{seed}", seed, *NO_EVALUATION, model=before)
-    distilled = _step_seconds(_model(experiment, "distill", experiment.seeds[0]))
-    steps = round(len(distilled) * median(distilled) / median(_step_seconds(before)))
     # Another seed than the conversion's, whose batches and masks it would otherwise repeat.
-    settings = [*NO_EVALUATION, f"training.max_steps={steps}", "training.learning_rate=5e-4"]
+    settings = [*NO_EVALUATION, f"training.max_steps={CONTROL_STEPS}", "training.learning_rate=5e-4"]
     return experiment.train("sft", "smollm2-sums-blocks", f"{arm}-{seed}", seed + 1, *settings, model=before)
 
 
@@ -69,8 +68,7 @@ def _against(before: Row, after: Row) -> Row:
 
 def summary(experiment: Experiment) -> Row:
     distilled = [("distill", seed) for seed in experiment.seeds]
-    # The control takes its length from the first distilled run, so that one must have ended.
-    rounds = [[BEFORE], distilled[:2], [*distilled[2:], CONTROL]]
+    rounds = [[BEFORE], [*distilled, CONTROL]]
     trained = {job: row for jobs in rounds for job, row in zip(jobs, experiment.map(sums_training, jobs), strict=True)}
     curves = dict(zip(trained, experiment.map(sums_validation, trained), strict=True))
     least_accuracy = max(row["accuracy"] for row in curves[BEFORE]) - TOLERANCE

@@ -5,4 +5,4 @@ teacher: self
 sampling: {threshold: 0.95, temperature: 0}
 estimator: {name: all_masked, options: {steps: 3}}
 objective: {name: distill, beta: 0, entropy_weight: 1, correct_only: true}
-training: {output_dir: runs/smollm2-fewer-passes, learning_rate: 5e-4, max_steps: 220}
+training: {output_dir: runs/smollm2-fewer-passes, learning_rate: 5e-4, max_steps: 360}
