@@ -64,10 +64,10 @@ class DecodeBatch:
         return upload(array, self.device)
 
     def by_row(self, values: np.ndarray) -> Tensor:
-        """Uploads a value for each live row, and zeros for the rest of their bucket."""
-        return self.to_device(
-            np.concatenate([values, np.zeros(self.buckets.rows(self.live) - self.live, values.dtype)])
-        )
+        """Uploads the live rows' [live, ...] values, and zeros for the rest of their bucket."""
+        padded = np.zeros((self.buckets.rows(self.live), *values.shape[1:]), values.dtype)
+        padded[: self.live] = values
+        return self.to_device(padded)
 
     @property
     def records(self) -> tuple[Tensor, ...]:

@@ -107,12 +107,12 @@ class BlockSampler(Sampler):
         rows, progress = np.flatnonzero(active), batch.progress[active]
         shape, slack = (batch.buckets.rows(batch.live), width), batch.tokens.shape[1] - 1
         positions, sources, noise = np.full(shape, slack), np.zeros(shape, np.int64), np.zeros((2, *shape), np.float32)
-        positions[rows] = np.minimum(progress["start"][:, None] + np.arange(width), slack)
-        generated = (progress["prompt_length"][:, None] <= positions[rows]) & (
-            positions[rows] < progress["end"][:, None]
-        )
+        wanted = progress["start"][:, None] + np.arange(width)
+        is_open = wanted < progress["end"][:, None]
+        positions[rows] = np.where(is_open, wanted, slack)
+        generated = is_open & (progress["prompt_length"][:, None] <= wanted)
         shift = self.spec.logit_shift | (self.spec.first_token_from_prefix & (np.arange(width) == 0))
-        sources[rows] = generated * (origins[rows, None] + positions[rows] - shift).clip(min=0)
+        sources[rows] = generated * (origins[rows, None] + wanted - shift).clip(min=0)
         for row, index in zip(rows, progress["request"], strict=True):
             noise[:, row] = batch.requests[index].rng.random((2, width), np.float32)
         at = batch.to_device(positions)
@@ -127,6 +127,18 @@ class BlockSampler(Sampler):
         for stored, new in zip(batch.records, revealed, strict=True):
             stored.scatter_(1, window.positions, torch.where(chosen, new, stored.gather(1, window.positions)))
 
+    def _step(self, batch: DecodeBatch, body: Body, window: Window, counts: np.ndarray, masks: int) -> Tensor:
+        """Runs a planned pass on a window with so many `masks`, and returns the [rows, window] places it reveals."""
+        config = self.config
+        # Each size is a CUDA graph of its own, and the number of masks changes in every step.
+        masks = window.masked.numel() if config.compile else masks
+        candidates = int(counts.sum()) if chooses_before_drawing(config) else masks
+        drawn, chosen = (compiled_denoise if config.compile else denoise)(
+            self.model, config, body, window, batch.by_row(counts), self._head_rows(batch, window, candidates)
+        )
+        self._reveal(batch, window, drawn, chosen)
+        return chosen
+
     def _denoise(self, batch: DecodeBatch) -> None:
         """Makes a denoising step in each row whose block has masks. Only a threshold makes the host wait."""
         config, progress = self.config, batch.progress
@@ -136,13 +148,7 @@ class BlockSampler(Sampler):
         is_whole = progress["masks"] == progress["end"] - progress["start"]
         opening = is_whole & self.spec.first_token_from_prefix  # that step is not one of the block's own
         counts = np.minimum(np.where(opening, 1, counts), progress["masks"])
-        # Each size is a CUDA graph of its own, and the number of masks changes in every step.
-        masks = window.masked.numel() if config.compile else int(progress["masks"].sum())
-        candidates = int(counts.sum()) if chooses_before_drawing(config) else masks
-        drawn, chosen = (compiled_denoise if config.compile else denoise)(
-            self.model, config, body, window, batch.by_row(counts), self._head_rows(batch, window, candidates)
-        )
-        self._reveal(batch, window, drawn, chosen)
+        chosen = self._step(batch, body, window, counts, int(progress["masks"].sum()))
         if config.cache != "exact":
             share_first_refresh(batch, config.cache)
         progress["masks"] -= counts if config.threshold is None else chosen.sum(1).cpu().numpy()[: batch.live]

@@ -27,15 +27,10 @@ class Window(NamedTuple):
     order_noise: Tensor
 
 
-def must_go_first(model: DiffusionLM, window: Window) -> Tensor:
+def _must_go_first(model: DiffusionLM, window: Window) -> Tensor:
     """Marks what must be revealed first: a block's first token, if it is read from the text before the block."""
     is_first = torch.arange(window.masked.shape[1], device=window.masked.device) == 0
     return window.masked & is_first & model.spec.reveals_first_token_first
-
-
-def first_alone(model: DiffusionLM, first: Tensor, chosen: Tensor) -> Tensor:
-    """Leaves only the `first` token in [rows, window] `chosen`, for a model that reveals it in a step of its own."""
-    return torch.where(first.any(1, keepdim=True), first, chosen) if model.spec.first_token_from_prefix else chosen
 
 
 def _in_first_sub_block(window: Window, size: int) -> Window:
@@ -45,7 +40,7 @@ def _in_first_sub_block(window: Window, size: int) -> Window:
     return window._replace(masked=window.masked & (sub_block == first))
 
 
-def blind_priority(config: BaseSamplingConfig, window: Window) -> Tensor:
+def _blind_priority(config: BaseSamplingConfig, window: Window) -> Tensor:
     return window.order_noise if config.order == "random" else -window.positions.float()
 
 
@@ -75,24 +70,31 @@ def draw_at(
     return Draw(*(each.new_zeros(candidates.numel()).index_put((cells,), each).view_as(candidates) for each in drawn))
 
 
+def choose(
+    model: DiffusionLM, config: BaseSamplingConfig, window: Window, counts: Tensor, drawn: Draw | None = None
+) -> Tensor:
+    """Marks the [rows, window] positions that are revealed: `counts` of each block, or more by a threshold.
+
+    `counts` is [rows], or [rows, blocks] for a window of several blocks. Only a blind order can do without `drawn`.
+    """
+    masked, first, by_block = window.masked, _must_go_first(model, window), (*counts.shape, -1)
+    priority = _blind_priority(config, window) if drawn is None or config.order in BLIND_ORDERS else drawn.priority
+    chosen = highest(priority.masked_fill(first, torch.inf).view(by_block), masked.view(by_block), counts)
+    if drawn is not None and config.threshold is not None:
+        chosen = with_threshold(chosen, (masked & (drawn.confidence > config.threshold) | first).view(by_block))
+    chosen = chosen.view_as(masked)
+    # Such a model reveals a block's first token in a step of its own.
+    return torch.where(first.any(1, keepdim=True), first, chosen) if model.spec.first_token_from_prefix else chosen
+
+
 def denoise(
     model: DiffusionLM, config: BaseSamplingConfig, body: Body, window: Window, counts: Tensor, head_rows: Tensor
 ) -> tuple[Draw, Tensor]:
-    """Runs a pass, draws tokens, and marks the [rows] `counts` positions that are revealed, or more by a threshold."""
+    """Runs a pass, draws tokens, and marks the positions that `choose` reveals."""
     if config.sub_block_size:
         window = _in_first_sub_block(window, config.sub_block_size)
-    masked, first = window.masked, must_go_first(model, window)
-
-    def choose(priority: Tensor) -> Tensor:
-        return highest(priority.masked_fill(first, torch.inf), masked, counts)
-
     if chooses_before_drawing(config):
-        chosen = choose(blind_priority(config, window))
+        chosen = choose(model, config, window, counts)
         return draw_at(model, config, body, window, chosen, head_rows), chosen
-    drawn = draw_at(model, config, body, window, masked, head_rows)
-    chosen = choose(blind_priority(config, window) if config.order in BLIND_ORDERS else drawn.priority)
-    if config.threshold is not None:
-        chosen = first_alone(
-            model, first, with_threshold(chosen, masked & (drawn.confidence > config.threshold) | first)
-        )
-    return drawn, chosen
+    drawn = draw_at(model, config, body, window, window.masked, head_rows)
+    return drawn, choose(model, config, window, counts, drawn)

@@ -118,11 +118,11 @@ def _draw(logits: Tensor, uniform: Tensor, second: Tensor, config: BaseSamplingC
 
 
 def highest(priority: Tensor, masked: Tensor, count: Tensor) -> Tensor:
-    """Marks the `count` [rows] masked positions of highest [rows, block] priority; the leftmost wins a tie."""
-    ranked = priority.masked_fill(~masked, -torch.inf).argsort(dim=1, descending=True, stable=True)
-    return masked & (ranked.argsort(dim=1) < count[:, None])
+    """Marks the `count` [...] masked positions of highest [..., block] priority; the leftmost wins a tie."""
+    ranked = priority.masked_fill(~masked, -torch.inf).argsort(dim=-1, descending=True, stable=True)
+    return masked & (ranked.argsort(dim=-1) < count[..., None])
 
 
 def with_threshold(chosen: Tensor, above: Tensor) -> Tensor:
-    """Marks, in each [rows, block] row, the positions above the threshold, unless they are fewer than those chosen."""
-    return torch.where(above.sum(1, keepdim=True) >= chosen.sum(1, keepdim=True), above, chosen)
+    """Marks, in each block of [..., block], the positions above the threshold, unless more than those were chosen."""
+    return torch.where(above.sum(-1, keepdim=True) >= chosen.sum(-1, keepdim=True), above, chosen)

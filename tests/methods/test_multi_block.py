@@ -37,12 +37,12 @@ def plain_multi_block(model, prompt, sampling):
         return sampling.stop_at_eos and any(ids[i] == STOP for block in blocks[:count] for i in block)
 
     while final < len(blocks) and not has_stop(final):
-        wanted = opened == cached or (
-            not has_stop(opened)
-            and progress(opened - 1) >= buffer.add_threshold
-            and stability >= buffer.stable_threshold
-        )
-        opened += wanted and opened < len(blocks) and opened - cached < buffer.slots
+        free = not has_stop(opened) and stability >= buffer.stable_threshold
+        if buffer.add_threshold is None:
+            opened = min(len(blocks), max(opened, final + (buffer.slots if free else 1)))
+        else:
+            wanted = opened == cached or (free and progress(opened - 1) >= buffer.add_threshold)
+            opened += wanted and opened < len(blocks) and opened - cached < buffer.slots
         seen = ids[: blocks[opened - 1][-1] + 1]
         confidence, pick = plain.log_probs(prompt, seen + rng.integers(10, size=plain.size).tolist()).exp().max(-1)
         cached, passes = final, passes + 1
@@ -68,10 +68,12 @@ def plain_multi_block(model, prompt, sampling):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("case", range(6))
-def test_batched_cached_decoding_equals_the_plain_loop(kind, case):
+@pytest.mark.parametrize("always_full", [False, True])
+def test_batched_cached_decoding_equals_the_plain_loop(kind, case, always_full):
     rng, model = np.random.default_rng(case), make_model(kind, seed=case)
     editing = {"edit_threshold": rng.choice([0, 0.3]), "stable_threshold": rng.choice([0, 0.5])} if case % 2 else {}
     thresholds = {"add_threshold": rng.choice([0, 0.1, 0.5]), "semi_threshold": rng.choice([0.25, 0.9])}
+    thresholds |= {"add_threshold": None} if always_full else {}
     sampling = config(rng.choice([0.25, 0.4, 1]), stop=case < 4, slots=2 + case % 3, **thresholds, **editing)
     for prompt, rollout in zip(PROMPTS, generate(model, PROMPTS, sampling), strict=True):
         assert (rollout.response_ids, rollout.passes) == plain_multi_block(model, prompt, sampling)
@@ -86,6 +88,12 @@ def test_one_slot_is_single_block_decoding_and_a_second_saves_its_store_passes(k
         response, steps = Plain(model).greedy(prompt, 13, 4, threshold=0.3, stop=False)
         assert slow.response_ids == fast.response_ids == response
         assert fast.passes == max(steps) + 1 == slow.passes - (len(Plain(model).blocks(prompt, len(response))) - 1)
+
+
+def test_only_a_buffer_that_is_always_full_gains_more_than_a_block_a_pass():
+    model, prompt = make_model("block_causal_from_prompt_end"), PROMPTS[:1]
+    passes = [generate(model, prompt, config(0, stop=False, slots=3, add_threshold=add))[0].passes for add in (0, None)]
+    assert passes == [4, 2]  # for four blocks, with every token above the threshold
 
 
 def test_stored_keys_and_values_are_those_of_the_final_text(monkeypatch):
@@ -107,9 +115,10 @@ def test_stored_keys_and_values_are_those_of_the_final_text(monkeypatch):
 
 @pytest.mark.parametrize("kind", [*KINDS, "first_token_apart"])
 @pytest.mark.parametrize("order", ["top_probability", "random"])
-def test_a_replay_reproduces_the_rollouts_log_probabilities(kind, order):
-    model = make_model(kind)
-    rollouts = generate(model, PROMPTS, config(0.35, 0.8, order, slots=3, semi_threshold=0.25), samples=2)
+@pytest.mark.parametrize(("fill", "add"), [(0.35, 0.1), (0.35, None), (None, None)])
+def test_a_replay_reproduces_the_rollouts_log_probabilities(kind, order, fill, add):
+    model, sampling = make_model(kind), config(fill, 0.8, order, slots=3, add_threshold=add, semi_threshold=0.25)
+    rollouts = generate(model, PROMPTS, sampling, samples=2)
     responses = [Response.from_rollout(model.spec, rollout) for rollout in rollouts]
     plans = plan_group(EstimatorConfig(name="trajectory"), responses, (0, 0, 0))
     scores = Scorer(model, 0.8)(plans)

@@ -53,7 +53,8 @@ def test_padding_changes_no_rollout(kind, seed, monkeypatch):
     if kind.startswith("bidirectional"):
         settings["cache"] = ["exact", "prefix", "dual"][seed % 3]
     elif kind not in ("encoder", "causal_prefix") and seed % 3 == 0:
-        settings |= {"steps_per_block": None, "multi_block": {"slots": 3, "edit_threshold": 0.4 if seed else None}}
+        buffer = {"slots": 3, "edit_threshold": 0.4 if seed else None, "add_threshold": 0.1 if size % 2 else None}
+        settings |= {"steps_per_block": None, "multi_block": buffer}
     expected = generate(model, prompts, SamplingConfig(**settings), samples=3)
     monkeypatch.setattr(block_sampler, "NoBuckets", Buckets)
     assert_same(generate(model, prompts, SamplingConfig(**settings), samples=3), expected)
@@ -84,7 +85,12 @@ def test_entropy_is_that_of_the_distribution_drawn_from(settings):
 
 @pytest.mark.processes
 @pytest.mark.parametrize(
-    ("kind", "settings"), [("block_causal_shifted", {"threshold": 0.3}), ("bidirectional", {"order": "left_to_right"})]
+    ("kind", "settings"),
+    [
+        ("block_causal_shifted", {"threshold": 0.3}),
+        ("bidirectional", {"order": "left_to_right"}),
+        ("block_causal", {"threshold": 0.3, "steps_per_block": None, "multi_block": {"add_threshold": None}}),
+    ],
 )
 def test_one_compilation_serves_every_size_and_gives_the_greedy_tokens(kind, settings):
     model, rng, graphs = make_model(kind), np.random.default_rng(0), counters["stats"]["unique_graphs"]
@@ -121,7 +127,7 @@ def test_a_compiled_run_follows_its_updates_without_compiling_again(tmp_path, mo
     ("kind", "settings", "message"),
     [
         ("encoder", {}, "masked LM"),
-        ("block_causal", {"multi_block": {}}, "multi_block"),
+        ("block_causal", {"multi_block": {"edit_threshold": 0.5}}, "Editing mode"),
         ("block_causal", {"engine": "vllm"}, "vllm"),
     ],
 )

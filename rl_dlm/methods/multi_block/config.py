@@ -12,12 +12,12 @@ class MultiBlockConfig(SamplerSection):
     """Decodes several blocks at once, with `sampling.threshold` as the fill threshold."""
 
     sampler = "rl_dlm.methods.multi_block.sampler:MultiBlockSampler"
-    unused_keys = ("steps_per_block", "cache", "compile", "sub_block_size")
+    unused_keys = ("steps_per_block", "cache", "sub_block_size")
 
     slots: PositiveInt = 2
     """Blocks in the Block Buffer."""
-    add_threshold: float = Field(0.1, ge=0, le=1)
-    """The filled share of the last block at which the next one opens."""
+    add_threshold: float | None = Field(0.1, ge=0, le=1)
+    """The filled share of the last block at which the next one opens. With null, `slots` blocks are always open."""
     semi_threshold: float = Field(0.9, ge=0, le=1)
     """The filled share of a block from which the next one gains a token in every pass."""
     edit_threshold: float | None = Field(None, ge=0, le=1)
