@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from scipy.stats import chisquare, norm
+from scipy.stats import chisquare, entropy, kstest, loguniform, norm
 
 from oracles import MASK, PROMPTS, VOCAB, Plain, make_model
 from rl_dlm import SamplingConfig, generate, load_model
@@ -58,6 +58,26 @@ def test_token_slots_are_the_bayes_posterior(snr):
     likelihoods = torch.tensor(norm.logpdf(z, snr * codes, snr**0.5).sum(1), dtype=torch.float32)
     weights = converter.slot_weights(torch.from_numpy(z))[0, :-1]
     torch.testing.assert_close(weights / weights.sum(), likelihoods.softmax(0), atol=1e-5, rtol=1e-3)
+
+
+def test_a_prior_by_frequency_gives_its_own_bayes_posterior_and_lower_snrs():
+    converter = Converter.new(make_model("bidirectional"), 24, 1.0, False, 0, text=torch.tensor([0, 0, 0, 1]))
+    prior = 0.95 * np.array([0.75, 0.25] + [0] * (VOCAB - 2)) + 0.05 / VOCAB
+    codes = converter.codes.numpy()
+    z = noised(codes[1:2], np.array([2.0]), np.random.default_rng(0))
+    joint = prior * norm.pdf(z, 2 * codes, 2**0.5).prod(1)
+    noisy, blank = converter.slot_weights(torch.from_numpy(np.concatenate([z, 0 * z]))).detach().numpy()
+    assert noisy[:-1] / noisy[:-1].sum() == pytest.approx(joint / joint.sum(), rel=1e-3)
+    assert blank == pytest.approx([*prior / 2, 0.5], rel=1e-4)
+    assert converter.snr_scale == pytest.approx(entropy(prior) / 11.75)
+
+
+def test_a_text_with_one_snr_draws_it_log_uniformly():
+    rng = np.random.default_rng(0)
+    draws = np.array([training_snrs(5, rng, per_text=True) for _ in range(2000)])
+    shared = draws[np.ptp(draws, axis=1) == 0, 0]
+    assert len(shared) == pytest.approx(1800, abs=45)
+    assert kstest(shared, loguniform(2, 74).cdf).pvalue > 0.01
 
 
 def test_the_channel_and_the_snr_draw_have_their_stated_moments():
@@ -182,6 +202,19 @@ def test_adapting_saving_resuming_exporting_and_rl(workshop, tmp_path, lora):
     assert_same_run(train(workshop, broken, *settings, resume=True), rl)
     discrete = train(workshop, tmp_path / "discrete", f"model.name={run}/final", lora, "training.max_steps=1")
     assert torch.equal(Converter.of(load_model(discrete / "final")).mixture, last.mixture)
+
+
+def test_a_prior_by_frequency_is_counted_on_the_training_text_and_stays_with_the_model(workshop, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "1", "completion": "7777777733"}')
+    objective = "objective={name: dsl, token_prior: frequency, snr_per: text, new_learning_rate: 1e-9}"
+    settings = [f"data={{train: {tmp_path}/rows.jsonl}}", "rewards=[]", "training.prompts_per_step=1", EULER]
+    run = train(workshop, tmp_path / "a", f"model.name={workshop}/bidirectional", objective, *settings, verb="sft")
+    converter, prior = Converter.of(load_model(run / "final")), np.full(VOCAB, 0.05 / VOCAB)
+    prior[[7, 3]] += 0.95 * np.array([0.8, 0.2])
+    assert converter.logit_bias[:-1].softmax(0).tolist() == pytest.approx(prior, rel=1e-3)
+    assert converter.snr_scale == pytest.approx(entropy(prior) / 11.75)
+    with pytest.raises(UserError, match=r"made with objective\.token_prior=frequency"):
+        train(workshop, tmp_path / "b", f"model.name={run}/final", "objective=dsl", *settings, verb="sft")
 
 
 def test_the_authors_tensor_names_load(shared, tmp_path):

@@ -4,11 +4,17 @@ import numpy as np
 
 NEAR_BINARY_SHARE = 0.1
 LOG_SNR_MEAN, LOG_SNR_DEVIATION, MAX_TRAINING_SNR = 1.69, 0.9, 40.0
+TEXT_SNRS = 2, 74  # from where the commonest tokens are decided to where a short grid ends
 
 
-def training_snrs(length: int, rng: np.random.Generator) -> np.ndarray:
-    """Draws [length] SNRs for LLaDA's vocabulary: log-normal for each token, or now and then nearly masked or clean."""
+def training_snrs(length: int, rng: np.random.Generator, per_text: bool = False) -> np.ndarray:
+    """Draws [length] SNRs for LLaDA's vocabulary. Now and then each token is nearly masked or clean.
+
+    Otherwise each token's is log-normal, or the text has one that is log-uniform.
+    """
     if rng.random() >= NEAR_BINARY_SHARE:
+        if per_text:
+            return np.full(length, np.exp(rng.uniform(*np.log(TEXT_SNRS))))
         return np.minimum(rng.lognormal(LOG_SNR_MEAN, LOG_SNR_DEVIATION, length), MAX_TRAINING_SNR)
     clean = rng.permutation(length) < rng.integers(length)
     return np.where(clean, rng.uniform(80, 100, length), rng.uniform(0, 1, length))

@@ -66,6 +66,10 @@ class DslConfig(ObjectiveSection):
     """The converter's starting sharpness."""
     tied: bool = False
     """Mix the backbone's own embeddings, and not a trained copy of them."""
+    token_prior: Literal["uniform", "frequency"] = "uniform"
+    """What a new converter expects before it sees a code: every token alike, or the training text's frequencies."""
+    snr_per: Literal["token", "text"] = "token"
+    """Whether each token draws its own SNR, or a text has one, as it does in sampling."""
     new_learning_rate: PositiveFloat | None = None
     """The converter's learning rate. By default training.learning_rate."""
 

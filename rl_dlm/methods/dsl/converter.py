@@ -12,8 +12,11 @@ from rl_dlm.estimators.scorer import LOGITS_PER_CALL, recomputed
 from rl_dlm.models.checkpoints.weights import gathered
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.extra_weights import ExtraWeights, StoredExtraWeights
+from rl_dlm.models.heap import LARGEST_IN_HEAP
 
 LLADA_LOG_VOCABULARY = 11.75
+CPU_WEIGHTS = LARGEST_IN_HEAP // 5  # a larger slice of float32 would be mapped and faulted in anew each time
+UNIFORM_SHARE = 0.05  # of a prior by frequency, so that a token which the training text lacks can still be read
 _AUTHORS_NAMES = {
     "noise_embed.weight": "codes",
     "converter.beta": "beta",
@@ -37,15 +40,18 @@ class Converter(ExtraWeights):
     highpass: Tensor | None  # [width, code]
     highpass_bias: Tensor | None
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], settings: Mapping[str, float]) -> None:
         super().__init__()
-        self.settings = {}
+        self.settings = dict(settings)
         self.register_buffer("codes", tensors["codes"].float())
         for name in ("beta", "logit_bias", "mixture", "bias", "highpass", "highpass_bias"):
             self.register_parameter(name, nn.Parameter(tensors[name].float()) if name in tensors else None)
 
     @classmethod
-    def new(cls, model: DiffusionLM, code_width: int, beta: float, tied: bool, seed: int) -> "Converter":
+    def new(
+        cls, model: DiffusionLM, code_width: int, beta: float, tied: bool, seed: int, text: Tensor | None = None
+    ) -> "Converter":
+        """Makes a converter whose prior is uniform, or the frequencies of the [tokens] ids in `text`."""
         parameters = list(model.backbone.get_input_embeddings().parameters())
         with gathered(parameters):
             table = parameters[0].detach()
@@ -54,8 +60,12 @@ class Converter(ExtraWeights):
         codes = torch.randn(size, code_width, generator=torch.Generator().manual_seed(seed))
         # At z = 0 the mask slot then has half of the weight.
         logit_bias = torch.cat([torch.zeros(size), torch.tensor([math.log(size)])])
+        settings = {}
+        if text is not None:
+            prior = (1 - UNIFORM_SHARE) * text.bincount(minlength=size) / len(text) + UNIFORM_SHARE / size
+            logit_bias[:-1], settings["prior_entropy"] = (size * prior).log(), float(torch.special.entr(prior).sum())
         tensors |= {"codes": normalize(codes), "beta": torch.tensor([beta]), "logit_bias": logit_bias}
-        return cls(tensors | {"bias": torch.zeros(width)}).to(model.device)
+        return cls(tensors | {"bias": torch.zeros(width)}, settings).to(model.device)
 
     @classmethod
     def of(cls, model: DiffusionLM) -> "Converter":
@@ -69,20 +79,20 @@ class Converter(ExtraWeights):
                 raise UserError(f"This model's DSL converter lacks {', '.join(sorted(missing))}. Copy it again.")
             if "noise_embed.weight" in extra.tensors:  # stored in bfloat16, so not quite of unit length
                 tensors["codes"] = normalize(tensors["codes"].float())
-            extra = cls(tensors).to(model.device).requires_grad_(False)
+            extra = cls(tensors, extra.settings).to(model.device).requires_grad_(False)
             model.set_extra_weights(extra)
         assert isinstance(extra, cls)
         return extra
 
     @property
     def snr_scale(self) -> float:
-        """The factor on the paper's SNRs: the regimes in which a code looks masked, wrong or right scale with ln V."""
-        return math.log(len(self.codes)) / LLADA_LOG_VOCABULARY
+        """The factor on the paper's SNRs. Those that decide a token scale with the prior's entropy, ln V if uniform."""
+        return self.settings.get("prior_entropy", math.log(len(self.codes))) / LLADA_LOG_VOCABULARY
 
     def slot_weights(self, z: Tensor, sharpness: float = 1.0) -> Tensor:
         """Computes q, [tokens, vocab + 1], from [tokens, code] codes. The mask slot's code is zero."""
-        scores = nn.functional.pad(sharpness * self.beta.float() * (z @ self.codes.float().T), (0, 1))
-        return (scores + self.logit_bias.float()).softmax(-1)
+        codes = nn.functional.pad(self.codes.float(), (0, 0, 0, 1))
+        return linear(sharpness * self.beta.float() * z, codes, self.logit_bias.float()).softmax(-1)
 
     def forward(self, z: Tensor, model: DiffusionLM, sharpness: float = 1.0) -> Tensor:
         """Converts [tokens, code] noisy codes to [tokens, width] input embeddings, in slices that bound memory."""
@@ -92,7 +102,8 @@ class Converter(ExtraWeights):
                 q = self.slot_weights(z, sharpness)
             if self.mixture is None:
                 table = model.backbone.get_input_embeddings().weight
-                inputs = q[:, :-1].to(table.dtype) @ table + q[:, -1:] * table[model.spec.mask_id] + self.bias
+                of_tokens, of_mask = q.to(table.dtype).split(len(table), dim=1)
+                inputs = of_tokens @ table + of_mask * table[model.spec.mask_id] + self.bias
             else:
                 inputs = linear(q.to(self.bias.dtype), self.mixture, self.bias)
             if self.highpass is not None:
@@ -101,4 +112,5 @@ class Converter(ExtraWeights):
                 inputs = inputs + linear(across.to(self.bias.dtype), self.highpass, self.highpass_bias)
             return inputs
 
-        return torch.cat([recomputed(convert, rows) for rows in z.split(LOGITS_PER_CALL // len(self.codes) + 1)])
+        weights = min(LOGITS_PER_CALL, CPU_WEIGHTS) if z.is_cpu else LOGITS_PER_CALL
+        return torch.cat([recomputed(convert, rows) for rows in z.split(weights // len(self.codes) + 1)])

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from rl_dlm.errors import UserError
@@ -16,20 +18,32 @@ from rl_dlm.methods.dsl.scorer import PathScorer
 from rl_dlm.objectives.supervised import Item, SupervisedObjective
 from rl_dlm.randomness import generator
 
+COUNTED_TEXTS = 20_000
+
 
 class DslObjective(SupervisedObjective):
     def prepare(self) -> None:
         self.require_attention(block_causal=False)
         config = self.section
         if self.model.extra_weights is None:
-            self.converter = Converter.new(self.model, config.code_width, config.beta, config.tied, self.seed)
+            text = self._training_text() if config.token_prior == "frequency" else None
+            self.converter = Converter.new(self.model, config.code_width, config.beta, config.tied, self.seed, text)
         else:
             self.converter = Converter.of(self.model).requires_grad_(True)
-            stored = {"code_width": self.converter.codes.shape[1], "tied": self.converter.mixture is None}
+            stored: dict[str, Any] = {
+                "code_width": self.converter.codes.shape[1],
+                "tied": self.converter.mixture is None,
+            }
+            stored["token_prior"] = "frequency" if "prior_entropy" in self.converter.settings else "uniform"
             self.require_same(stored, {key: getattr(config, key) for key in stored})
             if config.beta != 1:
                 raise UserError("objective.beta starts a new converter, and this model has one. Remove it.")
         self.attach(self.converter)
+
+    def _training_text(self) -> Tensor:
+        """Joins the responses, or an evenly spaced part of a large set, as [tokens] ids."""
+        counted = self.training_set[:: len(self.training_set) // COUNTED_TEXTS + 1]
+        return torch.from_numpy(np.concatenate([response.tokens[response.positions] for response in counted]))
 
     def learning_rates(self) -> dict[nn.Parameter, float | None]:
         return dict.fromkeys(self.converter.parameters(), self.section.new_learning_rate)
@@ -40,7 +54,8 @@ class DslObjective(SupervisedObjective):
         for response, key in items:
             rng = generator("masks", key)
             codes = self.converter.codes[response.tokens[response.positions]].float().cpu().numpy()
-            z = noised(codes, self.converter.snr_scale * training_snrs(len(codes), rng), rng)
+            snrs = training_snrs(len(codes), rng, self.section.snr_per == "text")
+            z = noised(codes, self.converter.snr_scale * snrs, rng)
             plans.append(
                 Plan(replace(response, method_state={"path": z[None]}), [response.view(response.positions, 1.0)])
             )
