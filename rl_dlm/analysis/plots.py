@@ -191,14 +191,14 @@ def plot_variance(rows: Sequence[dict[str, Any]], path: Path) -> None:
 
 def _label_points(axes: Axes, rows: Sequence[Mapping[str, Any]], x: str, y: str, **style: Any) -> None:
     """Points that nearly coincide share one label, since a sweep often has a flat stretch."""
-    points = [(row[x], row[y]) for row in rows]
-    places = np.array(points) / np.ptp([axes.get_xlim(), axes.get_ylim()], axis=1)
+    points = np.array([(row[x], row[y]) for row in rows], float)  # NaN for texts too short to have a perplexity
+    places = points / np.ptp([axes.get_xlim(), axes.get_ylim()], axis=1)
     groups: dict[int, list[str]] = defaultdict(list)
     for index, row in enumerate(rows):
         near = (first for first in groups if np.abs(places[first] - places[index]).max() < 0.05)
         groups[next(near, index)].append(_label(row["value"], 40))
     for first, group in groups.items():
-        axes.annotate(", ".join(group), points[first], textcoords="offset points", fontsize=8, **style)
+        axes.annotate(", ".join(group), tuple(points[first]), textcoords="offset points", fontsize=8, **style)
 
 
 @rc_context(STYLE)
@@ -206,7 +206,7 @@ def plot_sweep(curves: Mapping[str, Sequence[Mapping[str, Any]]], path: Path) ->
     """Plots a curve for each model from its evaluation reports, one for each swept value."""
     figure = Figure(figsize=(13, 4.5), layout="constrained")
     first = next(iter(curves.values()))[0]
-    key = "accuracy" if "accuracy" in first else "reward"
+    key = next((name for name in ("accuracy", "reward") if name in first), "perplexity")
     costs = {
         "passes": "forward passes a completion",
         "tokens_per_pass": "tokens per forward pass",
@@ -214,7 +214,7 @@ def plot_sweep(curves: Mapping[str, Sequence[Mapping[str, Any]]], path: Path) ->
     }
     for axes, (cost, title) in zip(figure.subplots(1, len(costs), sharey=True), costs.items(), strict=True):
         for rows in curves.values():
-            x, y = [row[cost] for row in rows], [row[key] for row in rows]
+            x, y = [row[cost] for row in rows], np.array([row[key] for row in rows], float)
             edges = np.array([[row.get(f"{key}_{side}") for row in rows] for side in ("low", "high")], float)
             errors = np.abs(edges - y)  # NaN, and so no bar, where there is no interval
             axes.errorbar(x, y, errors, marker="o", markersize=4, capsize=2, linewidth=1.2)

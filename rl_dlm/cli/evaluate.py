@@ -20,6 +20,8 @@ from rl_dlm.distributed.launch import is_first_process
 from rl_dlm.errors import UserError, one_line, printable
 
 _NOT_SHOWN = ("n", "samples", "value", "pass@1")
+_SWEEP_COLUMNS = {"accuracy", "reward", "passes", "tokens_per_pass", "seconds"}
+_SWEEP_COLUMNS |= {"perplexity", "words", "distinct_2", "copying"}
 
 
 def _label(report: dict[str, Any]) -> str:
@@ -34,7 +36,7 @@ def _print_table(reports: list[dict[str, Any]], title: str = "") -> None:
     figures = [name for name, value in last.items() if isinstance(value, int | float) and name not in _NOT_SHOWN]
     names = [name for name in figures if not name.endswith(("_low", "_high", "_change"))]
     if "swept" in last:
-        names = [name for name in names if name in ("accuracy", "reward", "passes", "tokens_per_pass", "seconds")]
+        names = [name for name in names if name in _SWEEP_COLUMNS]
         rows = ([_label(row), str(row["value"]), *(describe(row, name, ".3f") for name in names)] for row in reports)
         print_table([title or "model", last["swept"], *names], rows)
     else:
@@ -75,8 +77,8 @@ def evaluate(
 
     loaded = load_recipe_to_evaluate(recipe, overrides or ())
     swept = None if sweep is None else values_of(sweep, "--sweep", "threshold=0.5,0.7,0.9")
-    if swept and not loaded.rewards:
-        raise UserError("--sweep plots a reward against cost. List one under `rewards`.")
+    if swept and not loaded.rewards and "perplexity" not in loaded.eval.measures:
+        raise UserError("--sweep plots quality against cost. List one of `rewards`, or perplexity in eval.measures.")
     folder = output_dir or Path(loaded.training.output_dir).expanduser() / "eval"
     hand_over_to_workers(processes)
     with quiet_stdout():

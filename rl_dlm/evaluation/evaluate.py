@@ -94,7 +94,18 @@ def _by_task(groups: Groups, baseline: Groups | None) -> dict[str, Any]:
     )
 
 
-def _measures(recipe: Recipe, model: DiffusionLM, examples: Sequence[Example], groups: Groups) -> dict[str, Any]:
+def _training_texts(recipe: Recipe) -> list[str]:
+    """Loads the training rows' completions, if a measure compares with them."""
+    if "copying" not in recipe.eval.measures:
+        return []
+    if not (texts := [text for row in load_rows(recipe.data, "train") if (text := reference_text(row))]):
+        raise UserError("The measure copying needs a `completion` in the training rows. Map it in data.columns.")
+    return texts
+
+
+def _measures(
+    recipe: Recipe, model: DiffusionLM, examples: Sequence[Example], groups: Groups, training_texts: Sequence[str]
+) -> dict[str, Any]:
     config = recipe.eval
     figures: dict[str, Any] = {}
     texts = [episode.text for group in groups for episode in group]
@@ -107,6 +118,8 @@ def _measures(recipe: Recipe, model: DiffusionLM, examples: Sequence[Example], g
             figures["corrected_texts"] = len(responses)
         elif name == "perplexity":
             figures |= text_measures.perplexity(texts, config.perplexity_model, model.device)
+        elif name == "copying":
+            figures |= text_measures.copying(texts, training_texts)
         elif name == "rouge":
             references = [str(reference_text(e.row, -1 if e.messages else 0)) for group in groups for e in group]
             figures |= text_measures.rouge(texts, references)
@@ -188,7 +201,7 @@ def evaluate(
 
     Among several ranks, call it on each. Only the first gets the reports.
     """
-    rows, samplings = _checked_rows(recipe), _samplings(recipe, sweep)
+    rows, samplings, training_texts = _checked_rows(recipe), _samplings(recipe, sweep), _training_texts(recipe)
     toolbox, grader = toolbox_and_grader(recipe)
     if not grader and not recipe.eval.measures:
         raise UserError("There is nothing to evaluate by. List `rewards`, or eval.measures.")
@@ -218,7 +231,8 @@ def evaluate(
                 groups, seconds = _sampled(recipe, source, make_sampler(model, sampling), examples, grader)
                 if ranks.rank() == 0:
                     saved = {"seconds": seconds, **_save(groups, folder, label)}
-                    figures = report(groups, baselines.get(number)) | _measures(recipe, model, examples, groups)
+                    figures = report(groups, baselines.get(number))
+                    figures |= _measures(recipe, model, examples, groups, training_texts)
                     figures |= _by_task(groups, baselines.get(number))
                     reports.append({"model": settings.name, "role": label, **setting, **figures, **saved})
                     baselines.setdefault(number, groups)

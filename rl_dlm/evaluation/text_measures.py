@@ -1,6 +1,6 @@
-"""Measures of free text, as the DSL paper reports them. docs/dsl.md defines each."""
+"""Measures of free text, most as the DSL paper reports them. docs/evaluation.md defines each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -17,7 +17,12 @@ from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.randomness import generator
 
 PERPLEXITY_WORDS = 128
+COPIED_WORDS = 8
 Figures = dict[str, Any]
+
+
+def _ngrams(words: Sequence[str], n: int) -> Iterable[tuple[str, ...]]:
+    return zip(*(words[first:] for first in range(n)), strict=False)
 
 
 def length(texts: Sequence[str]) -> Figures:
@@ -32,9 +37,18 @@ def repetition(texts: Sequence[str]) -> Figures:
 def distinct(texts: Sequence[str]) -> Figures:
     figures: Figures = {"distinct_texts": len(set(texts)) / len(texts)}
     for n in (1, 2, 3):
-        grams = [gram for words in map(str.split, texts) for gram in zip(*(words[i:] for i in range(n)), strict=False)]
+        grams = [gram for text in texts for gram in _ngrams(text.split(), n)]
         figures[f"distinct_{n}"] = len(set(grams)) / len(grams) if grams else None
     return figures
+
+
+def copying(texts: Sequence[str], training_texts: Iterable[str]) -> Figures:
+    """Measures the share of the texts' runs of eight words that a training text has too, whatever their case."""
+    runs = [run for text in texts for run in _ngrams(text.lower().split(), COPIED_WORDS)]
+    unseen = set(runs)
+    for text in training_texts:
+        unseen.difference_update(_ngrams(text.lower().split(), COPIED_WORDS))
+    return {"copying": sum(run not in unseen for run in runs) / len(runs) if runs else None}
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from rl_dlm.recipe.sampling import SamplingConfig
 from rl_dlm.section import Section
 from rl_dlm.user_functions import is_custom
 
-Measure = Literal["length", "repetition", "distinct", "perplexity", "rouge", "correction"]
+Measure = Literal["length", "repetition", "distinct", "copying", "perplexity", "rouge", "correction"]
 DRAWING_KEYS = {"temperature", "top_p", "top_k", "order_temperature"}
 
 

@@ -12,6 +12,7 @@ import torch
 import yaml
 from matplotlib.image import imread
 
+from oracles import make_model
 from rl_dlm import SamplingConfig, generate, load_model
 from rl_dlm.recipe.load import load_recipe
 from rl_dlm.recipe.resolve import resolve
@@ -76,6 +77,19 @@ def test_variance_bench_sweep_and_plot(cli, workshop, tmp_path):
     cli("plot", *runs, "--output", "lab/runs.svg")
     assert "a$b_0 (2 seeds)" in (tmp_path / "lab/runs.svg").read_text()
     assert all(imread(tmp_path / f"lab/{name}.png").std() > 0 for name in ("variance", "sweep"))
+
+
+def test_a_sweep_of_free_text_plots_perplexity(cli, workshop, tmp_path):
+    judge = make_model()
+    judge.backbone.set_attn_implementation("eager")
+    judge.backbone.save_pretrained(tmp_path / "judge")
+    judge.tokenizer.save_pretrained(tmp_path / "judge")
+    measures = f"eval={{measures: [perplexity, length], perplexity_model: {tmp_path}/judge}}"
+    # One token has no perplexity, so the curve has a gap.
+    sweep = ["--sweep", "max_new_tokens=1,8", "--output-dir", "lab"]
+    table = cli("eval", workshop / "recipe.yaml", f"model={workshop}/bidirectional", "rewards=[]", measures, *sweep)
+    assert "perplexity" in table and "words" in table
+    assert imread(tmp_path / "lab/sweep.png").std() > 0
 
 
 def test_a_dry_run_resolves_the_recipe_and_sizes_llada(cli, workshop, shared, tmp_path, offline):

@@ -67,6 +67,25 @@ def test_text_measures_on_worked_examples():
     assert text_measures.rouge(["cats sat"], ["the cat sat"])["rouge1"] == pytest.approx(0.8)
 
 
+def test_copying_is_the_share_of_runs_of_eight_words_that_one_training_text_has():
+    training = ["x A b c d e f g h i", "j k l m", "n o p q"]
+    texts = ["a b  c d e f g h i z", "j k l m n o p q", "a b c"]  # 2 of 3 runs, 0 of 1, and none
+    assert text_measures.copying(texts, iter(training)) == {"copying": 2 / 4}
+    assert text_measures.copying(texts[2:], training) == {"copying": None}
+
+
+def test_copying_compares_with_the_training_rows_and_not_the_held_out_ones(workshop, tmp_path, monkeypatch):
+    for name in ("seen", "unseen"):
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"prompt": "1", "completion": name}))
+    monkeypatch.setattr(text_measures, "copying", lambda texts, training: {"copying": list(training)})
+    overrides = ["rewards=[]", f"data={{train: {tmp_path}/seen.jsonl, eval: {tmp_path}/unseen.jsonl}}"]
+    recipe = load_recipe(workshop / "recipe.yaml", [*overrides, "eval.measures=[copying]"])
+    assert evaluate(recipe, tmp_path)[0]["copying"] == ["seen"]
+    (tmp_path / "seen.jsonl").write_text(json.dumps({"prompt": "1"}))
+    with pytest.raises(UserError, match="needs a `completion` in the training rows"):
+        evaluate(recipe, tmp_path)
+
+
 def test_measures_need_no_reward_and_perplexity_is_the_judges_own_loss(workshop, tmp_path):
     judge = make_model()
     judge.backbone.set_attn_implementation("eager")
