@@ -177,6 +177,15 @@ def test_a_worked_sum_is_a_chain_of_true_equations_that_ends_in_the_total():
         assert int(steps[-1][2]) == sum(map(int, row["prompt"].split("+")))
 
 
+def test_an_order_states_every_value_of_its_json_and_no_held_out_one_is_in_training():
+    train, test = generate("orders", "train", 3000), generate("orders", "test", 300)
+    assert not {row["answer"] for row in train} & {row["answer"] for row in test}
+    for row in test:
+        order = json.loads(row["completion"])
+        assert list(order) == ["item", "colour", "count", "city", "day"] and row["completion"] == row["answer"]
+        assert all(re.search(rf"\b{value}\b", row["prompt"]) for value in order.values())
+
+
 def test_a_spaced_sudoku_has_a_word_for_each_cell():
     for row in generate("sudoku", "test", 5, bare=True, spaced=True):
         assert (row["prompt"].split(), row["completion"].split()) == (list(row["puzzle"]), list(row["solution"]))

@@ -30,7 +30,7 @@ ROWS = {
     "math": lambda n: {"problem": f"{n}+1?", "solution": f"\\boxed{{{n + 1}}}"},
     "code": lambda n: {"text": f"Give {n}.", "code": f"f = lambda: {n}", "test_list": [f"assert f() == {n}"]},
     "preference": lambda n: {"prompt": f"{n}+1?", "chosen": f"{n + 1}", "rejected": f"{n}"},
-    "text": lambda n: {"text": "ab", "content": f"x = {n}"},
+    "text": lambda n: {"text": "ab", "content": f"x = {n}", "question": f"{n}+1?"},
 }
 TEMPLATE = "chat_template.jinja"
 SHORT = ["training.max_steps=2", "training.prompts_per_step=2", "training.deepspeed=null", "training.warmup_steps=0"]
@@ -68,7 +68,8 @@ def shrunk(name, folder, data=None):
         )
         overrides += ["data.max_prompt_tokens=2000", "turns.max_tokens=80"]
     if "tiny" not in name:
-        overrides += ["sampling.max_new_tokens=32", "eval.sampling.max_new_tokens=32"]
+        length = 128 if task == "orders" else 32  # the tiny tokenizers spell JSON out
+        overrides += [f"sampling.max_new_tokens={length}", "eval.sampling.max_new_tokens=32"]
     if data:
         overrides += [f"data.{split}={data / file}" for split, file in zip(("train", "eval"), FILES[task], strict=True)]
         overrides += ["data.max_train_rows=20", "data.max_prompt_tokens=480"]
@@ -83,6 +84,7 @@ def shrunk(name, folder, data=None):
     if name.startswith("crocodil-llada"):
         overrides += ["sampling.block_size=32", "objective.width=8" if "prior" in name else "objective.encoder=null"]
         overrides += ["objective.latent_width=8"] * ("prior" not in name)
+    overrides += ["objective.encoder=null"] * (name == "modernbert-crocodil")
     recipe, verb = load_recipe(name, overrides), "train" if isinstance(recipe.objective, ObjectiveConfig) else "sft"
     if "LLaDA-8B" not in source or not ("gsm8k" in name or name.startswith("llada-")):  # the others are all alike
         assert dry_run_report(recipe, verb)["memory_gb"]["update"] > 0

@@ -8,6 +8,7 @@ from rl_dlm.data.tasks.grammar import Grammar
 from rl_dlm.data.tasks.gsm8k import GSM8K
 from rl_dlm.data.tasks.math import Math
 from rl_dlm.data.tasks.motif import Motif
+from rl_dlm.data.tasks.orders import Orders
 from rl_dlm.data.tasks.preference import Preference
 from rl_dlm.data.tasks.reasoning_gym import ReasoningGym
 from rl_dlm.data.tasks.running_sum import RunningSum
@@ -26,6 +27,7 @@ TASKS: dict[str, type[Task]] = {
     "running_sum": RunningSum,
     "sorting": Sorting,
     "arithmetic": Arithmetic,
+    "orders": Orders,
     "grammar": Grammar,
     "motif": Motif,
     "reasoning_gym": ReasoningGym,
