@@ -1,12 +1,9 @@
 """A converted SmolLM2 that solves worked sums learns from its own later steps, beside more supervised training."""
 
 from pathlib import Path
-from statistics import median
 
-from experiments._harness import FASTEST_DTYPE, Experiment, Row, over_seeds, pick
+from experiments._harness import FASTEST_DTYPE, Experiment, Row, best_threshold, over_seeds, pace, pick
 from rl_dlm.analysis.plots import plot_sweep
-from rl_dlm.analysis.runs import read_metrics
-from rl_dlm.training.metrics.usage import step_seconds
 
 RECIPE, TOLERANCE = "smollm2-fewer-passes", 0.02
 THRESHOLDS = (0.9, 0.925, 0.95, 0.97, 0.98, 0.99, 0.999)
@@ -14,11 +11,7 @@ NO_EVALUATION = [FASTEST_DTYPE, "data.max_eval_rows=0"]
 HELD_OUT = ["data.options.validation_rows=150", "data.options.test_rows=280", "data.max_eval_rows=null"]
 FIGURES = ("accuracy", "accuracy_low", "accuracy_high", "passes", "tokens_per_pass", "seconds")
 BEFORE, CONTROL = ("before", 0), ("more_sft", 0)
-CONTROL_STEPS = 1034  # they take about two thirds of the time of a distilled run
-
-
-def _step_seconds(folder: Path) -> list[float]:
-    return [step_seconds(line) for line in read_metrics(folder) if line["step"]]
+CONTROL_STEPS = 1034  # they take about three fifths of the time of a distilled run
 
 
 def _model(experiment: Experiment, arm: str, seed: int) -> Path:
@@ -40,8 +33,7 @@ def _evaluated(experiment: Experiment, folder: Path, split: str, thresholds: tup
 
 
 def sums_training(experiment: Experiment, arm: str, seed: int) -> Row:
-    seconds = _step_seconds(_model(experiment, arm, seed))
-    return {"steps": len(seconds), "step_seconds": median(seconds)}
+    return pace(_model(experiment, arm, seed))
 
 
 def sums_validation(experiment: Experiment, arm: str, seed: int) -> list[Row]:
@@ -51,11 +43,6 @@ def sums_validation(experiment: Experiment, arm: str, seed: int) -> list[Row]:
 def sums_test(experiment: Experiment, arm: str, seed: int, threshold: float) -> Row:
     (row,) = _evaluated(experiment, _model(experiment, arm, seed), "test", (threshold,))
     return {"threshold": threshold} | pick(row, *FIGURES)
-
-
-def best_threshold(curve: list[Row], least_accuracy: float) -> float:
-    """Chooses the fastest point that is accurate enough, or else the most accurate."""
-    return max(curve, key=lambda row: (round(min(row["accuracy"], least_accuracy), 9), row["tokens_per_pass"]))["value"]
 
 
 def _against(before: Row, after: Row) -> Row:

@@ -11,6 +11,7 @@ from contextlib import redirect_stderr
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from rl_dlm.evaluation.intervals import mean_interval
 from rl_dlm.recipe.load import load_recipe
 from rl_dlm.recipe.resolve import Verb
 from rl_dlm.training.from_recipe import run
+from rl_dlm.training.metrics.usage import step_seconds
 
 Row = dict[str, Any]
 FASTEST_DTYPE = f"model.dtype={'bfloat16' if torch.cpu.get_capabilities().get('avx512_bf16') else 'float32'}"
@@ -115,12 +117,28 @@ def over_seeds(results: Sequence[Any]) -> Any:
     return dict(zip(("mean", "low", "high"), mean_interval(results), strict=True)) | {"values": list(results)}
 
 
+def first_texts(report: Row, count: int = 3) -> list[str]:
+    """The first completions of an evaluation, so that nobody picks them."""
+    lines = Path(report["generations"]).read_text(encoding="utf-8").split("\n")[:count]
+    return [json.loads(line)["completion"] for line in lines]
+
+
 def pick(row: Row, *keys: str) -> Row:
     return {key: row[key] for key in keys}
 
 
 def evaluations(run_folder: Path, key: str = "eval/accuracy") -> list[float]:
     return [line[key] for line in read_metrics(run_folder) if key in line]
+
+
+def best_threshold(curve: list[Row], least_accuracy: float) -> float:
+    """Chooses the fastest point that is accurate enough, or else the most accurate."""
+    return max(curve, key=lambda row: (round(min(row["accuracy"], least_accuracy), 9), row["tokens_per_pass"]))["value"]
+
+
+def pace(run_folder: Path) -> Row:
+    seconds = [step_seconds(line) for line in read_metrics(run_folder) if line["step"]]
+    return {"steps": len(seconds), "step_seconds": median(seconds)}
 
 
 def training_seconds(run_folder: Path) -> float:
