@@ -90,7 +90,7 @@ class MultiBlockSampler(BlockSampler):
 
         `generated` is [rows, slots, block]. Returns which [rows, slots] may settle, and which [rows] may open a slot.
         """
-        is_open = generated.any(2)
+        is_open = generated[:, :, -1]
         masks = self.masks[batch.progress["request"]] * is_open
         due = masks > 0
         due[:, 1:] &= 1 - masks[:, :-1] / self.block_size >= self.buffer.semi_threshold
@@ -101,7 +101,7 @@ class MultiBlockSampler(BlockSampler):
         self, batch: DecodeBatch, body: Body, window: Window, generated: np.ndarray
     ) -> tuple[np.ndarray, ...]:
         """Does the same in editing mode, where every block is due a token and filled tokens may change."""
-        is_open, at = generated.any(2), window.positions
+        is_open, at = generated[:, :, -1], window.positions
         candidates = batch.reveal_steps.gather(1, at) != GIVEN
         head_rows = self._head_rows(batch, window, int(generated.sum()))
         drawn = draw_at(self.model, self.config, body, window, candidates, head_rows)
