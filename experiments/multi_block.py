@@ -1,98 +1,124 @@
-"""MultiTF and MultiBD on running sums, against equal extra teacher forcing and the saved cache pass alone."""
+"""A converted SmolLM2 writes orders as JSON: MultiTF and MultiBD, against teacher forcing and our default sampler.
 
+Thresholds are chosen on validation orders. Test orders see only those, and the recipe's own.
+"""
+
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from experiments._harness import Experiment, Row, evaluations, over_seeds, pick, start
+from experiments._harness import (
+    FASTEST_DTYPE,
+    Experiment,
+    Row,
+    best_threshold,
+    evaluations,
+    first_texts,
+    over_seeds,
+    pace,
+    pick,
+    start,
+)
 from rl_dlm.analysis.plots import plot_sweep
+from rl_dlm.recipe.load import load_recipe
 
-RECIPE, BASE = "multi-block-tiny", "base-0"
-THRESHOLDS = [0.3, 0.5, 0.7, 0.95]
-DECODERS = {
-    "single block": "{slots: 1}",
-    "saved cache pass": "{slots: 2, add_threshold: 1}",
-    "2 slots": "{slots: 2}",
-    "4 slots": "{slots: 4}",
+RECIPE, TOLERANCE = "smollm2-multi-block", 0.01
+THRESHOLDS = (0.7, 0.8, 0.9, 0.95, 0.98, 0.995)
+VALIDATION_ROWS, TEST_ROWS, ROWS_ALONE = 150, 400, 30
+NO_EVALUATION = [FASTEST_DTYPE, "data.max_eval_rows=0"]
+FIGURES = ("accuracy", "accuracy_low", "accuracy_high", "passes", "tokens_per_pass", "seconds")
+TRAININGS = {
+    "teacher_forcing": ["objective=null"],
+    "multi_tf": [],
+    "blocks_of_16": ["objective=null", "model.block_size=16"],
 }
-RL = [
-    "objective={name: grpo, group_size: 4, advantage: mean}",
-    "estimator=trajectory",
-    "lora={r: 16}",
-    "sampling.temperature=1",
-    "sampling.order=top_probability",
-    "training.learning_rate=3e-4",
-    "training.prompts_per_step=16",
-    "training.warmup_steps=5",
-    "training.max_steps=60",
-    "data.max_eval_rows=0",
-]
-REWARDS = {"rl": "rewards=[match]", "rl_speed": "rewards=[match, {name: speed, weight: 1}]"}
+DECODERS = {
+    "default": "sampling.multi_block=null",
+    "paper": "sampling.multi_block.add_threshold=0.1",
+    "always_full": "sampling.multi_block.add_threshold=null",
+}
+BASELINE, HEADLINE = ("teacher_forcing", "default"), ("multi_tf", "always_full")
+ARMS = [BASELINE, HEADLINE]
+# These run on the first seed alone.
+CONTROLS = [("multi_tf", "paper"), ("teacher_forcing", "always_full"), ("blocks_of_16", "default")]
+RL = ["objective={name: grpo, group_size: 4}", "estimator=trajectory", "sampling.temperature=1"]
+RL += ["training.max_steps=4", "training.prompts_per_step=4", "training.learning_rate=1e-4", "training.warmup_steps=0"]
 
 
-def curve(experiment: Experiment, model: Path, seed: int, decoder: str) -> list[Row]:
-    setting = f"sampling.multi_block={DECODERS[decoder]}"
-    rows = experiment.evaluate(RECIPE, model, seed, setting, sweep=("threshold", THRESHOLDS))
-    # The paper counts the prompt's pass too.
-    return [
-        pick(row, "value", "accuracy", "passes", "tokens_per_pass", "seconds")
-        | {"with_prefill": 1 / (1 / row["tokens_per_pass"] + 1 / 32)}
-        for row in rows
-    ]
+def _base(experiment: Experiment) -> Path:
+    return experiment.train("sft", "smollm2-orders-sft", "base", 0, *NO_EVALUATION)
 
 
-def train_base(experiment: Experiment) -> None:
-    """One for all seeds, since some seeds never leave the plateau on which they only copy digits."""
-    base = experiment.train("sft", "running-sum-tiny-sft", BASE, 0)
-    if (accuracy := evaluations(base)[-1]) < 0.9:
-        raise SystemExit(f"The base model solves {accuracy:.0%} of the task, and the comparison needs 90%.")
+def converted(experiment: Experiment) -> Row:
+    return {"last_loss": evaluations(_base(experiment), "loss")[-1]}
 
 
-def one_seed(experiment: Experiment, seed: int) -> Row:
-    base = experiment.folder / BASE
-    models = {
-        "teacher_forcing": experiment.train(
-            "sft", RECIPE, f"teacher_forcing-{seed}", seed, "objective=null", model=base
-        ),
-        "multi_tf": experiment.train("sft", RECIPE, f"multi_tf-{seed}", seed, model=base),
-    }
-    result: Row = {name: {d: curve(experiment, model, seed, d) for d in DECODERS} for name, model in models.items()}
-    for name, rewards in REWARDS.items():
-        model = experiment.train("train", RECIPE, f"{name}-{seed}", seed, *RL, rewards, model=models["multi_tf"])
-        result[name] = {"4 slots": curve(experiment, model, seed, "4 slots")}
-    # The headline is at the recipe's own setting, which is the paper's: no point was picked from the curves.
-    single, multi = result["teacher_forcing"]["single block"][-1], result["multi_tf"]["4 slots"][-1]
-    result["headline"] = {
-        "tokens_per_pass_ratio": multi["with_prefill"] / single["with_prefill"],
-        "ratio_to_saved_cache_pass": multi["with_prefill"]
-        / result["teacher_forcing"]["saved cache pass"][-1]["with_prefill"],
-        "accuracy_change": multi["accuracy"] - single["accuracy"],
-        "seconds_ratio": multi["seconds"] / single["seconds"],
-    }
-    return result
+def _model(experiment: Experiment, training: str, seed: int) -> Path:
+    # Another seed than the conversion's, whose batches and masks it would otherwise repeat.
+    settings = [*NO_EVALUATION, *TRAININGS[training]]
+    return experiment.train("sft", RECIPE, f"{training}-{seed}", seed + 1, *settings, model=_base(experiment))
 
 
-def mean_point(point: Row, threshold: float) -> Row:
-    """A point of a curve over seeds, as `plot_sweep` takes it."""
-    row: Row = {key: float(np.mean(cell["values"])) for key, cell in point.items()}
-    if len(point["accuracy"]["values"]) > 1:
-        row |= {f"accuracy_{edge}": min(max(point["accuracy"][edge], 0), 1) for edge in ("low", "high")}
-    return row | {"swept": "threshold", "value": threshold}
+def trained(experiment: Experiment, training: str, seed: int) -> Row:
+    return pace(_model(experiment, training, seed))
+
+
+def validation(experiment: Experiment, training: str, decoder: str, seed: int) -> list[Row]:
+    settings = [FASTEST_DTYPE, DECODERS[decoder], f"data.max_eval_rows={VALIDATION_ROWS}"]
+    model = _model(experiment, training, seed)
+    rows = experiment.evaluate(RECIPE, model, 0, *settings, sweep=("threshold", THRESHOLDS))
+    return [pick(row, "swept", "value", *FIGURES) for row in rows]
+
+
+def test(experiment: Experiment, training: str, decoder: str, seed: int, threshold: float) -> Row:
+    """Evaluates in batches, and then times some orders one at a time, when a pass has little arithmetic."""
+    model = _model(experiment, training, seed)
+    settings = [FASTEST_DTYPE, DECODERS[decoder], f"sampling.threshold={threshold}", "data.eval_split=test"]
+    (row,) = experiment.evaluate(RECIPE, model, 0, *settings, f"data.max_eval_rows={TEST_ROWS}")
+    one_at_a_time = [f"data.max_eval_rows={ROWS_ALONE}", "sampling.batch_size=1"]
+    (alone,) = experiment.evaluate(RECIPE, model, 0, *settings, *one_at_a_time)
+    figures = {"threshold": threshold, "seconds_alone": alone["seconds"] / ROWS_ALONE}
+    return figures | pick(row, *FIGURES) | {"samples": first_texts(row)}
+
+
+def rl(experiment: Experiment, seed: int) -> Row:
+    model = _model(experiment, "multi_tf", seed)
+    run = experiment.train("train", RECIPE, f"rl-{seed}", seed, *NO_EVALUATION, *RL, model=model)
+    return {key: evaluations(run, key) for key in ("sampler_gap", "reward", "tokens_per_pass")}
+
+
+def _against(baseline: Row, row: Row) -> Row:
+    ratios = {f"{key}_ratio": row[key] / baseline[key] for key in ("tokens_per_pass", "seconds", "seconds_alone")}
+    return row | ratios | {"accuracy_change": row["accuracy"] - baseline["accuracy"]}
+
+
+def _at_recipe_threshold(experiment: Experiment) -> Row:
+    threshold = load_recipe(RECIPE).sampling.threshold
+    pairs = [experiment.map(test, [(*arm, seed, threshold) for seed in experiment.seeds]) for arm in ARMS]
+    return {"baseline": over_seeds(pairs[0]), "multi_block": over_seeds(list(map(_against, *pairs)))}
 
 
 def main() -> None:
-    experiment = start("multi-block", __doc__, [0, 1, 2])
-    experiment.map(train_base, [()])
-    results = experiment.map(one_seed, [(seed,) for seed in experiment.seeds])
-    summary = over_seeds(results)
-    curves = {
-        f"{model}, {decoder}": [mean_point(point, value) for point, value in zip(points, THRESHOLDS, strict=True)]
-        for model in ("teacher_forcing", "multi_tf", *REWARDS)
-        for decoder, points in summary[model].items()
-        if decoder == "4 slots" or (model == "teacher_forcing" and decoder != "2 slots")
-    }
-    plot_sweep(curves, experiment.folder / "curves.png")
-    experiment.summarise({key: cell["mean"] for key, cell in summary["headline"].items()} | summary)
+    experiment = replace(start("multi-block", __doc__, [0, 1, 2]), keep=True)
+    first = experiment.seeds[0]
+    jobs = [(*arm, seed) for arm in ARMS for seed in experiment.seeds] + [(*arm, first) for arm in CONTROLS]
+    experiment.map(converted, [()])
+    runs = list(dict.fromkeys((training, seed) for training, _, seed in jobs))
+    paces = {f"{name}-{seed}": row for (name, seed), row in zip(runs, experiment.map(trained, runs), strict=True)}
+    curves = dict(zip(jobs, experiment.map(validation, jobs), strict=True))
+    least = {seed: max(row["accuracy"] for row in curves[*BASELINE, seed]) - TOLERANCE for seed in experiment.seeds}
+    chosen = [(*job, best_threshold(curve, least[job[2]])) for job, curve in curves.items()]
+    tests = dict(zip(jobs, experiment.map(test, chosen), strict=True))
+    rows = {job: _against(tests[*BASELINE, job[2]], row) for job, row in tests.items()}
+    arms = {", ".join(arm): over_seeds([rows[*arm, seed] for seed in experiment.seeds]) for arm in ARMS}
+    shown = {", ".join(arm): curves[*arm, first] for arm in (*ARMS, *CONTROLS)}
+    plot_sweep(shown, experiment.folder / "curves.png")
+    experiment.summarise(
+        {key: arms[", ".join(HEADLINE)][key]["mean"] for key in ("tokens_per_pass_ratio", "accuracy_change")}
+        | arms
+        | {", ".join(arm): rows[*arm, first] for arm in CONTROLS}
+        | {"at_recipe_threshold": _at_recipe_threshold(experiment)}
+        | {"training": paces, "rl": experiment.map(rl, [(first,)])[0]}
+    )
 
 
 if __name__ == "__main__":
