@@ -110,7 +110,7 @@ def main() -> None:
     tests = dict(zip(jobs, experiment.map(test, chosen), strict=True))
     rows = {job: _against(tests[*BASELINE, job[2]], row) for job, row in tests.items()}
     arms = {", ".join(arm): over_seeds([rows[*arm, seed] for seed in experiment.seeds]) for arm in ARMS}
-    shown = {", ".join(arm): curves[*arm, first] for arm in (*ARMS, *CONTROLS)}
+    shown = {"default sampler": curves[*BASELINE, first], "multi-block": curves[*HEADLINE, first]}
     plot_sweep(shown, experiment.folder / "curves.png")
     experiment.summarise(
         {key: arms[", ".join(HEADLINE)][key]["mean"] for key in ("tokens_per_pass_ratio", "accuracy_change")}
