@@ -11,6 +11,8 @@ class ObjectiveSection(Section):
     name: str
     objective: ClassVar[str]
     """Its `SupervisedObjective`, as `module:name`, since a recipe is checked before torch is imported."""
+    added_keys: ClassVar[dict[str, str]] = {}
+    """The keys that an older recipe lacks, with what its run did without them."""
     model_keys: ClassVar[tuple[str, ...]] = ()
     """The keys that name a model. A folder given there counts from the recipe's own."""
     uses_estimator: ClassVar[bool] = False

@@ -12,6 +12,7 @@ from typing import Any
 
 from rl_dlm.data.config import SourceConfig
 from rl_dlm.estimators.config import BLOCK_ELBO, ESTIMATORS, PAIR_OPTIONS
+from rl_dlm.methods.table import OBJECTIVES
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.runs.layout import EVAL_ROWS, FINAL, SCRIPT, is_from_script, is_rl
 
@@ -39,7 +40,7 @@ ADDED_TO_RL = {
     "sapo_temperature_neg": 1.05,
     "top_entropy_quantile": 1.0,
 }
-ADDED_TO_DSL = {"token_prior": "uniform", "snr_per": "token"}
+ADDED_TO_METHODS = {kind.model_fields["name"].default: kind.added_keys for kind in OBJECTIVES}
 # The keys of training.extra that took effect. Format 2 stored any other too, and ignored it.
 _EFFECTIVE_EXTRA = re.compile(
     r"adam_.*|optim.*|lr_scheduler_kwargs|ddp_.*|tf32|full_determinism|.*_checkpointing_kwargs|run_name|project"
@@ -74,8 +75,8 @@ def upgraded(stored: Tree, folder: Path) -> Tree:
     recipe = deepcopy(stored)
     if isinstance(recipe.get("training"), dict) and "sampling" in recipe["training"]:
         recipe = _from_trainer_config(recipe, folder)
-    if _is_whole(recipe) and isinstance(objective := recipe.get("objective"), dict) and objective.get("name") == "dsl":
-        recipe["objective"] = ADDED_TO_DSL | objective
+    if _is_whole(recipe) and isinstance(objective := recipe.get("objective"), dict):
+        recipe["objective"] = ADDED_TO_METHODS.get(str(objective.get("name")), {}) | objective
     if not _is_whole(recipe) or "any_order" in recipe["estimator"]:
         return recipe
     for name, added in ADDED_KEYS.items():

@@ -1,6 +1,6 @@
 """DSL's recipe sections."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -59,6 +59,7 @@ class DslConfig(ObjectiveSection):
     """Adapts a masked diffusion model to soft inputs, through a converter that is trained with it."""
 
     objective = "rl_dlm.methods.dsl.objectives:DslObjective"
+    added_keys: ClassVar[dict[str, str]] = {"token_prior": "uniform", "snr_per": "token"}
 
     name: Literal["dsl"] = "dsl"
     code_width: PositiveInt = 100
