@@ -11,7 +11,7 @@ class ObjectiveSection(Section):
     name: str
     objective: ClassVar[str]
     """Its `SupervisedObjective`, as `module:name`, since a recipe is checked before torch is imported."""
-    added_keys: ClassVar[dict[str, str]] = {}
+    added_keys: ClassVar[dict[str, object]] = {}
     """The keys that an older recipe lacks, with what its run did without them."""
     model_keys: ClassVar[tuple[str, ...]] = ()
     """The keys that name a model. A folder given there counts from the recipe's own."""

@@ -16,6 +16,7 @@ from rl_dlm.errors import UserError
 from rl_dlm.estimators.plan import Plan, Response
 from rl_dlm.estimators.trajectory import trajectory
 from rl_dlm.methods.dsl import converter as converter_module
+from rl_dlm.methods.dsl import sampler as sampler_module
 from rl_dlm.methods.dsl.channel import noised, snr_grid, training_snrs
 from rl_dlm.methods.dsl.converter import Converter
 from rl_dlm.methods.dsl.sampler import euler, grid_of, heun, mean_code
@@ -137,6 +138,17 @@ def test_fine_euler_with_an_exact_denoiser_reproduces_a_known_distribution():
     assert chisquare([counts[i] for i in range(4)], [1500, 750, 450, 300]).pvalue > 0.01
 
 
+@pytest.mark.parametrize(("solver", "exact"), [("ancestral", True), ("euler", False)])
+def test_only_ancestral_steps_sample_one_token_exactly_on_a_coarse_grid(monkeypatch, solver, exact):
+    model, chances = adapted(), torch.tensor([0.6, 0.25, 0.1, 0.05])
+    codes, prior = model.extra_weights.codes, torch.cat([chances, torch.zeros(VOCAB - 4)])
+    monkeypatch.setattr(sampler_module, "soft_states", lambda model, prompts, z, sharpness: torch.cat(z))
+    monkeypatch.setattr(model, "token_logits", lambda z: z @ codes.T + prior.log())
+    config = SamplingConfig(max_new_tokens=1, batch_size=6000, sde={"solver": solver, "passes": 3})
+    counts = np.bincount([rollout.response_ids[0] for rollout in generate(model, [[0]], config, samples=6000)])
+    assert (chisquare(counts, [3600, 1500, 600, 300]).pvalue > 0.01) == exact
+
+
 def test_the_denoiser_averages_the_likeliest_codes():
     logits, codes = torch.tensor([[0.5, 0.1, 0.4]]).log(), torch.eye(3)
     torch.testing.assert_close(mean_code(logits, codes, 2), torch.tensor([[5 / 9, 0, 4 / 9]]))
@@ -144,7 +156,7 @@ def test_the_denoiser_averages_the_likeliest_codes():
 
 
 @pytest.mark.parametrize("kind", ["bidirectional", "encoder"])
-@pytest.mark.parametrize("solver", ["heun", "euler"])
+@pytest.mark.parametrize("solver", ["heun", "euler", "ancestral"])
 def test_passes_are_real_and_a_row_does_not_depend_on_its_batch(kind, solver):
     model, config = adapted(kind), SamplingConfig(max_new_tokens=6, sde={"solver": solver, "passes": 7})
     with counting_positions(model) as (body, _):
@@ -249,6 +261,8 @@ def test_the_authors_tensor_names_load(shared, tmp_path):
     ("verb", "overrides", "message"),
     [
         ("train", ["sampling={sde: {}}", "estimator=trajectory"], "Heun rollouts have no step density"),
+        ("train", ["sampling={sde: {solver: ancestral}}", "estimator=trajectory"], "Ancestral rollouts have no step"),
+        ("train", ["sampling={sde: {solver: ancestral, support: 8}}"], "remove `support`"),
         ("train", [EULER], "set estimator=trajectory"),
         ("train", [EULER, "estimator=trajectory"], "no DSL converter"),
         ("train", ["objective=dsl"], "is for `rl-dlm sft`"),

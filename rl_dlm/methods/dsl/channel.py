@@ -5,6 +5,7 @@ import numpy as np
 NEAR_BINARY_SHARE = 0.1
 LOG_SNR_MEAN, LOG_SNR_DEVIATION, MAX_TRAINING_SNR = 1.69, 0.9, 40.0
 TEXT_SNRS = 2, 74  # from where the commonest tokens are decided to where a short grid ends
+ANCESTRAL_SNRS = 2, 50
 
 
 def training_snrs(length: int, rng: np.random.Generator, per_text: bool = False) -> np.ndarray:
@@ -31,3 +32,8 @@ def snr_grid(steps: int) -> np.ndarray:
     early, middle = max(1, steps // 20), max(1, steps * 9 // 10)
     pieces = ((0.01, 7, early), (7, 74, middle), (74, 100, steps - early - middle))
     return np.concatenate([[0.01], *(np.geomspace(low, high, count + 1)[1:] for low, high, count in pieces)])
+
+
+def ancestral_grid(steps: int) -> np.ndarray:
+    """Does the same in one geometric run. It starts lower, since what one step decides is drawn independently."""
+    return np.append(0, np.geomspace(*ANCESTRAL_SNRS, steps))

@@ -7,6 +7,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from rl_dlm.objectives.section import ObjectiveSection
 from rl_dlm.rollout.section import SamplerSection
 
+SUPPORT = 512
+
 
 class SdeConfig(SamplerSection):
     """Denoises the soft embeddings of all response positions together."""
@@ -27,28 +29,27 @@ class SdeConfig(SamplerSection):
     runs_sharded = False
     takes_turns = False
 
-    solver: Literal["heun", "euler"] = "heun"
+    solver: Literal["heun", "euler", "ancestral"] = "heun"
     passes: int = Field(17, ge=3)
     """Real forward passes, the last of which picks the tokens."""
     eta: NonNegativeFloat | None = None
-    """The noise. By default 1 for Euler, and for Heun the paper's value for this many passes."""
+    """The noise. By default 1, but for Heun the paper's value for this many passes."""
     sharpness: PositiveFloat = 2.0
     """The factor on the converter's beta."""
-    support: PositiveInt = 512
+    support: PositiveInt = SUPPORT
     """The likeliest tokens that the denoiser averages."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.solver == "heun" and (self.passes < 5 or self.passes % 2 == 0):
             raise ValueError("Heun takes two passes a step and one more, so passes is odd and at least 5")
+        if self.solver == "ancestral" and self.support != SUPPORT:
+            raise ValueError("ancestral steps draw a token, and average none: remove `support`")
         return self
 
     def check_rl(self, estimator: str) -> None:
-        if self.solver == "heun":
-            raise ValueError(
-                "Heun rollouts have no step density, since their noise goes through the second pass. "
-                "Set sampling.sde.solver=euler"
-            )
+        if self.solver != "euler":
+            raise ValueError(f"{self.solver.title()} rollouts have no step density. Set sampling.sde.solver=euler")
         if self.eta == 0 or estimator != "trajectory":
             raise ValueError(
                 "Euler rollouts are scored by their Gaussian steps: set estimator=trajectory, and eta above 0"
@@ -59,7 +60,7 @@ class DslConfig(ObjectiveSection):
     """Adapts a masked diffusion model to soft inputs, through a converter that is trained with it."""
 
     objective = "rl_dlm.methods.dsl.objectives:DslObjective"
-    added_keys: ClassVar[dict[str, str]] = {"token_prior": "uniform", "snr_per": "token"}
+    added_keys: ClassVar[dict[str, object]] = {"token_prior": "uniform", "snr_per": "token"}
 
     name: Literal["dsl"] = "dsl"
     code_width: PositiveInt = 100

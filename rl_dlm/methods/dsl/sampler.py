@@ -12,13 +12,13 @@ from torch import Tensor
 
 from rl_dlm.errors import UserError
 from rl_dlm.estimators.scorer import LOGITS_PER_CALL
-from rl_dlm.methods.dsl.channel import snr_grid
+from rl_dlm.methods.dsl.channel import ancestral_grid, snr_grid
 from rl_dlm.methods.dsl.config import SdeConfig
 from rl_dlm.methods.dsl.converter import Converter
 from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.rollout.rollout import Rollout
 from rl_dlm.rollout.sampler import Request, Sampler
-from rl_dlm.rollout.unmasking import draw
+from rl_dlm.rollout.unmasking import Draw, draw
 
 Denoiser = Callable[[Tensor], Tensor]
 Noise = Callable[[], Tensor]
@@ -28,13 +28,14 @@ _HEUN_ETA = ((9, 0.1), (17, 0.05), (33, 0.01))
 def eta_of(config: SdeConfig) -> float:
     if config.eta is not None:
         return config.eta
-    return (
-        1.0 if config.solver == "euler" else next((eta for passes, eta in _HEUN_ETA if config.passes <= passes), 0.005)
-    )
+    if config.solver != "heun":
+        return 1.0
+    return next((eta for passes, eta in _HEUN_ETA if config.passes <= passes), 0.005)
 
 
 def grid_of(config: SdeConfig, converter: Converter) -> np.ndarray:
-    return converter.snr_scale * snr_grid((config.passes - 1) // (2 if config.solver == "heun" else 1))
+    steps = (config.passes - 1) // (2 if config.solver == "heun" else 1)
+    return converter.snr_scale * (ancestral_grid if config.solver == "ancestral" else snr_grid)(steps)
 
 
 def euler(denoise: Denoiser, z: Tensor, grid: Sequence[float], eta: float, noise: Noise) -> list[Tensor]:
@@ -105,13 +106,20 @@ class SdeSampler(Sampler):
         length, head_rows = self.block_size, LOGITS_PER_CALL // len(codes) + 1
 
         def noise() -> Tensor:
-            draws = [request.rng.standard_normal((length, codes.shape[1]), np.float32) for request in requests]
-            return torch.from_numpy(np.stack(draws)).to(model.device)
+            normal = [request.rng.standard_normal((length, codes.shape[1]), np.float32) for request in requests]
+            return torch.from_numpy(np.stack(normal)).to(model.device)
 
         def logits(z: Tensor) -> Iterator[Tensor]:
             return map(model.token_logits, soft_states(model, prompts, z.unbind(), sde.sharpness).split(head_rows))
 
+        def draws(z: Tensor) -> list[Draw]:
+            uniform = torch.from_numpy(np.concatenate([request.rng.random(length, np.float32) for request in requests]))
+            pairs = zip(logits(z), uniform.to(model.device).split(head_rows), strict=True)
+            return [draw(rows, numbers, self.config) for rows, numbers in pairs]
+
         def denoise(z: Tensor) -> Tensor:
+            if sde.solver == "ancestral":  # a long step along the mean would end where no token's code leads
+                return codes[torch.cat([each.token for each in draws(z)])].float().view_as(z)
             return torch.cat([mean_code(rows, codes, sde.support) for rows in logits(z)]).view_as(z)
 
         grid, eta = grid_of(sde, converter).tolist(), eta_of(sde)
@@ -121,9 +129,7 @@ class SdeSampler(Sampler):
             start = torch.zeros(len(requests), length, codes.shape[1], device=model.device)
             states = euler(denoise, start, grid, eta, noise)
 
-        uniform = torch.from_numpy(np.concatenate([request.rng.random(length, np.float32) for request in requests]))
-        pairs = zip(logits(states[-1]), uniform.to(model.device).split(head_rows), strict=True)
-        drawn = [draw(rows, numbers, self.config) for rows, numbers in pairs]
+        drawn = draws(states[-1])
         tokens = torch.cat([each.token for each in drawn]).view(-1, length).tolist()
         log_probs = torch.cat([each.log_prob for each in drawn]).view(-1, length).tolist()
         entropies = torch.cat([each.entropy for each in drawn]).view(-1, length).tolist()
@@ -133,7 +139,7 @@ class SdeSampler(Sampler):
             )
             for row, request in enumerate(requests)
         ]
-        if sde.solver == "heun":
+        if sde.solver != "euler":
             return rollouts
         paths = torch.stack(states, dim=1).cpu().numpy()
         return [PathRollout(**vars(rollout), path=path) for rollout, path in zip(rollouts, paths, strict=True)]
