@@ -1,11 +1,13 @@
-"""ModernBERT-base writes and corrects GSM8K's short questions: DSL, against unmasking that trained for as long.
+"""ModernBERT-base writes GSM8K's short questions: DSL and CRoCoDiL, against unmasking that trained for as long.
 
 Samplers and their settings are chosen on one set of samples, against training questions. The figures are of other
 samples, against test questions.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -13,21 +15,30 @@ from transformers import AutoTokenizer
 
 from experiments._equal_quality import best, just_passing, saving
 from experiments._harness import FASTEST_DTYPE, Experiment, Row, first_texts, pace, pick, start
-from experiments._reconstruction import reconstruction
+from rl_dlm import decode_latents, encode_latents, load_model
 from rl_dlm.analysis.plots import plot_sweep
 from rl_dlm.data.load import load_rows
 from rl_dlm.evaluation import text_measures
+from rl_dlm.evaluation.intervals import mean_interval
 from rl_dlm.recipe.load import load_recipe
 
 BASELINE = "modernbert-questions"
-TEXTS = {"validation": 32, "test": 64}
+TEXTS = {"validation": 32, "test": 128}
 VALIDATION_SEED = 1000
 MEASURES = ("perplexity", "perplexity_low", "perplexity_high", "words", "repetition", "distinct_2", "copying")
+PREFIX = ("spans=false", "registers=2", "latent_width=128", "encoder_learning_rate=null")
 # A recipe and overrides, with the steps that take as long as the baseline's.
 TRAININGS = {
     "masking": (BASELINE,),
     "dsl": ("modernbert-dsl",),
+    "dsl_paper": ("modernbert-dsl", "objective.token_prior=uniform", "objective.snr_per=token"),
+    "replacement": (BASELINE, "objective=replacement", "training.max_steps=890"),
+    "spans": ("modernbert-crocodil",),
+    "prefix": ("modernbert-crocodil", *(f"objective.{each}" for each in PREFIX)),
+    "crocodil": ("modernbert-crocodil-prior",),
+    "crocodil_prefix": ("modernbert-crocodil-prior",),
 }
+AUTOENCODERS = {"crocodil": "spans", "crocodil_prefix": "prefix"}
 
 
 class Way(NamedTuple):
@@ -39,21 +50,34 @@ class Way(NamedTuple):
 
 
 UNMASKING = ("sampling.steps_per_block={passes}", "eval.sampling.temperature={value}")
-SDE = ("sampling.sde.passes={passes}", "sampling.sde.eta={value}")
+SDE = ("sampling.sde.passes={passes}", "sampling.sde.eta={value}", "eval.sampling.temperature=0")
 WAYS = {
     "random": Way(UNMASKING, 0.4, 1.2),
     "threshold": Way((*UNMASKING, "sampling.threshold=0.9"), 0.4, 1.2),
     "tempered": Way((*UNMASKING, "sampling.order=tempered"), 0.4, 1.2),
     "confidence": Way((*UNMASKING, "sampling.order=confidence"), 0.7, 1.5),
-    "euler": Way(SDE, 0.2, 1.8),
-    "heun": Way((*SDE, "sampling.sde.solver=heun", "sampling.sde.sharpness=2"), 0, 1.6),
+    "euler": Way((*SDE, "sampling.sde.solver=euler", "sampling.sde.sharpness=1"), 0.2, 1.8),
+    "heun": Way((*SDE, "sampling.sde.solver=heun"), 0, 1.6),
+    "ancestral": Way(("sampling.sde.passes={passes}", "eval.sampling.temperature={value}"), 0.4, 1.2),
+    "con_then_disc": Way(UNMASKING, 0, 1.2),
+    "con_within_disc": Way((*UNMASKING, "sampling.latent.refresh_after=[{half}]"), 0, 1.2),
 }
 ORDERS = ("random", "threshold", "tempered", "confidence")
-# By training and passes, the samplers that are tried.
+SOLVERS: dict[int, Sequence[str]] = {9: ("euler", "heun"), 17: ("heun",)}
+# A curve's training, and by passes the samplers that are tried.
 CURVES = {
-    "masking": {4: ORDERS[:1], 8: ORDERS, 16: ORDERS, 32: ORDERS[:2]},
-    "dsl": {9: ("euler", "heun"), 17: ("euler", "heun")},
+    "unmasking": ("masking", {2: ORDERS[:1], 4: ORDERS[:1], 8: ORDERS, 16: ORDERS, 32: ORDERS[:2]}),
+    "DSL, ancestral": ("dsl", dict.fromkeys((5, 9, 17), ("ancestral",))),
+    "DSL, SDE": ("dsl", SOLVERS),
+    "published DSL, ancestral": ("dsl_paper", {9: ("ancestral",)}),
+    "published DSL, SDE": ("dsl_paper", SOLVERS),
+    "ConThenDisc": ("crocodil", dict.fromkeys((2, 4, 8), ("con_then_disc",))),
+    "ConWithinDisc": ("crocodil", dict.fromkeys((2, 4, 8), ("con_within_disc",))),
+    "ConThenDisc, no spans": ("crocodil_prefix", dict.fromkeys((2, 4, 8), ("con_then_disc",))),
 }
+ARMS = {arm: [name for name, (model, _) in CURVES.items() if model.startswith(arm)] for arm in ("dsl", "crocodil")}
+RATIOS = {"dsl": "dsl_pass_ratio", "crocodil": "crocodil_cost_ratio"}
+DECODINGS = ((2, 0), (4, 0), (8, 0), (4, 1))  # passes, and the shift of the latents
 
 
 def _data(experiment: Experiment) -> list[str]:
@@ -64,28 +88,42 @@ def _data(experiment: Experiment) -> list[str]:
 def _model(experiment: Experiment, training: str, seed: int) -> Path:
     recipe, *overrides = TRAININGS[training]
     settings = [*_data(experiment), FASTEST_DTYPE, "data.max_eval_rows=0", *overrides]
-    return experiment.train("sft", recipe, f"{training}-{seed}", seed, *settings)
+    first = _model(experiment, AUTOENCODERS[training], seed) if training in AUTOENCODERS else None
+    return experiment.train("sft", recipe, f"{training}-{seed}", seed, *settings, model=first)
 
 
 def trained(experiment: Experiment, training: str, seed: int) -> Row:
     return pace(_model(experiment, training, seed))
 
 
-def real(experiment: Experiment, split: str) -> Row:
-    """Measures real questions that fit the canvas, as many as are sampled. None is compared with itself for copying."""
+def _texts(experiment: Experiment, part: str) -> list[str]:
     recipe = load_recipe(BASELINE, [*_data(experiment), "data.max_eval_rows=null"])
-    tokenizer, config = AutoTokenizer.from_pretrained(recipe.model.name), recipe.eval
-    training, held_out = ([row["completion"] for row in load_rows(recipe.data, name)] for name in ("train", "eval"))
-    pool, limit = training if split == "validation" else held_out, recipe.sampling.max_new_tokens
-    texts = [text for text in pool if len(tokenizer.encode(text, add_special_tokens=False)) <= limit][: TEXTS[split]]
+    return [row["completion"] for row in load_rows(recipe.data, part)]
+
+
+def _questions(experiment: Experiment, split: str) -> list[str]:
+    """Takes real questions that fit the canvas, as many as are sampled."""
+    recipe, texts = load_recipe(BASELINE), _texts(experiment, "train" if split == "validation" else "eval")
+    tokenizer, limit = AutoTokenizer.from_pretrained(recipe.model.name), recipe.sampling.max_new_tokens
+    return [text for text in texts if len(tokenizer.encode(text, add_special_tokens=False)) <= limit][: TEXTS[split]]
+
+
+def _measured(experiment: Experiment, texts: list[str], left_out: Sequence[str] = ()) -> Row:
     figures = text_measures.length(texts) | text_measures.repetition(texts) | text_measures.distinct(texts)
-    figures |= text_measures.copying(texts, set(training) - set(texts))
-    return pick(figures | text_measures.perplexity(texts, config.perplexity_model, torch.device("cpu")), *MEASURES)
+    figures |= text_measures.copying(texts, set(_texts(experiment, "train")) - set(left_out))
+    figures |= text_measures.perplexity(texts, load_recipe(BASELINE).eval.perplexity_model, torch.device("cpu"))
+    return pick(figures, *MEASURES)
+
+
+def real(experiment: Experiment, split: str) -> Row:
+    """Measures real questions. None is compared with itself for copying."""
+    texts = _questions(experiment, split)
+    return _measured(experiment, texts, left_out=texts)
 
 
 def _sampled(experiment: Experiment, split: str, training: str, seed: int, way: str, passes: int, value: float) -> Row:
     settings = [*_data(experiment), FASTEST_DTYPE, f"data.max_eval_rows={TEXTS[split]}"]
-    settings += [each.format(passes=passes, value=value) for each in WAYS[way].overrides]
+    settings += [each.format(passes=passes, half=passes // 2, value=value) for each in WAYS[way].overrides]
     model, sampling_seed = _model(experiment, training, seed), seed + VALIDATION_SEED * (split == "validation")
     (row,) = experiment.evaluate(TRAININGS[training][0], model, sampling_seed, *settings)
     # Empty texts have no perplexity.
@@ -112,53 +150,69 @@ def correction(experiment: Experiment, training: str, seed: int) -> Row:
     return {key: row[key] for key in row if key.startswith(("fix", "clean", "corrected"))}
 
 
-def latents(experiment: Experiment, seed: int) -> Row:
-    return reconstruction(experiment, seed, _data(experiment))
+def reconstruction(experiment: Experiment, training: str, seed: int, passes: int, shift: int) -> Row:
+    """Decodes test questions' latents greedily, which needs no prior. With a `shift`, each gets another's latent."""
+    texts, recipe = _questions(experiment, "test"), load_recipe(BASELINE, [FASTEST_DTYPE])
+    model = load_model(_model(experiment, training, seed) / "final", dtype=recipe.model.dtype)
+    sampling = recipe.sampling.model_copy(update={"steps_per_block": passes, "temperature": 0})
+    latents = encode_latents(model, texts, sampling).roll(shift, 0)
+    decoded = [rollout.text for rollout in decode_latents(model, latents, sampling, seed=seed)]
+    words = ((set(text.lower().split()), set(got.lower().split())) for text, got in zip(texts, decoded, strict=True))
+    recovered = mean_interval([len(wanted & got) / len(wanted) for wanted, got in words]).columns("words_recovered")
+    return recovered | _measured(experiment, decoded) | {"first": {"given": texts[0], "decoded": decoded[0]}}
 
 
-def _curve(experiment: Experiment, training: str, seed: int) -> list[Row]:
+def _curve(experiment: Experiment, name: str, seed: int) -> list[Row]:
     """At each number of passes, the best sampler's test figures, with its validation figures under `chosen`."""
-    jobs = [(training, seed, way, passes) for passes, ways in CURVES[training].items() for way in ways]
+    training, tried = CURVES[name]
+    jobs = [(training, seed, way, passes) for passes, ways in tried.items() for way in ways]
     found = dict(zip(jobs, experiment.map(tuned, jobs), strict=True))
-    chosen = {passes: best([found[job] for job in jobs if job[-1] == passes]) for passes in CURVES[training]}
+    chosen = {passes: best([found[job] for job in jobs if job[-1] == passes]) for passes in tried}
     rows = experiment.map(test, [(training, seed, row["way"], passes, row["value"]) for passes, row in chosen.items()])
     return [row | {"chosen": choice} for row, choice in zip(rows, chosen.values(), strict=True)]
 
 
-def _saving(curve: list[Row], baseline: list[Row]) -> Row:
+def _saving(points: list[Row], baseline: list[Row]) -> Row:
     """Tests the point that saved the most in validation. Without one that is varied enough, nothing is saved."""
-    curve, baseline = ([row for row in rows if row["chosen"]["variety"] >= 1] for rows in (curve, baseline))
+    points, baseline = ([row for row in rows if row["chosen"]["variety"] >= 1] for rows in (points, baseline))
     if not baseline:
         raise SystemExit("No unmasking sampler writes texts that are varied enough. Train the baseline for longer.")
-    if not curve:
+    if not points:
         return {"ratio": 0.0, "bound": None}
-    point = max(curve, key=lambda row: saving(row["chosen"], [each["chosen"] for each in baseline])["ratio"])
-    return saving(point, baseline) | pick(point, "passes")
+    point = max(points, key=lambda row: saving(row["chosen"], [each["chosen"] for each in baseline])["ratio"])
+    return saving(point, baseline) | pick(point, "way", "passes")
 
 
-def one_seed(experiment: Experiment, seed: int) -> Row:
-    jobs = [(training, seed) for training in TRAININGS]
-    paces, corrected = (dict(zip(TRAININGS, experiment.map(job, jobs), strict=True)) for job in (trained, correction))
-    curves = {training: _curve(experiment, training, seed) for training in CURVES}
-    labelled = {
-        name: [row | {"swept": "sampler", "value": row["way"]} for row in rows] for name, rows in curves.items()
-    }
-    plot_sweep(labelled, experiment.folder / f"curves-{seed}.png")
-    savings = {name: _saving(curve, curves["masking"]) for name, curve in curves.items() if name != "masking"}
-    return {"training": paces, "savings": savings, "generation": curves, "correction": corrected}
+def _by_job(experiment: Experiment, function: Callable[..., Row], jobs: Sequence[tuple]) -> Row:
+    return {" ".join(map(str, job)): row for job, row in zip(jobs, experiment.map(function, jobs), strict=True)}
+
+
+def one_seed(experiment: Experiment, arm: str, seed: int) -> Row:
+    names = ("unmasking", *ARMS[arm])
+    trainings = list(dict.fromkeys(CURVES[name][0] for name in names))
+    others = ["replacement"] if arm == "dsl" else list(AUTOENCODERS.values())
+    # A prior needs its autoencoder, so the others go first.
+    paces = _by_job(experiment, trained, [(training, seed) for training in others])
+    paces |= _by_job(experiment, trained, [(training, seed) for training in trainings])
+    if arm == "dsl":
+        more = {"correction": _by_job(experiment, correction, [(name, seed) for name in (*trainings, *others)])}
+    else:
+        jobs = [(training, seed, *decoding) for training in others for decoding in DECODINGS]
+        more = {"reconstruction": _by_job(experiment, reconstruction, jobs)}
+    curves = {name: _curve(experiment, name, seed) for name in names}
+    labelled = {name: [row | {"swept": "the setting"} for row in rows] for name, rows in curves.items()}
+    plot_sweep(labelled, experiment.folder / f"{arm}-{seed}.png")
+    points = [row for name in ARMS[arm] for row in curves[name]]
+    return {"saving": _saving(points, curves["unmasking"]), "training": paces, "generation": curves} | more
 
 
 def main() -> None:
-    experiment = start("real-text", __doc__, [0], data=True, arms=["dsl", "crocodil"])
-    experiment, summary = replace(experiment, keep=True), {}
-    if "dsl" in experiment.arms:
-        references = dict(zip(TEXTS, experiment.map(real, [(split,) for split in TEXTS]), strict=True))
-        results = [one_seed(experiment, seed) for seed in experiment.seeds]
-        ratios = [result["savings"]["dsl"]["ratio"] for result in results]
-        summary |= {"dsl_pass_ratio": sum(ratios) / len(ratios), "real": references, "dsl": results}
-    if "crocodil" in experiment.arms:
-        summary["reconstruction"] = experiment.map(latents, [(seed,) for seed in experiment.seeds])
-    experiment.summarise(summary)
+    experiment = replace(start("real-text", __doc__, [0], data=True, arms=list(ARMS)), keep=True)
+    ratios, summary = {}, {"real": _by_job(experiment, real, [(split,) for split in TEXTS])}
+    for arm in experiment.arms:
+        summary[arm] = results = [one_seed(experiment, arm, seed) for seed in experiment.seeds]
+        ratios[RATIOS[arm]] = fmean(result["saving"]["ratio"] for result in results)
+    experiment.summarise(ratios | summary)
 
 
 if __name__ == "__main__":

@@ -31,9 +31,18 @@ def normal(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def guided(kind="bidirectional"):
+def saved_encoder(folder):
+    shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    BertModel(BertConfig(vocab_size=20, **shape)).save_pretrained(folder)
+    tiny_tokenizer([" "]).save_pretrained(folder)
+    return str(folder)
+
+
+def guided(kind="bidirectional", spans=False):
     model = make_model(kind)
-    model.set_extra_weights(guide := Guide.new(model, AutoencoderConfig(**SMALL), seed=0))
+    model.set_extra_weights(guide := Guide.new(model, AutoencoderConfig(**SMALL, spans=spans), seed=0))
+    if spans:  # as if trained
+        guide.from_latent.data = normal(*guide.from_latent.shape)
     guide.add_prior(PriorConfig(width=16), normal(9, 4, 8), seed=0)
     guide.prior.last.weight.data = normal(32, 16)
     return model
@@ -61,6 +70,45 @@ def test_hiding_registers_equals_removing_them_and_none_is_the_bare_backbone(kin
     assert not torch.allclose(together[1], together[2], atol=1e-2)
 
 
+def test_a_spans_register_is_added_to_its_own_inputs_and_to_no_others():
+    model, lengths = guided(spans=True), np.array([9, 6, 9])
+    prefixes = [model.extra_weights.prefix(normal(4, 8)[:kept]) for kept in (4, 2, 0)]
+    owners = [[0, 0, 0, 1, 1, 2, 2, 3, 3], [0, 0, 1, None, None, None], [None] * 9]
+    together = guided_states(model, IDS.repeat(3, 1), lengths, prefixes)
+    for states, prefix, registers in zip(together, prefixes, owners, strict=True):
+        inputs = model.embed(IDS[:, : len(registers)]).detach()
+        for position, register in enumerate(registers):
+            inputs[0, position] += 0 if register is None else prefix[-1 - register]
+        torch.testing.assert_close(states[: len(registers)], model.embedded_states(inputs, None)[0], atol=1e-4, rtol=0)
+
+
+def test_new_spans_leave_the_demasker_as_it_was_and_cost_no_positions():
+    model = make_model("bidirectional")
+    model.set_extra_weights(Guide.new(model, AutoencoderConfig(**SMALL, spans=True), seed=0))
+    config = SamplingConfig(max_new_tokens=8, block_size=8, steps_per_block=4, temperature=0)
+    (bare,), (led,) = generate(model, ["12"], config), decode_latents(model, normal(1, 4, 8), config, ["12"])
+    assert led.log_probs == pytest.approx(bare.log_probs, abs=1e-4) and led.extra_passes == 0
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_without_attention_a_token_moves_only_the_register_of_its_span(tmp_path, pretrained):
+    model, settings = make_model("bidirectional"), {"registers": 4, "latent_width": 8, "spans": True}
+    config = AutoencoderConfig(encoder=saved_encoder(tmp_path) if pretrained else None, **settings)
+    encoder = Guide.new(model, config, seed=0).encoder
+    encoder.body.encoder.layer = torch.nn.ModuleList()
+    # A pretrained encoder reads a mask as two tokens here, so its positions are not the demasker's.
+    text = [MASK, 1, 2, MASK, 4, 5, 6, 7]
+    for position in (1, 2, 4, 5, 6, 7):
+        before, after = encoder(model, [text, [*text[:position], 9, *text[position + 1 :]]])
+        assert ((before - after).abs().amax(1) > 1e-4).nonzero().flatten().tolist() == [position // 2]
+
+
+def test_a_guide_that_was_stored_without_the_key_has_no_spans():
+    model = guided()
+    settings = {key: value for key, value in model.extra_weights.settings.items() if key != "spans"}
+    assert Guide(settings, model).settings == model.extra_weights.settings
+
+
 def test_robertas_positions_start_where_its_own_do():
     config = RobertaConfig(
         vocab_size=13, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8
@@ -69,18 +117,20 @@ def test_robertas_positions_start_where_its_own_do():
     torch.testing.assert_close(DiffusionLM(stock, None, make_model("encoder").spec).logits(IDS), stock(IDS).logits)
 
 
-def test_a_latent_depends_on_neither_padding_nor_other_rows():
-    model = guided()
+@pytest.mark.parametrize("spans", [False, True])
+def test_a_latent_depends_on_neither_padding_nor_other_rows(spans):
+    model = guided(spans=spans)
     together = model.extra_weights.encoder(model, PROMPTS)
     torch.testing.assert_close(together, torch.cat([model.extra_weights.encoder(model, [ids]) for ids in PROMPTS]))
     torch.testing.assert_close(together.var(2, correction=0), torch.ones(5, 4), atol=1e-3, rtol=0)
 
 
-def test_training_noise_leaves_the_set_cosine_and_drops_trailing_registers():
-    objective = AutoencoderObjective(make_model("bidirectional"), AutoencoderConfig(**SMALL))
+@pytest.mark.parametrize(("spans", "shares"), [(False, [0.1, 0.3, 0.3, 0, 0.3]), (True, [0.1, 0, 0, 0, 0.9])])
+def test_training_noise_leaves_the_set_cosine_and_drops_trailing_registers(spans, shares):
+    objective = AutoencoderObjective(make_model("bidirectional"), AutoencoderConfig(**SMALL, spans=spans))
     latent, rng = normal(4, 2000), np.random.default_rng(0)
     draws = [objective.noised(latent, rng) for _ in range(600)]
-    assert np.bincount([len(draw) for draw in draws]) / 600 == pytest.approx([0.1, 0.3, 0.3, 0, 0.3], abs=0.05)
+    assert np.bincount([len(draw) for draw in draws]) / 600 == pytest.approx(shares, abs=0.05)
     cosines = np.array([float(torch.cosine_similarity(draw[0], latent[0], dim=0)) for draw in draws if len(draw)])
     assert (np.mean(cosines > 0.999), cosines[cosines < 0.999].mean()) == pytest.approx((0.1, 0.8), abs=0.03)
 
@@ -151,8 +201,9 @@ def test_a_refresh_keeps_revealed_tokens_and_the_cost_counts_every_call():
     assert not calls["encoder"]
 
 
-def test_a_group_shares_its_latent_and_is_scored_under_it():
-    model = guided()
+@pytest.mark.parametrize("spans", [False, True])
+def test_a_group_shares_its_latent_and_is_scored_under_it(spans):
+    model = guided(spans=spans)
     rollouts = make_sampler(model, sampling(), grouped=True).sample(PROMPTS[:2], [(0, 1, 0), (0, 1, 1)], 2)
     assert np.allclose(rollouts[0].prefix, rollouts[1].prefix) and not np.allclose(
         rollouts[1].prefix, rollouts[2].prefix
@@ -165,13 +216,10 @@ def test_a_group_shares_its_latent_and_is_scored_under_it():
     assert totals.tolist() == pytest.approx([sum(rollout.log_probs) for rollout in rollouts], abs=1e-3)
 
 
-def test_both_stages_then_rl_in_one_folder_each(workshop, tmp_path):
-    encoder = tmp_path / "encoder"
-    BertModel(
-        BertConfig(vocab_size=20, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
-    ).save_pretrained(encoder)
-    tiny_tokenizer([" "]).save_pretrained(encoder)
-    stage_1 = f"objective={{name: autoencoder, encoder: {encoder}, registers: 4, latent_width: 8}}"
+@pytest.mark.parametrize("spans", [False, True])
+def test_both_stages_then_rl_in_one_folder_each(workshop, tmp_path, spans):
+    encoder = saved_encoder(tmp_path / "encoder")
+    stage_1 = f"objective={{name: autoencoder, encoder: {encoder}, registers: 4, latent_width: 8, spans: {spans}}}"
     one = train(workshop, tmp_path / "one", f"model.name={workshop}/bidirectional", stage_1, verb="sft")
     assert {"eval/loss_right_latent", "eval/loss_other_latent"} < metrics(one)[0].keys()
     shutil.rmtree(encoder)
@@ -211,10 +259,7 @@ def test_both_stages_then_rl_in_one_folder_each(workshop, tmp_path):
 
 @pytest.mark.parametrize(("setting", "encoder_rate"), [("", 1e-5), (", encoder_learning_rate: 3e-3", 3e-3)])
 def test_a_pretrained_encoder_has_its_own_learning_rate(workshop, tmp_path, setting, encoder_rate):
-    shape = BertConfig(vocab_size=20, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
-    BertModel(shape).save_pretrained(tmp_path)
-    tiny_tokenizer([" "]).save_pretrained(tmp_path)
-    config = AutoencoderConfig(encoder=str(tmp_path))
+    config = AutoencoderConfig(encoder=saved_encoder(tmp_path))
     objective = f"objective={{name: autoencoder, encoder: {tmp_path}, new_learning_rate: 0.05{setting}}}"
     run = train(
         workshop, tmp_path / "run", f"model.name={workshop}/bidirectional", objective, "training.seed=0", verb="sft"

@@ -1,6 +1,6 @@
 """CRoCoDiL's recipe sections."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -37,6 +37,7 @@ class AutoencoderConfig(ObjectiveSection):
     objective = "rl_dlm.methods.crocodil.objectives:AutoencoderObjective"
     model_keys = ("encoder",)
     uses_estimator = True
+    added_keys: ClassVar[dict[str, object]] = {"spans": False}
 
     name: Literal["autoencoder"] = "autoencoder"
     encoder: str | None = None
@@ -45,6 +46,8 @@ class AutoencoderConfig(ObjectiveSection):
     encoder_layers: PositiveInt = 2
     registers: PositiveInt = 8
     latent_width: int = Field(16, ge=2)
+    spans: bool = False
+    """Give each register an equal span of the text, which it sums up and to whose inputs it is added."""
     cosine: float = Field(0.8, gt=0, le=1)
     """The cosine similarity between a latent and its noised form."""
     full_mask_share: float = Field(0.25, ge=0, le=1)
@@ -61,7 +64,8 @@ class AutoencoderConfig(ObjectiveSection):
         return self
 
     def architecture(self) -> dict[str, Any]:
-        return self.model_dump(include={"encoder", "encoder_width", "encoder_layers", "registers", "latent_width"})
+        keys = {"encoder", "encoder_width", "encoder_layers", "registers", "latent_width", "spans"}
+        return self.model_dump(include=keys)
 
     @property
     def runs_sharded(self) -> bool:

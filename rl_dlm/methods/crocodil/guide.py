@@ -20,11 +20,12 @@ class Guide(ExtraWeights):
 
     def __init__(self, settings: dict[str, Any], model: DiffusionLM) -> None:
         super().__init__()
-        self.settings = settings
+        self.settings = settings = {"spans": False} | settings
         registers, width = settings["registers"], settings["latent_width"]
         table = model.backbone.get_input_embeddings().weight.detach()
-        scale = float(table[:4096].float().std())  # registers enter at the size of token embeddings
-        self.encoder = TextEncoder(settings["text_encoder"], registers, width)
+        # Registers enter at the size of token embeddings. Those that are added to the text must not disturb it yet.
+        scale = 0 if settings["spans"] else float(table[:4096].float().std())
+        self.encoder = TextEncoder(settings["text_encoder"], registers, width, settings["spans"])
         self.from_latent = nn.Parameter(torch.randn(width, table.shape[1]) * scale / width**0.5)
         self.slots = nn.Parameter(torch.randn(registers, table.shape[1]) * scale)
         self.prior = Prior(latent_width=width, **settings["prior"]) if "prior" in settings else None

@@ -61,13 +61,15 @@ class AutoencoderObjective(GuideObjective):
         config = self.section
         rate = config.encoder_learning_rate or (PRETRAINED_RATE if config.encoder else config.new_learning_rate)
         rates = dict.fromkeys(self.guide.parameters(), config.new_learning_rate)
-        return rates | dict.fromkeys(self.guide.encoder.parameters(), rate)
+        # Spans are read from the first step on, so their new layers need not wait for the demasker.
+        slow = self.guide.encoder.body if config.spans else self.guide.encoder
+        return rates | dict.fromkeys(slow.parameters(), rate)
 
     def noised(self, latent: Tensor, rng: np.random.Generator) -> Tensor:
         """Adds noise that leaves the set cosine, then applies nested dropout: only the first k registers stay."""
         deviation = (self.section.cosine**-2 - 1) ** 0.5 * (rng.random() >= NOISELESS_SHARE)
         counts = sorted({len(latent), *(2**power for power in range(len(latent).bit_length()))})
-        kept = rng.choice(counts) * (rng.random() >= UNGUIDED_SHARE)
+        kept = rng.choice(counts[-1:] if self.section.spans else counts) * (rng.random() >= UNGUIDED_SHARE)
         return (latent + deviation * latent.new_tensor(rng.standard_normal(latent.shape)))[:kept]
 
     def loss(self, items: Sequence[Item], scorer: Scorer) -> Tensor:

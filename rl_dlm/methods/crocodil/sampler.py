@@ -63,7 +63,8 @@ class GuidedSampler(BlockSampler):
         finished: dict[int, Rollout] = {}
         for index, rollout in super()._finish(batch, rows).items():
             prefix, length = self.prefixes.pop(index), batch.requests[index].canvas_end
-            extra = (self.work[index] / self._demasker_weights + rollout.passes * len(prefix)) / length
+            positions = 0 if Guide.of(self.model).settings["spans"] else rollout.passes * len(prefix)
+            extra = (self.work[index] / self._demasker_weights + positions) / length
             charged = replace(rollout, extra_passes=float(extra))
             finished[index] = GuidedRollout(**vars(charged), prefix=prefix.float().cpu().numpy())
         return finished
