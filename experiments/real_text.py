@@ -1,22 +1,22 @@
 """ModernBERT-base writes GSM8K's short questions: DSL and CRoCoDiL, against unmasking that trained for as long.
 
-Samplers and their settings are chosen on one set of samples, against training questions. The figures are of other
-samples, against test questions.
+Samplers are chosen on one set of samples, against training questions. The figures are of other samples, at the setting
+where they are just as varied as test questions demand.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoTokenizer
 
-from experiments._equal_quality import best, just_passing, saving
+from experiments._equal_quality import Search, best, plot, saving
 from experiments._harness import FASTEST_DTYPE, Experiment, Row, first_texts, pace, pick, start
 from rl_dlm import decode_latents, encode_latents, load_model
-from rl_dlm.analysis.plots import plot_sweep
 from rl_dlm.data.load import load_rows
 from rl_dlm.evaluation import text_measures
 from rl_dlm.evaluation.intervals import mean_interval
@@ -56,28 +56,30 @@ WAYS = {
     "threshold": Way((*UNMASKING, "sampling.threshold=0.9"), 0.4, 1.2),
     "tempered": Way((*UNMASKING, "sampling.order=tempered"), 0.4, 1.2),
     "confidence": Way((*UNMASKING, "sampling.order=confidence"), 0.7, 1.5),
+    "stop_last": Way((*UNMASKING, "sampling.order=experiments._stop_last:order"), 0, 0.8),
     "euler": Way((*SDE, "sampling.sde.solver=euler", "sampling.sde.sharpness=1"), 0.2, 1.8),
     "heun": Way((*SDE, "sampling.sde.solver=heun"), 0, 1.6),
     "ancestral": Way(("sampling.sde.passes={passes}", "eval.sampling.temperature={value}"), 0.4, 1.2),
+    "cold_ancestral": Way((*SDE[:2], "eval.sampling.temperature=0.55"), 0.4, 1.2),
     "con_then_disc": Way(UNMASKING, 0, 1.2),
     "con_within_disc": Way((*UNMASKING, "sampling.latent.refresh_after=[{half}]"), 0, 1.2),
 }
-ORDERS = ("random", "threshold", "tempered", "confidence")
-SOLVERS: dict[int, Sequence[str]] = {9: ("euler", "heun"), 17: ("heun",)}
+ORDERS = ("random", "stop_last", "threshold", "tempered", "confidence")
+ANCESTRAL = ("cold_ancestral", "ancestral")
+SOLVERS = ("heun", "euler")
 # A curve's training, and by passes the samplers that are tried.
 CURVES = {
-    "unmasking": ("masking", {2: ORDERS[:1], 4: ORDERS[:1], 8: ORDERS, 16: ORDERS, 32: ORDERS[:2]}),
-    "DSL, ancestral": ("dsl", dict.fromkeys((5, 9, 17), ("ancestral",))),
-    "DSL, SDE": ("dsl", SOLVERS),
-    "published DSL, ancestral": ("dsl_paper", {9: ("ancestral",)}),
-    "published DSL, SDE": ("dsl_paper", SOLVERS),
+    "unmasking": ("masking", {2: ORDERS[:2], 4: ORDERS[:3], 8: ORDERS, 16: ORDERS}),
+    "DSL, ancestral": ("dsl", {9: ANCESTRAL, 17: ANCESTRAL[:1]}),
+    "DSL, SDE": ("dsl", {9: SOLVERS}),
+    "DSL as published": ("dsl_paper", {9: SOLVERS, 17: SOLVERS[:1]}),
     "ConThenDisc": ("crocodil", dict.fromkeys((2, 4, 8), ("con_then_disc",))),
-    "ConWithinDisc": ("crocodil", dict.fromkeys((2, 4, 8), ("con_within_disc",))),
-    "ConThenDisc, no spans": ("crocodil_prefix", dict.fromkeys((2, 4, 8), ("con_then_disc",))),
+    "ConWithinDisc": ("crocodil", dict.fromkeys((4, 8), ("con_within_disc",))),
+    "ConThenDisc, no spans": ("crocodil_prefix", dict.fromkeys((4, 8), ("con_then_disc",))),
 }
 ARMS = {arm: [name for name, (model, _) in CURVES.items() if model.startswith(arm)] for arm in ("dsl", "crocodil")}
 RATIOS = {"dsl": "dsl_pass_ratio", "crocodil": "crocodil_cost_ratio"}
-DECODINGS = ((2, 0), (4, 0), (8, 0), (4, 1))  # passes, and the shift of the latents
+DECODINGS = ((4, 0), (4, 1))  # passes, and the shift of the latents
 
 
 def _data(experiment: Experiment) -> list[str]:
@@ -131,15 +133,17 @@ def _sampled(experiment: Experiment, split: str, training: str, seed: int, way: 
     return figures | {"samples": first_texts(row)} if split == "test" else figures
 
 
-def tuned(experiment: Experiment, training: str, seed: int, way: str, passes: int) -> Row:
-    def measure(value: float) -> Row:
-        return _sampled(experiment, "validation", training, seed, way, passes, value)
+def _search(experiment: Experiment, split: str, *job: Any) -> Search:
+    return Search(partial(_sampled, experiment, split, *job), experiment.finished(real, split))
 
-    return just_passing(measure, *WAYS[way][1:], experiment.finished(real, "validation")) | {"way": way}
+
+def tuned(experiment: Experiment, training: str, seed: int, way: str, passes: int) -> Row:
+    return _search(experiment, "validation", training, seed, way, passes).within(*WAYS[way][1:]) | {"way": way}
 
 
 def test(experiment: Experiment, training: str, seed: int, way: str, passes: int, value: float) -> Row:
-    return _sampled(experiment, "test", training, seed, way, passes, value) | {"way": way, "value": value}
+    """Finds the point of equal variety anew, since a lack of it shows more among more texts."""
+    return _search(experiment, "test", training, seed, way, passes).near(value) | {"way": way}
 
 
 def correction(experiment: Experiment, training: str, seed: int) -> Row:
@@ -174,7 +178,9 @@ def _curve(experiment: Experiment, name: str, seed: int) -> list[Row]:
 
 def _saving(points: list[Row], baseline: list[Row]) -> Row:
     """Tests the point that saved the most in validation. Without one that is varied enough, nothing is saved."""
-    points, baseline = ([row for row in rows if row["chosen"]["variety"] >= 1] for rows in (points, baseline))
+    points, baseline = (
+        [row for row in rows if min(row["variety"], row["chosen"]["variety"]) >= 1] for rows in (points, baseline)
+    )
     if not baseline:
         raise SystemExit("No unmasking sampler writes texts that are varied enough. Train the baseline for longer.")
     if not points:
@@ -200,8 +206,7 @@ def one_seed(experiment: Experiment, arm: str, seed: int) -> Row:
         jobs = [(training, seed, *decoding) for training in others for decoding in DECODINGS]
         more = {"reconstruction": _by_job(experiment, reconstruction, jobs)}
     curves = {name: _curve(experiment, name, seed) for name in names}
-    labelled = {name: [row | {"swept": "the setting"} for row in rows] for name, rows in curves.items()}
-    plot_sweep(labelled, experiment.folder / f"{arm}-{seed}.png")
+    plot(curves, experiment.finished(real, "test"), experiment.folder / f"{arm}-{seed}.png")
     points = [row for name in ARMS[arm] for row in curves[name]]
     return {"saving": _saving(points, curves["unmasking"]), "training": paces, "generation": curves} | more
 

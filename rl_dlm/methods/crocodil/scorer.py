@@ -17,21 +17,24 @@ from rl_dlm.models.diffusion_lm import DiffusionLM
 from rl_dlm.models.transfers import upload
 
 
+def _by_position(prefix: Tensor, registers: int, length: int, padded: int) -> Tensor:
+    """Gives each position its span's register, as [padded, width]. A span whose register is left out gets zeros."""
+    whole = pad(prefix.flip(0), (0, 0, 0, registers - len(prefix)))
+    return pad(whole[upload(span_of(length, registers), prefix.device)], (0, 0, 0, padded - length))
+
+
 def guided_states(
     model: DiffusionLM, ids: Tensor, lengths: np.ndarray, prefixes: Sequence[Tensor | np.ndarray]
 ) -> Tensor:
     """Runs the body on right-padded [batch, length] ids, each row behind its own [registers, width] prefix.
 
-    Returns the text's [batch, length, width] states.
+    With `spans`, the prefix is added to the row's inputs instead. Returns the text's [batch, length, width] states.
     """
     inputs = model.embed(ids)
     rows = [torch.as_tensor(prefix).to(inputs) for prefix in prefixes]
     if (guide := Guide.of(model)).settings["spans"]:
-        count = len(guide.slots)
-        whole = (pad(row.flip(0), (0, 0, 0, count - len(row))) for row in rows)
-        added = [row[upload(span_of(n, count), model.device)] for row, n in zip(whole, lengths, strict=True)]
-        added = pad_sequence(added, batch_first=True)
-        inputs, rows = inputs + pad(added, (0, 0, 0, ids.shape[1] - added.shape[1])), [row[:0] for row in rows]
+        added = [_by_position(row, len(guide.slots), n, ids.shape[1]) for row, n in zip(rows, lengths, strict=True)]
+        inputs, rows = inputs + torch.stack(added), [row[:0] for row in rows]
     # Prefixes end where the text begins, so that a local attention window does not see their padding.
     front = pad_sequence(rows, batch_first=True, padding_side="left")
     places = np.arange(-front.shape[1], ids.shape[1])
