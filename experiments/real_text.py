@@ -27,7 +27,7 @@ TEXTS = {"validation": 32, "test": 128}
 VALIDATION_SEED = 1000
 MEASURES = ("perplexity", "perplexity_low", "perplexity_high", "words", "repetition", "distinct_2", "copying")
 PREFIX = ("spans=false", "registers=2", "latent_width=128", "encoder_learning_rate=null")
-# A recipe and overrides, with the steps that take as long as the baseline's.
+# A recipe and overrides, with steps that take about as long as the baseline's.
 TRAININGS = {
     "masking": (BASELINE,),
     "dsl": ("modernbert-dsl",),
@@ -70,7 +70,7 @@ SOLVERS = ("heun", "euler")
 # A curve's training, and by passes the samplers that are tried.
 CURVES = {
     "unmasking": ("masking", {2: ORDERS[:2], 4: ORDERS[:3], 8: ORDERS, 16: ORDERS}),
-    "DSL, ancestral": ("dsl", {9: ANCESTRAL, 17: ANCESTRAL[:1]}),
+    "DSL, ancestral": ("dsl", {9: ANCESTRAL, 17: ANCESTRAL}),
     "DSL, SDE": ("dsl", {9: SOLVERS}),
     "DSL as published": ("dsl_paper", {9: SOLVERS, 17: SOLVERS[:1]}),
     "ConThenDisc": ("crocodil", dict.fromkeys((2, 4, 8), ("con_then_disc",))),
@@ -79,6 +79,8 @@ CURVES = {
 }
 ARMS = {arm: [name for name, (model, _) in CURVES.items() if model.startswith(arm)] for arm in ("dsl", "crocodil")}
 RATIOS = {"dsl": "dsl_pass_ratio", "crocodil": "crocodil_cost_ratio"}
+# The paper's comparison: its own eta, against LLaDA's order.
+UNTUNED = (("dsl_paper", "heun", 9, 0.1), ("masking", "confidence", 8, 0.7))
 DECODINGS = ((4, 0), (4, 1))  # passes, and the shift of the latents
 
 
@@ -146,6 +148,10 @@ def test(experiment: Experiment, training: str, seed: int, way: str, passes: int
     return _search(experiment, "test", training, seed, way, passes).near(value) | {"way": way}
 
 
+def untuned(experiment: Experiment, training: str, seed: int, way: str, passes: int, value: float) -> Row:
+    return _sampled(experiment, "validation", training, seed, way, passes, value)
+
+
 def correction(experiment: Experiment, training: str, seed: int) -> Row:
     # The measure reads the rows' own texts, so the least that can be sampled will do.
     unsampled = "eval={measures: [correction], sampling: {max_new_tokens: 1, block_size: 1, steps_per_block: 1}}"
@@ -163,7 +169,7 @@ def reconstruction(experiment: Experiment, training: str, seed: int, passes: int
     decoded = [rollout.text for rollout in decode_latents(model, latents, sampling, seed=seed)]
     words = ((set(text.lower().split()), set(got.lower().split())) for text, got in zip(texts, decoded, strict=True))
     recovered = mean_interval([len(wanted & got) / len(wanted) for wanted, got in words]).columns("words_recovered")
-    return recovered | _measured(experiment, decoded) | {"first": {"given": texts[0], "decoded": decoded[0]}}
+    return recovered | _measured(experiment, decoded)
 
 
 def _curve(experiment: Experiment, name: str, seed: int) -> list[Row]:
@@ -202,6 +208,7 @@ def one_seed(experiment: Experiment, arm: str, seed: int) -> Row:
     paces |= _by_job(experiment, trained, [(training, seed) for training in trainings])
     if arm == "dsl":
         more = {"correction": _by_job(experiment, correction, [(name, seed) for name in (*trainings, *others)])}
+        more["untuned"] = _by_job(experiment, untuned, [(training, seed, *rest) for training, *rest in UNTUNED])
     else:
         jobs = [(training, seed, *decoding) for training in others for decoding in DECODINGS]
         more = {"reconstruction": _by_job(experiment, reconstruction, jobs)}
