@@ -104,8 +104,9 @@ def plot(curves: Mapping[str, Sequence[Row]], real: Row, path: Path) -> None:
         axes.errorbar(passes, mean, (mean - low, high - mean), marker="o", markersize=4, capsize=2, label=label)
     axes.axhline(real["perplexity"], color="0.5", linestyle=":", label="real questions")
     axes.set(xscale="log", yscale="log", xlabel="cost, in forward passes", ylabel="perplexity at equal variety")
-    for axis, ticks in ((axes.xaxis, (2, 4, 8, 16)), (axes.yaxis, (30, 50, 100, 200, 400))):
-        axis.set_ticks(ticks, map(str, ticks))
+    for axis, ticks in ((axes.xaxis, (2, 4, 8, 16)), (axes.yaxis, (30, 50, 100, 200, 300, 1000, 3000))):
+        shown = [tick for tick in ticks if tick <= axis.get_view_interval()[1]]
+        axis.set_ticks(shown, map(str, shown))
     axes.minorticks_off()
     axes.legend()
     figure.savefig(path, dpi=110)
