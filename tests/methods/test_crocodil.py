@@ -103,6 +103,11 @@ def test_without_attention_a_token_moves_only_the_register_of_its_span(tmp_path,
         assert ((before - after).abs().amax(1) > 1e-4).nonzero().flatten().tolist() == [position // 2]
 
 
+def test_a_prior_that_would_leave_spans_unguided_is_refused():
+    with pytest.raises(UserError, match=r"Remove objective\.registers"):
+        guided(spans=True).extra_weights.add_prior(PriorConfig(registers=2), normal(9, 4, 8), seed=0)
+
+
 def test_a_guide_that_was_stored_without_the_key_has_no_spans():
     model = guided()
     settings = {key: value for key, value in model.extra_weights.settings.items() if key != "spans"}
@@ -232,7 +237,7 @@ def test_both_stages_then_rl_in_one_folder_each(workshop, tmp_path, spans):
     settings = [
         f"model.name={one}/final",
         "lora=null",
-        "objective={name: latent_prior, width: 8, registers: 2}",
+        f"objective={{name: latent_prior, width: 8, registers: {4 if spans else 2}}}",
         latent,
     ]
     two = train(workshop, tmp_path / "two", *settings, verb="sft")
@@ -248,7 +253,7 @@ def test_both_stages_then_rl_in_one_folder_each(workshop, tmp_path, spans):
     rl = train(workshop, tmp_path / "rl", f"model.name={two}/final", latent)
     broken = shutil.copytree(rl, tmp_path / "broken-rl", ignore=shutil.ignore_patterns("final", "checkpoint-[234]"))
     assert_same_run(train(workshop, broken, f"model.name={two}/final", latent, resume=True), rl)
-    assert generate(load_model(rl / "final"), [""], sampling())[0].prefix.shape == (2, 32)
+    assert generate(load_model(rl / "final"), [""], sampling())[0].prefix.shape == (4 if spans else 2, 32)
     with pytest.raises(UserError, match="own tokens"):
         train(workshop, tmp_path / "no", f"model.name={two}/final", "sampling.latent.refresh_after=[1]")
 

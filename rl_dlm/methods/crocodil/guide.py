@@ -86,6 +86,8 @@ class Guide(ExtraWeights):
     def add_prior(self, config: PriorConfig, latents: Tensor, seed: int) -> None:
         """Adds a new prior for this encoder, standardised on the [texts, registers, latent] `latents`."""
         shape = config.architecture(self.settings["registers"])
+        if self.settings["spans"] and shape["registers"] < len(self.slots):
+            raise UserError("Each of this model's registers guides a span of its own. Remove objective.registers.")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self.prior = Prior(latent_width=self.settings["latent_width"], **shape).to(latents.device)

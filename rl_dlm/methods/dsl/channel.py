@@ -35,5 +35,5 @@ def snr_grid(steps: int) -> np.ndarray:
 
 
 def ancestral_grid(steps: int) -> np.ndarray:
-    """Does the same in one geometric run. It starts lower, since what one step decides is drawn independently."""
+    """Returns [steps + 1] SNRs in one geometric run. It starts low, since a step draws its tokens independently."""
     return np.append(0, np.geomspace(*ANCESTRAL_SNRS, steps))
